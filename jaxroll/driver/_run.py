@@ -1,0 +1,192 @@
+"""The host's loop over chunks."""
+
+import contextlib
+import dataclasses
+import operator
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxroll
+from jaxroll.driver import _chunk, _report, _state
+
+# Long enough to make the host's work between chunks negligible, short enough to look live.
+_CHUNK_SECONDS = 0.5
+_MAX_GROWTH = 16
+_DEFAULT_ROWS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """Where a run has got to.
+
+    Attributes:
+        state: The state after a whole number of updates.
+        num_updates: That number, counting from the very start.
+        metrics: The latest update's metrics, on the host. None if no update ran.
+        interrupted: Whether Ctrl-C ended the run early.
+    """
+
+    state: Any
+    num_updates: int
+    metrics: Any
+    interrupted: bool
+
+
+def run(
+    update: Callable[[Any, jax.Array], tuple[Any, Any]],
+    state: Any,
+    key: jax.Array,
+    *,
+    num_updates: int,
+    start: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    env_id: str | None = None,
+    outputs: Sequence[str | Callable[[dict[str, Any], int], object]] | None = None,
+    log_every: int | None = None,
+    chunk_size: int | None = None,
+    progress: bool = True,
+    check: bool = True,
+    donate: bool = False,
+    callback: Callable[[Result], object] | None = None,
+) -> Result:
+    """Repeats `update` in compiled chunks, and reports between them.
+
+    Update `i` gets the key `jax.random.fold_in(key, i)`, and all chunks share one compiled
+    program, so the result depends neither on their lengths nor on where a run was stopped and
+    continued. Ctrl-C returns the state at the end of the current chunk; a second one raises.
+
+    Args:
+        update: `update(state, key) -> (state, metrics)`, where `metrics` is a nested dict.
+        state: Any pytree of arrays. Monitors within it are found and used.
+        key: A key. For `jax.vmap(update)`, a key per seed, and each seed is logged as a run.
+        num_updates: The number of updates at which to stop.
+        start: The number of updates already done, to continue an earlier run and its logs.
+        out: A folder for `progress.csv`, the monitor logs and `learning_curve.png`.
+        env_id: The environment's name, for the monitor logs.
+        outputs: As for `logs.Logger`. By default `["csv"]` with `out`, and none without.
+        log_every: Log the metrics of every such update, and of the last. The rows' `step` is the
+            number of updates done. By default there are at most 100 rows.
+        chunk_size: The most updates in a chunk. By default, as many as take half a second.
+        progress: Whether to show a progress bar.
+        check: Whether to call `jaxroll.check` on the state after every chunk.
+        donate: Use up the arrays of `state`, which saves holding a second copy of it.
+        callback: Called after every chunk. The state it is given is valid only during the call.
+
+    Raises:
+        FileExistsError: If `start` is 0 and `out` already holds rows.
+        TypeError: If `update` changes the structure, a shape or a dtype of the state.
+
+    Examples:
+        >>> from jaxroll import driver
+        >>> def update(total, key):
+        ...     return total + 2, {"before": total}
+        >>> result = driver.run(update, 0, jax.random.key(0), num_updates=1000, progress=False)
+        >>> int(result.state), int(result.metrics["before"])
+        (2000, 1998)
+    """
+    start = _count("start", start, 0)
+    num_updates = _count("num_updates", num_updates, start)
+    if log_every is None:
+        log_every = max(-(-num_updates // _DEFAULT_ROWS), 1)
+    log_every = _count("log_every", log_every, 1)
+    chunk_size = None if chunk_size is None else _count("chunk_size", chunk_size, 1)
+    if outputs is None:
+        outputs = [] if out is None else ["csv"]
+
+    update = jax.jit(update)  # Traced once, however often its shapes are asked for.
+    first_key = _chunk.fold_in(key, start)
+    state = _state.prepare(update, state, first_key, donate=donate, keep=key)
+    chunk = _chunk.build(update, state, first_key, log_every=log_every, drain=out is not None)
+    result = Result(state, start, None, interrupted=False)
+
+    with contextlib.ExitStack() as stack:
+        logs = _report.Logs(
+            stack,
+            state,
+            out=None if out is None else Path(out),
+            outputs=outputs,
+            env_id=env_id,
+            runs_shape=_chunk.key_shape(key),
+        )
+        if start == 0:
+            logs.refuse_old_rows()
+        bar = _report.Bar(stack, start=start, total=num_updates) if progress else None
+        interrupt = stack.enter_context(_deferred_interrupt())
+        length = chunk_size or 1
+        while (begin := result.num_updates) < num_updates and not result.interrupted:
+            interval = begin // log_every
+            stop = min(begin + length, num_updates, (interval + _chunk.MAX_ROWS) * log_every)
+            clock = time.perf_counter()
+            state, output = chunk(result.state, key, np.int32(begin), np.int32(stop))
+            output = jax.device_get(output)
+            done = int(output.done)
+            length = chunk_size or _next_length(done - begin, time.perf_counter() - clock)
+
+            logs.write_episodes(output)
+            for slot in range((done - 1) // log_every - interval + 1):
+                metrics = jax.tree.map(operator.itemgetter(slot), output.rows)
+                if (step := min((interval + slot + 1) * log_every, num_updates)) <= done:
+                    logs.write_metrics(metrics, step)
+            if bar is not None:
+                bar.show(output)
+            if check:
+                _check(state, begin, done)
+            result = Result(state, done, metrics, interrupt.is_set() and done < num_updates)
+            if callback is not None:
+                callback(result)
+        logs.plot()
+    if result.interrupted:
+        print(f"Interrupted after {result.num_updates} of {num_updates} updates", file=sys.stderr)
+    return result
+
+
+def _count(name: str, value: int, least: int) -> int:
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if not least <= value < 2**31:
+        raise ValueError(f"{name} must be at least {least} and below 2**31, got {value}")
+    return value
+
+
+def _next_length(updates: int, seconds: float) -> int:
+    """Sizes a chunk from the one before. Growth is limited because early updates can be cheap."""
+    return max(1, min(int(updates * _CHUNK_SECONDS / max(seconds, 1e-9)), updates * _MAX_GROWTH))
+
+
+def _check(state: Any, begin: int, done: int) -> None:
+    try:
+        jaxroll.check(state)
+    except Exception as error:
+        error.add_note(f"Found by driver.run after {done} updates; the chunk began at {begin}.")
+        raise
+
+
+@contextlib.contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """Turns the first Ctrl-C into a flag. Raised mid-chunk, it would lose the donated state."""
+    flag = threading.Event()
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield flag
+        return
+
+    def defer(*_: object) -> None:
+        flag.set()
+        signal.signal(signal.SIGINT, previous)
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield flag
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,119 @@
+"""Sends metrics and episode records to the host from inside compiled code."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxroll._core.count import Count
+from jaxroll._core.records import Records
+from jaxroll.logs._logger import Logger
+from jaxroll.logs._writer import MonitorWriter
+
+
+def stream(
+    sink: Logger | MonitorWriter,
+    value: Mapping[str, Any] | Records,
+    step: Any = None,
+    *,
+    run: Any = None,
+    every: int = 1,
+    when: Any = True,
+    ordered: bool = True,
+) -> None:
+    """Logs from inside `jit`, `scan` and `vmap`, as the program runs.
+
+    Under `vmap` the whole batch makes one trip to the host, and each member is tagged with its
+    index as the run. Updates with nothing to log make no trip.
+
+    Args:
+        sink: A `Logger` for a dict of metrics, or a `MonitorWriter` for records.
+        value: The metrics or the records. Only valid records are written.
+        step: The row's step, an integer or a Count. Records carry their own.
+        run: The run's number, in place of the index along the vmapped axes.
+        every: Log only when the integer `step` is a multiple of this. Not for records, since
+            the skipped ones would be lost.
+        when: Log only when this is true.
+        ordered: Keep the program's order. JAX allows that on one device only.
+
+    Examples:
+        >>> from jaxroll import logs
+        >>> def body(total, step):
+        ...     logs.stream(logger, {"total": total}, step, every=2)
+        ...     return total + 1.0, None
+        >>> with logs.Logger(None, outputs=[print]) as logger:
+        ...     _ = jax.lax.scan(body, 0.0, jnp.arange(4))
+        {'total': 0.0} 0
+        {'total': 2.0} 2
+    """
+    if not isinstance(every, int) or every < 1:
+        raise ValueError(f"every must be a positive Python integer, got {every!r}")
+    due = _scalar("when", when, jnp.bool_)
+    if isinstance(sink, MonitorWriter) and isinstance(value, Records):
+        if every != 1:
+            raise ValueError("every= would lose episodes. Drain the monitor less often instead.")
+        due &= jnp.any(value.valid)
+    elif not (isinstance(sink, Logger) and isinstance(value, Mapping)):
+        raise TypeError(
+            "Expected a Logger with a dict, or a MonitorWriter with Records, got "
+            f"{type(sink).__name__} with {type(value).__name__}"
+        )
+    elif every != 1:
+        due &= _scalar("step (with every=)", step, jnp.integer) % every == 0
+    elif not isinstance(step, Count):
+        _scalar("step", step, jnp.integer)
+    if run is not None:
+        _scalar("run", run, jnp.integer)
+    sink._streamed = True
+    leaves, structure = jax.tree.flatten((value, step, run))
+    # Text cannot cross a device, so it waits on the host.
+    text = [leaf if isinstance(leaf, str) else None for leaf in leaves]
+    arrays = [None if isinstance(leaf, str) else jnp.asarray(leaf) for leaf in leaves]
+    deliver = functools.partial(_deliver, sink, structure, text)
+    _sender(deliver, ordered)(due, jax.lax.stop_gradient(arrays))
+
+
+def _scalar(name: str, value: Any, kind: type) -> jax.Array:
+    array = jnp.asarray(value) if isinstance(value, int | np.generic | np.ndarray) else value
+    if not isinstance(array, jax.Array) or array.ndim or not jnp.issubdtype(array.dtype, kind):
+        raise TypeError(f"{name} must be one {kind.__name__}, got {value!r}")
+    return array
+
+
+def _sender(deliver: Any, ordered: bool) -> Any:
+    """Returns a conditional host callback that stays one call, and conditional, under vmap."""
+
+    @jax.custom_batching.custom_vmap
+    def send(due: jax.Array, arrays: Any) -> None:
+        call = functools.partial(jax.debug.callback, deliver, due, arrays, ordered=ordered)
+        jax.lax.cond(jnp.any(due), call, lambda: None)
+
+    @send.def_vmap
+    def send_batch(size: int, batched: Any, *args: Any) -> tuple[None, None]:
+        def with_axis(x: jax.Array, has_axis: bool) -> jax.Array:
+            return x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
+
+        send(*jax.tree.map(with_axis, list(args), list(batched)))
+        return None, None
+
+    return send
+
+
+def _deliver(
+    sink: Logger | MonitorWriter, structure: Any, text: list[str | None], due: Any, arrays: Any
+) -> None:
+    due, arrays = jax.tree.map(np.asarray, (due, arrays))
+    for number, index in enumerate(np.ndindex(due.shape)):
+        if not due[index]:
+            continue
+        leaves = [t if x is None else x[index] for t, x in zip(text, arrays, strict=True)]
+        value, step, run = jax.tree.unflatten(structure, leaves)
+        if run is None and due.ndim:
+            run = number
+        if isinstance(sink, Logger):
+            sink.log(value, step, run=run)
+        else:
+            sink.write(value, run=run)

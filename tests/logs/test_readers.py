@@ -1,0 +1,239 @@
+import csv
+import io
+import json
+import math
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxroll import logs
+
+HEADER = '#{"t_start": 100.5, "env_id": "Toy-v0"}'
+ROWS = ["r,l,t", "1.5,10,0.25", "-2.0,1000,1.5", "300.125,7,2.75"]
+EPISODES = [[1.5, 10, 0.25], [-2.0, 1000, 1.5], [300.125, 7, 2.75]]
+PLAIN = "\n".join([HEADER, *ROWS, ""])
+QUOTED_HEADER = '"#{""t_start"": 100.5"," ""env_id"": ""Toy-v0""}",\n'
+BODY = "\n".join([*ROWS, ""])
+
+
+def save(folder, content, name="monitor.csv"):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def episodes(frame):
+    assert [frame[name].dtype for name in "rlt"] == [np.float64, np.int64, np.float64]
+    return frame[["r", "l", "t"]].to_numpy().tolist()
+
+
+DIALECTS = {
+    "plain": PLAIN,
+    "lf header, crlf rows": HEADER + "\n" + BODY.replace("\n", "\r\n"),
+    "cr cr lf": HEADER + "\r\n" + BODY.replace("\n", "\r\r\n"),
+    "cr only": PLAIN.replace("\n", "\r"),
+    "bom": "\ufeff" + PLAIN,
+    "utf-16": PLAIN.encode("utf-16"),
+    "blank rows": "\n" + PLAIN.replace("\n", "\n\n,,\n \n"),
+    "openai baselines": '# {"t_start": 100.5, "env_id": "Toy-v0"} \n' + BODY,
+    "quoted header": QUOTED_HEADER + BODY,
+    "empty columns": PLAIN.replace("\n", ",,\n"),
+    "padded": HEADER + "\n" + BODY.replace(",", " , "),
+    "all quoted": QUOTED_HEADER + "".join('"' + r.replace(",", '","') + '"\n' for r in ROWS),
+    "semicolons": "sep=;\n" + QUOTED_HEADER.replace(",", ";") + BODY.replace(",", ";"),
+    "decimal commas": HEADER + "\n" + BODY.replace(",", ";").replace(".", ","),
+    "tabs": HEADER + "\n" + BODY.replace(",", "\t"),
+}
+
+
+@pytest.mark.parametrize("content", DIALECTS.values(), ids=DIALECTS)
+def test_dialects_give_the_same_episodes(tmp_path, content):
+    frame = logs.load_results(save(tmp_path, content), strict=True)
+    assert list(frame.columns) == ["index", "r", "l", "t"]
+    assert episodes(frame) == EPISODES
+
+
+def test_json_log(tmp_path):
+    rows = [json.dumps(dict(zip("rlt", row, strict=True))) for row in EPISODES]
+    bad = ['{"r": 1, "l": 2}', '{"r": "x", "l": 2, "t": 3}', "[1]", '{"r": 1']
+    save(tmp_path, "\n".join([HEADER[1:], *rows, *bad, ""]), "0.monitor.json")
+    with pytest.warns(UserWarning, match="(?s)4 damaged.*line 5.*line 8"):
+        assert episodes(logs.load_results(tmp_path)) == EPISODES
+
+
+def test_files_merge_on_wall_time(tmp_path):
+    folder = save(tmp_path / "run[1]", PLAIN, ".monitor.csv")
+    save(folder, '#{"t_start": 100}\nr,l,t\n9,9,1.0\n', "0.0.monitor.csv")
+    save(folder, '#{"t_start": 101}\nr,l,t\n', "1.monitor.csv")
+    save(folder, "", "2.monitor.csv")
+    save(folder, "not a log", "notes.csv")
+    assert len(logs.get_monitor_files(folder)) == 4
+    frame = logs.load_results(folder)
+    assert episodes(frame) == [[1.5, 10, 0.75], [9, 9, 1], [-2, 1000, 2], [300.125, 7, 3.25]]
+    assert frame["index"].tolist() == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("content", ["", HEADER + "\n", HEADER + "\nr,l,t\r\n"])
+def test_empty_logs_have_numeric_columns(tmp_path, content):
+    assert episodes(logs.load_results(save(tmp_path, content))) == []
+
+
+@pytest.mark.parametrize("end", ["\n", "\n\n"], ids=["clean", "line by line"])
+def test_extra_columns_are_kept(tmp_path, end):
+    rows = ["r,l,t,won,note", '1,2,3,True,"a, ""b"""', "nan,2,4,False,NA", '1,2,5,True,"[1\n 2]"']
+    for count in (2, 3, 4):
+        frame = logs.load_results(save(tmp_path, "\n".join([HEADER, *rows[:count]]) + end))
+        assert frame["note"].tolist() == ['a, "b"', "NA", "[1\n 2]"][: count - 1]
+        assert frame["won"].tolist() == [True, False, True][: count - 1]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "12.5,3",
+        "-",
+        "1,2,3,4",
+        "1,2,3.04.5,6,7",
+        "1,2,3\r4,5,6",
+        "\0\0\0001,2,3",
+        "1,2,3\0\0",
+        "x,2,3",
+        "True,2,3",
+        ",2,3",
+        "1,2.5,3",
+        "1,1.000,3",
+        "1,-2,3",
+        "1,2,nan",
+        "1,2,inf",
+        '1,2,"3',
+        "r,l,t",
+        HEADER,
+        pytest.param("\0" * 3_000_000, id="hole"),
+    ],
+)
+@pytest.mark.parametrize("at", [1, 2, 4])
+def test_damaged_row_is_named_and_left_out(tmp_path, row, at):
+    save(tmp_path, "\n".join([HEADER, *ROWS[:at], row, *ROWS[at:], ""]))
+    place = rf"monitor\.csv, line {at + 2}:"
+    with pytest.warns(UserWarning, match=place):
+        assert episodes(logs.load_results(tmp_path)) == EPISODES
+    with pytest.raises(logs.LoadMonitorResultsError, match=place):
+        logs.load_results(tmp_path, strict=True)
+
+
+@pytest.mark.slow
+def test_damage_deep_in_a_large_file(tmp_path):
+    rows = ["1,2,3\n"] * 2**18  # The size of the pieces that pandas parses three columns in.
+    for bad in ("7,8,9,10\n", "x,8,9\n"):
+        save(tmp_path, "".join([HEADER, "\nr,l,t\n", *rows, bad, "1,2,3\n"]))
+        with pytest.raises(logs.LoadMonitorResultsError, match=f"line {2**18 + 3}:"):
+            logs.load_results(tmp_path, strict=True)
+
+
+def test_stray_quotes_do_not_swallow_rows(tmp_path):
+    save(tmp_path, HEADER + '\nr,l,t,note\n1,1,1,"a\n2,2,2,b\n3,3,3,c"\n')
+    with pytest.warns(UserWarning, match="line 3"):
+        assert 2 in logs.load_results(tmp_path)["r"].tolist()
+
+
+def test_a_file_cut_anywhere_gives_only_whole_episodes(tmp_path):
+    for size in range(1, len(PLAIN)):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            frame = logs.load_results(save(tmp_path, PLAIN[:size]))
+        lines = PLAIN[:size].count("\n")
+        assert episodes(frame) == EPISODES[: max(lines - 2, 0)]
+        named = [f"line {lines + 1}:" in str(warning.message) for warning in caught]
+        assert named == ([] if PLAIN[size - 1] == "\n" else [True])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (BODY, "line 1: expected a header"),
+        (HEADER + "\n1,2,3\n", "line 2: expected the columns r, l, t"),
+        (HEADER + "\nr,l,t,r\n", "repeated"),
+        (HEADER + '\nr,l,t\n"1,234",5,0.5\n', "line 3.*thousands"),
+        (b"PK\3\4rest", "workbook"),
+        pytest.param(PLAIN + "1" * (2**20 + 1) + "\n", "line 6.*1048576 bytes", id="long"),
+    ],
+)
+def test_unreadable_file_names_the_cause(tmp_path, content, cause):
+    with pytest.raises(logs.LoadMonitorResultsError, match=cause):
+        logs.load_results(save(tmp_path, content))
+
+
+def test_lines_up_to_the_limit_are_read(tmp_path):
+    row = "1,2,3," + "x" * (2**20 - 6) + "\n"
+    assert len(logs.load_results(save(tmp_path, HEADER + "\nr,l,t,note\n" + row * 5))) == 5
+
+
+def test_no_logs(tmp_path):
+    for load in (logs.load_results, logs.load_runs):
+        with pytest.raises(logs.LoadMonitorResultsError, match="No monitor logs"):
+            load(tmp_path)
+        with pytest.raises(logs.LoadMonitorResultsError, match="does not exist"):
+            load(tmp_path / "missing")
+
+
+def test_runs_are_folders_or_run_columns(tmp_path):
+    save(tmp_path / "a", PLAIN, "0.monitor.csv")
+    save(tmp_path / "a", PLAIN, "1.monitor.csv")
+    save(tmp_path / "a" / "eval", PLAIN)
+    for run in (0, 1):
+        save(tmp_path / "b", f"{HEADER}\nr,l,t,run\n1,1,1,{run}\n", f"{run}.monitor.csv")
+    save(tmp_path / "b", f"{HEADER}\nr,l,t\n", "2.monitor.csv")
+    sizes = {name: len(frame) for name, frame in logs.load_runs(tmp_path).items()}
+    assert sizes == {"a": 6, "b/0": 1, "b/1": 1, "b": 0}
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    st.lists(st.tuples(st.floats(-1e30, 1e30), st.integers(0, 10**9)), max_size=6),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["\n", "\r\n", "\r\r\n"]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_reads_what_the_csv_module_writes(tmp_path_factory, rows, delimiter, end, quoting):
+    rows = [[r, length, i / 4] for i, (r, length) in enumerate(rows)]
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator=end, quoting=quoting).writerows(
+        [HEADER.split(","), "rlt", *rows]
+    )
+    frame = logs.load_results(save(tmp_path_factory.mktemp("log"), text.getvalue()), strict=True)
+    np.testing.assert_allclose(episodes(frame), rows, rtol=1e-11, atol=1e-300)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("progress.csv", "time/fps,train/loss\n10,\n20,0.5\n"),
+        ("progress.csv", "time/fps;train/loss\r\n10;\r\n20;0,5\r\n"),
+        ("progress.txt", "time/fps\ttrain/loss\n10\t\n20\t0.5\n"),
+        ("progress.json", '{"time/fps": 10}\n{"time/fps": 20, "train/loss": 0.5}\n'),
+    ],
+)
+def test_progress_tables(tmp_path, name, content):
+    expected = pd.DataFrame({"time/fps": [10, 20], "train/loss": [math.nan, 0.5]})
+    pd.testing.assert_frame_equal(logs.load_progress(save(tmp_path, content, name)), expected)
+    save(tmp_path, content + "3", name)
+    with pytest.warns(UserWarning, match="no line end"):
+        pd.testing.assert_frame_equal(logs.load_progress(tmp_path / name), expected)
+    with pytest.raises(ValueError, match="no line end"):
+        logs.load_progress(tmp_path, strict=True)
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "(2.5)", '"1,000"'])
+def test_a_column_of_numbers_does_not_become_text_silently(tmp_path, cell):
+    save(tmp_path, f"step,loss\n1,0.5\n\n2,{cell}\n", "progress.csv")
+    with pytest.warns(UserWarning, match="line 4.*'loss' is read as text"):
+        assert logs.load_progress(tmp_path)["loss"].tolist() == ["0.5", cell.strip('"')]
+
+
+def test_missing_progress(tmp_path):
+    with pytest.raises(FileNotFoundError, match="No progress table"):
+        logs.load_progress(tmp_path)

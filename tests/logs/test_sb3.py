@@ -1,0 +1,61 @@
+"""Both directions against the real Stable-Baselines3."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxroll import logs
+
+pytestmark = pytest.mark.sb3
+
+
+@pytest.mark.parametrize("agents", [(), (2,)])
+def test_sb3_reads_ours(tmp_path, records_of, agents):
+    from stable_baselines3.common.monitor import load_results
+
+    returns = np.random.default_rng(0).normal(size=(2, 50, *agents)).astype(np.float32)
+    records = jax.vmap(lambda r: records_of(r, {"won": np.arange(50) % 2 == 0}))(returns)
+    for _ in range(2):
+        with logs.MonitorWriter(tmp_path, num_runs=2, constants={"note": 'a, "b"'}) as writer:
+            writer.write(records)
+    theirs = load_results(str(tmp_path))
+    for run in range(2):
+        expected = np.tile(returns[run].reshape(50, -1).sum(1), 2)
+        np.testing.assert_allclose(theirs[theirs["run"] == run]["r"], expected, rtol=1e-6)
+    pd.testing.assert_frame_equal(logs.load_results(tmp_path), theirs, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:The environment is already wrapped")
+def test_we_read_and_continue_theirs(tmp_path, records_of):
+    import gymnasium
+    from stable_baselines3.common.monitor import Monitor, load_results
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
+
+    single = Monitor(gymnasium.make("CartPole-v1"), str(tmp_path / "single"))
+    vector = VecMonitor(DummyVecEnv([lambda: single]), str(tmp_path / "vector"))
+    vector.seed(0)
+    vector.reset()
+    for _ in range(100):
+        vector.step(np.zeros(1, int))
+    vector.close()
+    ours = logs.load_results(tmp_path, strict=True)
+    assert sorted(ours["l"]) == sorted(single.get_episode_lengths() * 2)
+    pd.testing.assert_frame_equal(ours, load_results(str(tmp_path)), atol=1e-6)
+    with logs.MonitorWriter(tmp_path / "single") as writer:
+        writer.write(records_of([-1.0, -2.0]))
+    assert load_results(str(tmp_path))["r"].tolist() == [*ours["r"], -1, -2]
+
+
+def test_we_read_their_progress(tmp_path):
+    from stable_baselines3.common.logger import configure
+
+    logger = configure(str(tmp_path), ["csv", "json"])
+    for row in [{"a": 1.5}, {"a": 2.5, "late": "x, y"}]:
+        for name, value in row.items():
+            logger.record(name, value)
+        logger.dump()
+    logger.close()
+    for name in ("progress.csv", "progress.json"):
+        frame = logs.load_progress(tmp_path / name, strict=True).fillna("")
+        assert frame.to_dict("list") == {"a": [1.5, 2.5], "late": ["", "x, y"]}

@@ -1,0 +1,192 @@
+import signal
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxroll import Transition, driver, logs, monitor
+
+NUM_ENVS = 3
+
+
+def run(update, state, key=None, **options):
+    key = jax.random.key(0) if key is None else key
+    return driver.run(update, state, key, **{"progress": False, **options})
+
+
+def walk(x, key):
+    x = 0.9 * x + jax.random.normal(key, dtype="float32")
+    return x, {"x": x}
+
+
+def draw(key):
+    reward, end = jax.random.uniform(key, (2, NUM_ENVS), "float32")
+    return reward, end < 0.4
+
+
+def play(state, key):
+    reward, done = draw(key)
+    step = Transition(reward, reward, reward, done, jnp.zeros_like(done), reward)
+    mon = monitor.add(state["monitor"], step)
+    return {"monitor": mon}, {"reward": reward[0], "episodes": monitor.summary(mon)["episodes"]}
+
+
+def new_game(_=None, capacity=8):
+    return {"monitor": monitor.init(num_envs=NUM_ENVS, capacity=capacity)}
+
+
+def returns_by_hand(key, num_updates):
+    totals, finished = np.zeros(NUM_ENVS, np.float32), []
+    for i in range(num_updates):
+        reward, done = map(np.asarray, draw(jax.random.fold_in(key, i)))
+        totals += reward
+        finished += totals[done].tolist()
+        totals[done] = 0
+    return finished
+
+
+def test_result_and_log_depend_on_neither_chunks_nor_restarts(tmp_path):
+    x, xs = jnp.float32(0), []
+    for i in range(600):
+        x, _ = jax.jit(walk)(x, jax.random.fold_in(jax.random.key(0), i))
+        xs.append(float(x))
+    options = {"num_updates": 600, "log_every": 7}
+    results = [
+        run(walk, jnp.float32(0), out=tmp_path / str(size), chunk_size=size, **options)
+        for size in (None, 5, 600)
+    ]
+    half = run(walk, jnp.float32(0), out=tmp_path / "split", num_updates=301, log_every=7)
+    results.append(run(walk, half.state, out=tmp_path / "split", start=301, **options))
+    assert len({(float(r.state), float(r.metrics["x"]), r.num_updates) for r in results}) == 1
+    assert len({path.read_text() for path in tmp_path.glob("*/progress.csv")}) == 1
+    frame = logs.load_progress(tmp_path / "5")
+    assert frame["step"].tolist() == [*range(7, 600, 7), 600]
+    np.testing.assert_allclose(frame["x"], np.array(xs)[frame["step"] - 1], atol=1e-5)
+
+
+def test_one_compilation_despite_weak_types_and_a_remainder(caplog):
+    def update(state, key):
+        count, total, _ = state
+        return (count + 1, total + jnp.float32(0.5), jnp.float32(1)), {}
+
+    ends = []
+    with jax.log_compiles():
+        result = run(
+            update,
+            (0, 0.0, jnp.asarray(0.0)),
+            num_updates=10,
+            chunk_size=4,
+            callback=lambda result: ends.append(result.num_updates),
+        )
+    assert ends == [4, 8, 10]
+    assert [float(x) for x in result.state] == [10, 5, 1]
+    assert caplog.text.count("Compiling jit(chunk)") == 1
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_donation_with_one_buffer_twice(donate, make_key):
+    def update(state, key):
+        online, target, host, kept = state
+        return (online + 1, target + 2, host + 3, kept), None
+
+    params, key, host = jnp.zeros(4), make_key(0), np.zeros(64, np.float32)
+    result = run(update, (params, params, host, key), key, num_updates=5, donate=donate)
+    assert [float(x[0]) for x in result.state[:3]] == [5, 10, 15]
+    assert params.is_deleted() == donate
+    assert not key.is_deleted()
+    assert not host.any()
+
+
+def test_every_episode_is_logged_once_through_a_small_monitor(tmp_path, capsys):
+    result = run(play, new_game(), num_updates=60, out=tmp_path, chunk_size=60, progress=True)
+    expected = returns_by_hand(jax.random.key(0), 60)
+    assert len(expected) == int(result.metrics["episodes"]) > 8
+    np.testing.assert_allclose(logs.load_results(tmp_path, strict=True)["r"], expected, rtol=1e-6)
+    assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+    bar = capsys.readouterr().err
+    assert all(part in bar for part in ("60/60", "steps/s", "return"))
+    with pytest.raises(FileExistsError, match="earlier run"):
+        run(play, new_game(), num_updates=60, out=tmp_path)
+
+
+def test_seeds_are_logged_apart(tmp_path):
+    keys = jax.random.split(jax.random.key(1), 2)
+    run(jax.vmap(play), jax.vmap(new_game)(keys), keys, num_updates=20, out=tmp_path)
+    progress = logs.load_progress(tmp_path)
+    for seed, key in enumerate(keys):
+        expected = returns_by_hand(key, 20)
+        episodes = logs.load_results(tmp_path / f"{seed}.monitor.csv")
+        np.testing.assert_allclose(episodes["r"], expected, rtol=1e-6)
+        assert progress[progress["run"] == seed]["episodes"].iloc[-1] == len(expected)
+
+
+def test_episodes_that_overflow_the_monitor_are_not_lost_silently(tmp_path):
+    def update(mon, key):
+        ones = jnp.ones(5, "float32")
+        return monitor.extend(mon, Transition(ones, ones, ones, ones > 0, ones < 0, ones)), {}
+
+    with pytest.raises(RuntimeError, match="capacity"):
+        run(update, monitor.init(capacity=4), num_updates=3, out=tmp_path)
+
+
+def test_faults_stop_the_run():
+    from jaxroll import rollout
+
+    step = Transition(0.0, 0, 1.0, False, False, 0.0)
+    buf = rollout.init(step, num_steps=3)
+    with pytest.raises(Exception, match="after 4 updates"):
+        run(lambda b, _: (rollout.add(b, step), {}), buf, num_updates=9, chunk_size=2)
+
+
+def test_ctrl_c_returns_a_whole_state(capsys):
+    def press(result):
+        if result.num_updates == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    handler = signal.getsignal(signal.SIGINT)
+    result = run(lambda n, _: (n + 1, {}), 0, num_updates=100, chunk_size=2, callback=press)
+    assert result.interrupted
+    assert int(result.state) == result.num_updates == 4
+    assert "Interrupted after 4" in capsys.readouterr().err
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.parametrize(
+    ("update", "options", "error", "message"),
+    [
+        (lambda s, _: s, {}, TypeError, "pair"),
+        (lambda s, _: ({}, {}), {}, TypeError, "structure"),
+        (lambda s, _: ({"w": s["w"][:1]}, {}), {}, TypeError, r"state\['w'\]"),
+        (lambda s, _: ({"w": s["w"].astype(int)}, {}), {}, TypeError, r"state\['w'\]"),
+        (lambda s, _: (s, 1.0), {}, TypeError, "dict"),
+        (lambda s, _: (s, {}), {"num_updates": 1e3}, TypeError, "num_updates"),
+        (lambda s, _: (s, {}), {"chunk_size": 0}, ValueError, "chunk_size"),
+    ],
+)
+def test_bad_input(update, options, error, message):
+    with pytest.raises(error, match=message):
+        run(update, {"w": jnp.zeros(2)}, **{"num_updates": 3, **options})
+
+
+SHARDED = """
+import jax, jax.numpy as jnp
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_log_compiles", True)
+from jaxroll import driver
+for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("x",), (kind,)), jax.P("x"))
+    state = jax.device_put(jnp.ones(4), sharding), jnp.zeros(())
+    update = lambda s, key: ((s[0] + 1, s[1] + s[0].sum()), {"total": s[1], "each": s[0]})
+    x, total = driver.run(update, state, jax.random.key(0), num_updates=3, chunk_size=1).state
+    assert x.sharding == sharding and total == 24
+"""
+
+
+def test_a_partly_sharded_state_keeps_its_sharding_and_compiles_once():
+    done = subprocess.run([sys.executable, "-c", SHARDED], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert done.stderr.count("Compiling jit(chunk)") == 2
