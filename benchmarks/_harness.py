@@ -1,0 +1,97 @@
+"""Times jaxroll beside a peer: one process, interleaved, warmed up, with donated state.
+
+A benchmark module has a function `rows()` that yields `(name, measure)` pairs, where `measure()`
+returns a `Row`. Nothing is built until a row is chosen.
+"""
+
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+ROUNDS = 15
+ROUND_SECONDS = 0.05
+
+
+@dataclasses.dataclass
+class Side:
+    """`step(state) -> state`. The state must hold all that is computed, or XLA drops the work."""
+
+    step: Callable[[Any], Any]
+    state: Any
+    compiled: bool = True  # False for host code, which is called as it is
+
+
+@dataclasses.dataclass
+class Row:
+    peer: str
+    target: float | None
+    seconds: float
+    peer_seconds: float
+    ratios: list[float]  # the peer's time over ours, in each round
+    compile_seconds: float | None = None
+    peer_compile_seconds: float | None = None
+    bytes_moved: int | None = None
+    note: str = ""
+
+    @property
+    def ratio(self):
+        return statistics.median(self.ratios)
+
+
+class _Runner:
+    def __init__(self, side):
+        self.step, self.state, self.compile_seconds = side.step, side.state, None
+        if side.compiled:
+            self.state = jax.block_until_ready(jax.tree.map(jnp.array, side.state))
+            start = time.perf_counter()
+            self.step = jax.jit(side.step, donate_argnums=0).lower(self.state).compile()
+            self.compile_seconds = time.perf_counter() - start
+        self.calls = 1
+        self.run()
+        self.calls = max(1, round(ROUND_SECONDS / self.run()))
+
+    def run(self):
+        start = time.perf_counter()
+        for _ in range(self.calls):
+            self.state = self.step(self.state)
+        jax.block_until_ready(self.state)
+        return (time.perf_counter() - start) / self.calls
+
+
+def compare(ours, theirs, *, peer, target=None, per_call=1, bytes_moved=None, note="", rounds=None):
+    """Times two sides in turn.
+
+    `per_call` is how many operations one `step` holds, and `bytes_moved` the least that one
+    operation must copy. `theirs` may be a list of the peer's settings: the fastest counts.
+    """
+    a = _Runner(ours)
+    candidates = [_Runner(side) for side in (theirs if isinstance(theirs, list) else [theirs])]
+    b = candidates[0]
+    if len(candidates) > 1:
+        b = min(candidates, key=lambda runner: min(runner.run() for _ in range(3)))
+    times = [(a.run() / per_call, b.run() / per_call) for _ in range(rounds or ROUNDS)]
+    return Row(
+        peer,
+        target,
+        statistics.median(x for x, _ in times),
+        statistics.median(y for _, y in times),
+        [y / x for x, y in times],
+        a.compile_seconds,
+        b.compile_seconds,
+        bytes_moved,
+        note,
+    )
+
+
+@functools.cache
+def copy_bandwidth():
+    """Bytes per second that the device copies between two arrays larger than its caches."""
+    x = jnp.zeros(2**26, jnp.float32)
+    runner = _Runner(Side(lambda s: (s[0], s[0] + s[2], s[2] + 1), (x, x, jnp.float32(0))))
+    return x.nbytes / min(runner.run() for _ in range(7))

@@ -1,0 +1,1 @@
+"""The ground layer: machinery shared by all states, with no reinforcement learning in it."""

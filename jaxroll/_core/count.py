@@ -1,0 +1,121 @@
+"""Counts that stay exact past 2**32 without x64."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+_WORD = 2**32
+
+
+class Count(struct.PyTreeNode):
+    """An unsigned 64-bit integer, or an array of them, held as two 32-bit words.
+
+    On the host, `int(count)` gives a scalar and `np.asarray(count)` an int64 array. Inside
+    compiled code, `count.to_float()` gives a rounded value for schedules.
+
+    Example:
+        >>> from jaxroll import Count
+        >>> int(Count.of(2_000_683_008) + 3_666_894_336)
+        5667577344
+    """
+
+    _high: jax.Array
+    _low: jax.Array
+
+    @classmethod
+    def of(cls, value: int | np.ndarray) -> Count:
+        """Returns the count of a non-negative host integer or integer array."""
+        array = np.asarray(value)
+        if array.dtype.kind not in "iu" or (array < 0).any():
+            raise ValueError(f"A Count holds integers from 0 to 2**64 - 1, got {value!r}.")
+        high, low = np.divmod(array.astype(np.uint64), np.uint64(_WORD))
+        return cls(jnp.asarray(high.astype(np.uint32)), jnp.asarray(low.astype(np.uint32)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array of counts."""
+        return self._low.shape
+
+    def to_float(self) -> jax.Array:
+        """Returns the count rounded to float32. Works under `jit`."""
+        return self._high.astype(jnp.float32) * float(_WORD) + self._low.astype(jnp.float32)
+
+    def __add__(self, other: Count | int | jax.Array) -> Count:
+        """Adds a count, a host integer, or a non-negative array of at most 32 bits."""
+        if isinstance(other, int | np.integer):
+            other = Count.of(other)
+        if isinstance(other, Count):
+            low = self._low + other._low
+            return Count(self._high + other._high + (low < self._low).astype(jnp.uint32), low)
+        if jnp.asarray(other).dtype.kind not in "biu":
+            raise TypeError(f"Only integers add to a Count, got {jnp.asarray(other).dtype}.")
+        low = self._low + jnp.asarray(other).astype(jnp.uint32)
+        return Count(self._high + (low < self._low).astype(jnp.uint32), low)
+
+    def __getitem__(self, index: Any) -> Count:
+        return Count(self._high[index], self._low[index])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        high, low = np.asarray(self._high, np.int64), np.asarray(self._low, np.int64)
+        return np.asarray(high * _WORD + low, dtype)
+
+    def __int__(self) -> int:
+        if self.shape:
+            raise TypeError(f"This Count has shape {self.shape}; use np.asarray(count).")
+        return int(self._high) * _WORD + int(self._low)
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __bool__(self) -> bool:
+        return bool(int(self))
+
+    def __eq__(self, other: object) -> Any:
+        return np.asarray(self) == np.asarray(other)
+
+    def __format__(self, spec: str) -> str:
+        return format(int(self), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        try:
+            return f"Count({np.array2string(np.asarray(self), separator=', ')})"
+        except (TypeError, ValueError, RuntimeError):  # tracers, shapes, other hosts' arrays
+            return f"Count({self._low!r})"
+
+
+def zeros(shape: tuple[int, ...] = ()) -> Count:
+    """Returns counts of zero."""
+    return Count(jnp.zeros(shape, jnp.uint32), jnp.zeros(shape, jnp.uint32))
+
+
+def times(count: Count, factor: int) -> Count:
+    """Multiplies by a host integer below 2**32, in 16-bit digits so that nothing overflows."""
+    result = Count(count._high * np.uint32(factor), jnp.zeros_like(count._low))
+    for i, digit in enumerate((count._low & 0xFFFF, count._low >> 16)):
+        for j, factor_digit in enumerate((factor & 0xFFFF, factor >> 16)):
+            if factor_digit:
+                part, zero = digit * np.uint32(factor_digit), jnp.zeros_like(digit)
+                shifted = [(zero, part), (part >> 16, part << 16), (part, zero)][i + j]
+                result = result + Count(*shifted)
+    return result
+
+
+def total(count: Count, axis: int | None = None) -> Count:
+    """Sums along an axis of at most 2**16 counts."""
+
+    def add_up(x: jax.Array) -> jax.Array:
+        return jnp.sum(x, axis, dtype=jnp.uint32)
+
+    middle = add_up(count._low >> 16)
+    return Count(add_up(count._high) + (middle >> 16), middle << 16) + add_up(count._low & 0xFFFF)
+
+
+def saturating_add(counter: jax.Array, amount: jax.Array) -> jax.Array:
+    """Adds to a uint32 fault counter, which sticks at its maximum and never wraps to zero."""
+    result = counter + jnp.asarray(amount).astype(jnp.uint32)
+    return jnp.where(result < counter, np.uint32(_WORD - 1), result)

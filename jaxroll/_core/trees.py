@@ -1,0 +1,79 @@
+"""Small operations on arrays and pytrees that also work on typed PRNG keys."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+PyTree = Any
+AxisName = str | tuple[str, ...] | None
+
+
+def is_key(x: Any) -> bool:
+    """Tells whether an array, or a description of one, holds typed PRNG keys."""
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def wide_float(*values: Any) -> Any:
+    """Returns float64 if any value is a float64 array, and float32 otherwise."""
+    types = [jax.typeof(x) for x in values]
+    wide = any(t.dtype == jnp.float64 and not t.weak_type for t in types)
+    return jnp.float64 if wide else jnp.float32
+
+
+def strong(tree: PyTree) -> PyTree:
+    """Turns every leaf into an array with no weak type, so that loop carries keep their type."""
+
+    def convert(x: Any) -> jax.Array:
+        return x if is_key(x) else jnp.asarray(x, jax.typeof(x).dtype)
+
+    return jax.tree.map(convert, tree)
+
+
+def align(x: jax.Array, ndim: int) -> jax.Array:
+    """Appends axes of size one, so that `x` broadcasts from the leading axes."""
+    return x.reshape(x.shape + (1,) * (ndim - x.ndim))
+
+
+def select(mask: jax.Array, on_true: PyTree, on_false: PyTree) -> PyTree:
+    """Selects leaf by leaf. `mask` matches the leading axes of both trees."""
+
+    def choose(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jax.lax.select(jnp.broadcast_to(align(mask, a.ndim), a.shape), a, b)
+
+    return jax.tree.map(choose, on_true, on_false)
+
+
+def zeros(example: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
+    """Returns zeros like `example` (arrays or their descriptions), with new leading axes."""
+    return jax.tree.map(lambda x: jnp.zeros(leading + x.shape, x.dtype), example)
+
+
+def keep(mask: jax.Array, tree: PyTree) -> PyTree:
+    """Replaces with zeros wherever `mask` is false."""
+    return select(mask, tree, zeros(tree))
+
+
+def repeat(tree: PyTree, size: int) -> PyTree:
+    """Adds a leading axis of equal copies."""
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), strong(tree))
+
+
+def merge_axes(tree: PyTree, count: int = 2) -> PyTree:
+    """Merges the first `count` axes into one."""
+    return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:count]), *x.shape[count:]), tree)
+
+
+def take(tree: PyTree, index: jax.Array) -> PyTree:
+    """Gathers along the first axis. Every index must be in bounds and not negative."""
+    return jax.tree.map(
+        lambda x: x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), tree
+    )
+
+
+def put(tree: PyTree, index: jax.Array, values: PyTree) -> PyTree:
+    """Scatters along the first axis, dropping every index past the end."""
+    return jax.tree.map(
+        lambda x, new: x.at[index].set(new, mode="drop", wrap_negative_indices=False), tree, values
+    )
