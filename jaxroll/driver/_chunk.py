@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxroll import monitor
 from jaxroll._core.records import Records
+from jaxroll._core.trees import is_key
 from jaxroll.driver import _state
 
 # A chunk holds at most this many rows of metrics.
@@ -24,6 +25,9 @@ class Output(NamedTuple):
     rows: Any  # Metrics [rows, ...] of the latest update in each logging interval it touched.
     summaries: list[dict[str, Any]]  # For each monitor.
     records: list[Records]  # For each monitor, if draining.
+    at_start: list[
+        tuple[Any, Any]
+    ]  # Its episodes so far, and its undrained ones, before the chunk.
 
 
 def _is_monitor(node: object) -> bool:
@@ -60,15 +64,20 @@ def fold_in(key: jax.Array, index: Any) -> jax.Array:
 
 def key_shape(key: jax.Array) -> tuple[int, ...]:
     """Returns the batch shape of typed or raw keys."""
-    return key.shape if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key.shape[:-1]
+    return key.shape if is_key(key) else key.shape[:-1]
+
+
+def _undrained(mon: monitor.Monitor) -> jax.Array:
+    return monitor.drain(mon)[1].valid.sum(dtype=jnp.int32)
+
+
+def _backlog(mon: monitor.Monitor) -> tuple[Any, jax.Array]:
+    return monitor.summary(mon)["episodes"], _undrained(mon)
 
 
 def _waiting(state: Any) -> list[jax.Array]:
     """Returns the number of undrained episodes in each monitor, in its fullest run."""
-    return [
-        _over_runs(lambda m: monitor.drain(m)[1].valid.sum(dtype=jnp.int32), mon).max()
-        for mon in monitors(state).values()
-    ]
+    return [_over_runs(_undrained, mon).max() for mon in monitors(state).values()]
 
 
 def _has_room(state: Any, before: list[jax.Array], after: list[jax.Array]) -> jax.Array:
@@ -115,6 +124,7 @@ def build(
 
             return jax.lax.while_loop(lambda carry: (carry[0] < end) & carry[1], step, carry)
 
+        at_start = [_over_runs(_backlog, mon) for mon in monitors(state).values() if drain]
         rows = jax.tree.map(_empty_rows, metrics)
         carry = (start, jnp.bool_(True), state, rows, waiting(state))
         done, _, state, rows, _ = jax.lax.while_loop(lambda c: (c[0] < stop) & c[1], block, carry)
@@ -128,7 +138,7 @@ def build(
             return node
 
         state = jax.tree.map(drained, state, is_leaf=_is_monitor)
-        return state, Output(done, rows, summaries, records)
+        return state, Output(done, rows, summaries, records, at_start)
 
     return jax.jit(chunk, donate_argnums=0, out_shardings=(_state.shardings(state), None))
 

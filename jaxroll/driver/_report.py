@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxroll import logs
+from jaxroll._core import trees
 from jaxroll.driver import _chunk
 
 
@@ -63,10 +64,18 @@ class Logs:
             )
 
     def write_episodes(self, output: _chunk.Output) -> None:
-        """Writes the records that a chunk drained."""
-        for writer, records in zip(self._writers.values(), output.records, strict=True):
+        """Writes the records that a chunk drained, and warns if they are not all there were."""
+        for i, (name, writer) in enumerate(self._writers.items()):
+            records, (earlier, undrained) = output.records[i], output.at_start[i]
+            finished = np.asarray(output.summaries[i]["episodes"]) - np.asarray(earlier)
+            if np.any(finished + undrained > records.valid.sum(-1)):
+                warnings.warn(
+                    f"Episodes are missing from the log of the monitor {name!r}. Give it a "
+                    "capacity of twice the episodes that one update can finish; do not drain it.",
+                    stacklevel=3,
+                )
             if (axes := records.valid.ndim - 1) > 1:
-                records = jax.tree.map(lambda x, n=axes: x.reshape(-1, *x.shape[n:]), records)
+                records = trees.merge_axes(records, axes)
             writer.write(records)
 
     def write_metrics(self, metrics: Any, step: int) -> None:

@@ -167,7 +167,7 @@ def _next_length(updates: int, seconds: float) -> int:
 def _check(state: Any, begin: int, done: int) -> None:
     try:
         jaxroll.check(state)
-    except Exception as error:
+    except jaxroll.FaultError as error:
         error.add_note(f"Found by driver.run after {done} updates; the chunk began at {begin}.")
         raise
 

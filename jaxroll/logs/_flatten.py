@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroll._core.count import Count
+from jaxroll._core.trees import is_key
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ def to_host(leaf: Any, name: str) -> np.ndarray:
         raise TypeError(f"Cannot log {name!r} while tracing. Inside jit, use logs.stream.")
     if isinstance(leaf, str):
         return np.array(leaf, dtype=object)
-    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if is_key(leaf):
         raise TypeError(f"Cannot log {name!r}, a PRNG key. Log jax.random.key_data(key).")
     value = np.asarray(leaf)
     if jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4:

@@ -124,9 +124,9 @@ class Logger(Sink):
     def record(self, metrics: Mapping[str, Any]) -> None:
         """Sets values in the next row. Setting one name twice in a row raises ValueError."""
         with self._writing():
-            self._row = _checked_row(
-                [*self._row.items(), *_flatten.scalars(metrics)], self._tallies
-            )
+            cells = [*self._row.items(), *_flatten.scalars(metrics)]
+            _checked_row(cells, self._tallies)
+            self._row = dict(cells)
 
     def accumulate(self, metrics: Mapping[str, Any]) -> None:
         """Adds every element of each value to statistics that go into the next row.

@@ -49,8 +49,8 @@ def test_late_keys_and_reopening_keep_every_row(tmp_path):
 
 
 def test_a_key_set_twice_is_refused_and_the_row_survives(logger, rows):
-    logger.record({"a": {"b": 1}})
     logger.accumulate({"x": 1.0})
+    logger.record({"a": {"b": 1}})
     for again in (logger.record, lambda metrics: logger.log(metrics, 0)):
         for name in ("a/b", "x/mean"):
             with pytest.raises(ValueError, match=f"'{name}' is set twice"):
