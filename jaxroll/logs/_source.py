@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import io
 import re
 import warnings
 from collections.abc import Iterator
@@ -40,25 +41,25 @@ class Source:
 
     def _read(self) -> bytes:
         """Reads block by block, so that an endless line is refused before it fills memory."""
-        blocks: list[bytes] = []
+        data = io.BytesIO()
         line_start = 0  # Relative to the current block, so negative if it began earlier.
         only_cr = False
         for block in self._blocks():
-            if not blocks:
+            if not data.tell():
                 only_cr = b"\n" not in block and b"\r" in block.rstrip()
             if only_cr:
                 block = block.replace(b"\r", b"\n")
             if b"\0" in block:  # A second writer leaves a hole of any size: one damaged line.
                 block = re.sub(rb"\0+", b"\0", block)
-            blocks.append(block)
             while (limit := line_start + MAX_LINE_BYTES + 1) <= len(block):
                 end = block.rfind(b"\n", max(line_start, 0), limit)
                 if end < 0:
-                    line = sum(b.count(b"\n") for b in blocks[:-1]) + block.count(b"\n", 0, limit)
+                    line = data.getvalue().count(b"\n") + block.count(b"\n", 0, limit)
                     raise self.error(line + 1, f"longer than the limit of {MAX_LINE_BYTES} bytes")
                 line_start = end + 1
             line_start = (block.rfind(b"\n") + 1 or line_start) - len(block)
-        return b"".join(blocks)
+            data.write(block)
+        return data.getvalue()
 
     def next_line(self) -> str | None:
         """Consumes and returns the next line that is not blank, or None at the end."""
