@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxroll._core.trees import PyTree
+from jaxroll._core.trees import AxisName, PyTree
 
 
 def vary_like(tree: PyTree, *others: PyTree) -> PyTree:
@@ -35,6 +35,26 @@ def while_loop(more: Callable[[Any], Any], body: Callable[[Any], Any], init: PyT
     """`jax.lax.while_loop`. Shards may run different numbers of iterations."""
     init = _settle(lambda carry: vary_like(body(carry), more(carry)), init)
     return jax.lax.while_loop(more, lambda c: jax.tree.map(vary_like, body(c), c), init)
+
+
+@jax.custom_batching.custom_vmap
+def largest(x: jax.Array) -> jax.Array:
+    """Returns `x`, or under `vmap` its maximum over the mapped axis.
+
+    A loop whose condition differs between mapped runs selects its whole carry on every iteration.
+    Loops whose extra iterations change nothing avoid that by passing their condition through this.
+    """
+    return x
+
+
+@largest.def_vmap
+def _largest_mapped(_: int, batched: list[bool], x: jax.Array) -> tuple[jax.Array, bool]:
+    return largest(x.max(0) if batched[0] else x), False
+
+
+def shard_key(key: jax.Array, axis_name: AxisName) -> jax.Array:
+    """Gives each shard along `axis_name` a key of its own."""
+    return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
 
 
 def _in_shard_map() -> bool:

@@ -1,0 +1,81 @@
+"""Random permutations without a sort.
+
+A keyed Feistel network permutes a grid of `rows x columns` cells that just covers the range, and
+an index that lands outside the range is permuted again until it is inside ("cycle walking"). Each
+index maps on its own, so one minibatch costs nothing for the others. The grid is chosen to fit the
+range exactly where it can, and then nothing walks. Small ranges, where Feistel networks mix
+slowly, get an exactly uniform permutation.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxroll._core import loops
+
+_EXACT_UP_TO = 256
+_MIN_SIDE = 16
+
+
+def permute(key: jax.Array, index: jax.Array, size: int | jax.Array) -> jax.Array:
+    """Maps int32 indices through the permutation of `range(size)` that `key` chooses.
+
+    `size` may be traced. Indices outside the range come back as they are.
+    """
+    if isinstance(size, int) and size <= _EXACT_UP_TO:
+        return _ranks(key, size).at[index].get(mode="clip") if size else index
+    rows, columns = _grid(size)
+    wide = isinstance(rows, int) and rows >= 64
+    round_keys = jax.random.bits(key, (8 if wide else 12,), jnp.uint32)
+    start, limit = index.astype(jnp.uint32), jnp.asarray(size).astype(jnp.uint32)
+    inside = start < limit
+
+    def step(x: jax.Array) -> jax.Array:
+        return _feistel(round_keys, x, jnp.uint32(rows), jnp.uint32(columns))
+
+    def outside(x: jax.Array) -> jax.Array:
+        return inside & (x >= limit)
+
+    if isinstance(size, int) and rows * columns == size:
+        return jnp.where(inside, step(start), start).astype(jnp.int32)
+    end, _ = loops.while_loop(
+        lambda walk: loops.largest(walk[1].any()),
+        lambda walk: (x := jnp.where(walk[1], step(walk[0]), walk[0]), outside(x)),
+        (start, inside),
+    )
+    return end.astype(jnp.int32)
+
+
+def _ranks(key: jax.Array, size: int) -> jax.Array:
+    bits, order = jax.random.bits(key, (size,), jnp.uint32), jnp.arange(size)
+    a, b = bits[:, None], bits[None, :]
+    return jnp.sum((b < a) | ((b == a) & (order[None, :] < order[:, None])), 1, dtype=jnp.int32)
+
+
+def _grid(size: int | jax.Array) -> tuple[Any, Any]:
+    if isinstance(size, int):
+        root = math.isqrt(size)
+        fewest = max(_MIN_SIDE, root // 4, -(-size // 2**16))
+        rows = min(range(root, fewest - 1, -1), key=lambda rows: -size % rows)
+        return rows, -(-size // rows)
+    cells = size.astype(jnp.uint32)
+    side = jnp.maximum(jnp.sqrt(cells.astype(jnp.float32)).astype(jnp.uint32), _MIN_SIDE)
+    return side, jnp.maximum((cells + side - 1) // side, _MIN_SIDE)
+
+
+def _feistel(keys: jax.Array, x: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    def shift(value: jax.Array, by: jax.Array, key: jax.Array, modulus: jax.Array) -> jax.Array:
+        mixed = (by ^ key) * np.uint32(0x9E3779B1)
+        mixed = (mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)
+        moved = value + (((mixed >> 16) * modulus) >> 16)
+        return jnp.minimum(moved, moved - modulus)  # unsigned, so this is moved % modulus
+
+    row = jax.lax.div(x, columns)
+    column = x - row * columns
+    for i in range(0, len(keys), 2):
+        row = shift(row, column, keys[i], rows)
+        column = shift(column, row, keys[i + 1], columns)
+    return row * columns + column

@@ -1,0 +1,22 @@
+"""Running a policy in a batch of environments.
+
+A policy is `policy(params, obs, key) -> (action, extras)` over the whole batch: every leaf of
+`obs`, `action` and `extras` starts with the environment axis. A recurrent policy is
+`policy(params, obs, key, carry) -> (action, extras, carry)`, and is chosen by passing `carry=`,
+one environment's initial carry. Pass what changes as `params`: a policy's closure is compiled in.
+"""
+
+from jaxroll.collector._collect import Collector, collect, example, init
+from jaxroll.collector._episodes import collect_episodes, evaluate
+from jaxroll.collector._policy import random_policy, unroll
+
+__all__ = [
+    "Collector",
+    "collect",
+    "collect_episodes",
+    "evaluate",
+    "example",
+    "init",
+    "random_policy",
+    "unroll",
+]

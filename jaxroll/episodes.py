@@ -1,0 +1,196 @@
+"""A padded batch of whole episodes, one per environment."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxroll import transition
+from jaxroll._core import checks, ring, state, trees
+from jaxroll._core.jit import jit
+from jaxroll._core.trees import PyTree
+from jaxroll.transition import Transition
+
+__all__ = ["Episodes", "add", "init", "unpad"]
+
+
+class Episodes(state.State):
+    """One episode per environment, padded with zeros to `T = max_steps` steps."""
+
+    _obs: PyTree = state.per_env(1)
+    _steps: Transition = state.per_env(1)  # without observations
+    _mask: jax.Array = state.per_env(1)
+    _length: jax.Array = state.per_env(0)
+    _complete: jax.Array = state.per_env(0)
+    _batched: bool = state.static()
+
+    @property
+    def obs(self) -> PyTree:
+        """`[T + 1, N, ...]`. Row `length` of an episode is its true final observation."""
+        return self._obs
+
+    @property
+    def action(self) -> PyTree:
+        """`[T, N, ...]`."""
+        return self._steps.action
+
+    @property
+    def reward(self) -> jax.Array:
+        """`[T, N, ...]`."""
+        return self._steps.reward
+
+    @property
+    def terminated(self) -> jax.Array:
+        """`[T, N]`, false in the padding."""
+        return self._steps.terminated
+
+    @property
+    def truncated(self) -> jax.Array:
+        """`[T, N]`, false in the padding."""
+        return self._steps.truncated
+
+    @property
+    def done(self) -> jax.Array:
+        """`[T, N]`, true on the step that ends an episode and in the padding."""
+        return self._steps.done | ~self._mask
+
+    @property
+    def mask(self) -> jax.Array:
+        """`[T, N]`, true on real steps, the last one included."""
+        return self._mask
+
+    @property
+    def extras(self) -> PyTree:
+        """`[T, N, ...]`."""
+        return self._steps.extras
+
+    @property
+    def info(self) -> PyTree:
+        """`[T, N, ...]`."""
+        return self._steps.info
+
+    @property
+    def length(self) -> jax.Array:
+        """`[N]` number of real steps."""
+        return self._length
+
+    @property
+    def complete(self) -> jax.Array:
+        """`[N]` whether the episode ended, and is neither running nor cut off by `max_steps`."""
+        return self._complete
+
+    @property
+    def episode_return(self) -> jax.Array:
+        """`[N, ...]` undiscounted sum of rewards, in float32 or wider."""
+        return self.reward.astype(trees.wide_float(self.reward)).sum(self._time_axis)
+
+    @property
+    def _time_axis(self) -> int:
+        return self._length.ndim - self._batched
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "max_steps": self._mask.shape[self._time_axis],
+            "num_envs": self._length.shape[-1] if self._batched else None,
+        }
+
+    def _fill(self) -> tuple[Any, int]:
+        return self._length, self._settings()["max_steps"]
+
+    def _contents(self) -> dict[str, PyTree]:
+        return {**vars(self._steps), "obs": self._obs, "mask": self._mask, "length": self._length}
+
+
+@jit("max_steps", "num_envs")
+def _init(example: Transition, *, max_steps: int, num_envs: int | None) -> Episodes:
+    envs = () if num_envs is None else (num_envs,)
+    return Episodes(
+        trees.zeros(example.obs, (max_steps + 1, *envs)),
+        trees.zeros(_without_obs(example), (max_steps, *envs)),
+        jnp.zeros((max_steps, *envs), bool),
+        jnp.zeros(envs, jnp.int32),
+        jnp.zeros(envs, bool),
+        num_envs is not None,
+    )
+
+
+def init(example: Transition, *, max_steps: int, num_envs: int | None = None) -> Episodes:
+    """Returns an empty batch.
+
+    Args:
+        example: One step of one environment, which fixes shapes and dtypes.
+        max_steps: The longest episode that fits.
+        num_envs: The number of episodes, or None for one, with no environment axis.
+
+    Example:
+        >>> from jaxroll import Transition, episodes
+        >>> step = Transition(1.0, 0, 5.0, terminated=True, truncated=False, next_obs=2.0)
+        >>> batch = episodes.add(episodes.init(step, max_steps=2), step)
+        >>> batch.obs.tolist(), batch.mask.tolist()
+        ([1.0, 2.0, 0.0], [True, False])
+    """
+    spec = transition.example_spec(example)
+    checks.conform("example.next_obs", trees.zeros(spec.next_obs), spec.obs)
+    return _init(
+        trees.zeros(spec),
+        max_steps=checks.size("max_steps", max_steps),
+        num_envs=None if num_envs is None else checks.size("num_envs", num_envs),
+    )
+
+
+@jit()
+def add(batch: Episodes, step: Transition) -> Episodes:
+    """Adds one step `[N, ...]`. Environments whose episode has ended or is full ignore it."""
+    checks.instance("batch", batch, Episodes)
+    skip = 1 + batch._batched
+    obs = checks.spec(batch._obs, skip=skip)
+    example = dataclasses.replace(checks.spec(batch._steps, skip=skip), obs=obs, next_obs=obs)
+    step = checks.conform("step", step, example, batch._mask.shape[1:skip])
+    running = ~batch._complete & (batch._length < len(batch._mask))
+    time = batch._length.max()  # all running episodes have this length
+    observations = ring.write(batch._obs, step.obs, time, running)
+    return Episodes(
+        ring.write(observations, step.next_obs, time + 1, running),
+        ring.write(batch._steps, _without_obs(step), time, running),
+        ring.write(batch._mask, running, time, running),
+        batch._length + running.astype(jnp.int32),
+        batch._complete | (running & step.done),
+        batch._batched,
+    )
+
+
+def unpad(batch: Episodes) -> list[Transition]:
+    """Returns each episode as a Transition of NumPy arrays `[length, ...]`. Call it on the host.
+
+    Example:
+        >>> from jaxroll import Transition, episodes
+        >>> step = Transition(1.0, 0, 5.0, terminated=True, truncated=False, next_obs=2.0)
+        >>> [episode] = episodes.unpad(episodes.add(episodes.init(step, max_steps=9), step))
+        >>> episode.next_obs
+        array([2.], dtype=float32)
+    """
+    checks.instance("batch", batch, Episodes)
+    if isinstance(batch._length, jax.core.Tracer):
+        raise TypeError("episodes.unpad gives arrays of varying length: call it outside jit.")
+    if batch._time_axis:
+        raise ValueError(
+            "This batch is vmapped. Pick one run: jax.tree.map(lambda x: x[i], batch)."
+        )
+    host = jax.device_get(batch)
+
+    def episode(length: int, *env: int) -> Transition:
+        def rows(tree: PyTree, first: int = 0) -> PyTree:
+            return jax.tree.map(lambda x: x[(slice(first, first + length), *env)], tree)
+
+        return dataclasses.replace(
+            rows(host._steps), obs=rows(host._obs), next_obs=rows(host._obs, 1)
+        )
+
+    if not batch._batched:
+        return [episode(int(host._length))]
+    return [episode(int(length), env) for env, length in enumerate(host._length)]
+
+
+def _without_obs(step: Transition) -> Transition:
+    return dataclasses.replace(step, obs=None, next_obs=None)

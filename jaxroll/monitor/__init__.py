@@ -1,0 +1,18 @@
+"""Episode returns and lengths, measured inside compiled code."""
+
+from jaxroll._core.records import Records
+from jaxroll.monitor._monitor import Monitor, abandon, add, extend, init
+from jaxroll.monitor._reading import drain, per_env, recent, summary
+
+__all__ = [
+    "Monitor",
+    "Records",
+    "abandon",
+    "add",
+    "drain",
+    "extend",
+    "init",
+    "per_env",
+    "recent",
+    "summary",
+]

@@ -1,0 +1,108 @@
+"""Running means and standard deviations, for normalizing observations or targets."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxroll._core import checks, moments, trees
+from jaxroll._core.jit import jit
+from jaxroll._core.trees import AxisName, PyTree
+
+__all__ = ["Normalizer", "apply", "init", "invert", "merge", "update"]
+
+
+class Normalizer(moments.Running):
+    """The mean and standard deviation of every element of a pytree, over all samples so far."""
+
+
+def init(example: PyTree) -> Normalizer:
+    """Returns a normalizer for values shaped like `example`, which has no batch axis.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jaxroll import normalizer
+        >>> state = normalizer.update(normalizer.init(0.0), jnp.array([1.0, 5.0]))
+        >>> float(state.mean), float(state.std), float(normalizer.apply(state, 7.0))
+        (3.0, 2.0, 2.0)
+    """
+    spec = checks.spec(example)
+    if not jax.tree.leaves(spec) or any(map(trees.is_key, jax.tree.leaves(spec))):
+        raise TypeError(f"example must be a pytree of numbers, got {spec}.")
+    return Normalizer(*moments.empty(spec))
+
+
+@jit("axis_name")
+def update(
+    state: Normalizer, x: PyTree, mask: jax.Array | None = None, *, axis_name: AxisName = None
+) -> Normalizer:
+    """Adds samples. One that holds NaN or inf is left out and counted for `jaxroll.check`.
+
+    Args:
+        state: The normalizer.
+        x: The example's structure, with any leading axes.
+        mask: Bools that choose the samples, aligned with the first of the leading axes.
+        axis_name: Adds the samples of every shard along this axis, so that all stay equal.
+    """
+    x, axes = _conform(state, x)
+    if mask is None:
+        mask = jnp.ones(axes, bool)
+    wanted = tuple(1 if m == 1 else n for m, n in zip(jnp.shape(mask), axes, strict=False))
+    mask = jnp.broadcast_to(trees.align(checks.flags("mask", mask, wanted), len(axes)), axes)
+    return Normalizer(*moments.merge(state, moments.summarize(state, x, mask, axis_name)))
+
+
+@jit()
+def apply(state: Normalizer, x: PyTree, *, clip: ArrayLike | None = None) -> PyTree:
+    """Returns `(x - mean) / sqrt(std**2 + 1e-8)`, within `[-clip, clip]` if that is given.
+
+    An element that has never varied is only shifted, so a new normalizer changes nothing.
+    """
+
+    def of_leaf(m: moments.Moments, y: jax.Array) -> jax.Array:
+        m = _with_rank(m, y.ndim)
+        z = ((y - m.mean) - m.mean_error) / moments.scale(m)
+        if clip is None:
+            return z
+        bound = checks.scalar("clip", clip, z.dtype)
+        return jnp.clip(z, -bound, bound)
+
+    x, _ = _conform(state, x)
+    return moments.map_moments(of_leaf, state._moments, x)
+
+
+@jit()
+def invert(state: Normalizer, x: PyTree) -> PyTree:
+    """Undoes `apply`, except for its clipping."""
+
+    def of_leaf(m: moments.Moments, z: jax.Array) -> jax.Array:
+        m = _with_rank(m, z.ndim)
+        return (z * moments.scale(m) + m.mean_error) + m.mean
+
+    x, _ = _conform(state, x)
+    return moments.map_moments(of_leaf, state._moments, x)
+
+
+@jit()
+def merge(a: Normalizer, b: Normalizer) -> Normalizer:
+    """Returns the normalizer that has seen the samples of both."""
+    checks.instance("a", a, Normalizer)
+    checks.instance("b", b, Normalizer)
+    checks.conform("b.mean", b.mean, a.mean)
+    return Normalizer(*moments.merge(a, checks.conform("b", b, a)))
+
+
+def _conform(state: Normalizer, x: PyTree) -> tuple[PyTree, tuple[int, ...]]:
+    """Returns `x` in the statistics' dtypes, and its leading axes."""
+    checks.instance("state", state, Normalizer)
+    if state.count.shape:
+        raise ValueError("This normalizer is a batch of normalizers: use it under jax.vmap.")
+    example, axes = state.mean, ()
+    if jax.tree.structure(x) == jax.tree.structure(example):
+        x = jax.tree.map(lambda y, like: y.astype(like.dtype), x, example)
+        first, like = jax.tree.leaves(x)[0], jax.tree.leaves(example)[0]
+        axes = first.shape[: max(0, first.ndim - like.ndim)]
+    return checks.conform("x", x, example, axes), axes
+
+
+def _with_rank(m: moments.Moments, ndim: int) -> moments.Moments:
+    return jax.tree.map(lambda part: jax.lax.broadcast_to_rank(part, ndim), m)

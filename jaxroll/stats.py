@@ -1,0 +1,93 @@
+"""Masked and weighted statistics of a batch."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from jaxroll._core import checks, trees
+from jaxroll._core import moments as _moments
+from jaxroll._core.jit import jit
+from jaxroll._core.trees import AxisName, PyTree
+
+__all__ = ["moments", "standardize"]
+
+Axis = int | tuple[int, ...] | None
+
+
+@jit("axis", "axis_name")
+def moments(
+    x: PyTree, mask: jax.Array | None = None, *, axis: Axis = None, axis_name: AxisName = None
+) -> tuple[PyTree, PyTree]:
+    """Returns the mean and the population standard deviation, in float32 or wider.
+
+    Both are zero when nothing is selected. What the mask hides reaches neither them nor their
+    gradients.
+
+    Args:
+        x: An array, or a pytree of arrays that are treated one by one.
+        mask: Bools or weights. It is aligned with the leading axes of `x`, and its axes of size
+            one are broadcast. A weight that is not positive hides its element.
+        axis: The axes to reduce. Defaults to all.
+        axis_name: Also reduce across this `shard_map` or `vmap` axis.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jaxroll import stats
+        >>> stats.moments(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False]))
+        (Array(2., dtype=float32), Array(1., dtype=float32))
+    """
+
+    def of_leaf(leaf: jax.Array) -> tuple[jax.Array, jax.Array]:
+        leaf, weight, axes = _prepare(leaf, mask, axis)
+        m = _moments.of_batch(leaf, weight, axes, axis_name)
+        return m.mean.squeeze(axes), _moments.safe_sqrt(m.variance).squeeze(axes)
+
+    return jax.tree.transpose(
+        jax.tree.structure(x), jax.tree.structure((0, 0)), jax.tree.map(of_leaf, x)
+    )
+
+
+@jit("axis", "axis_name")
+def standardize(
+    x: PyTree,
+    mask: jax.Array | None = None,
+    *,
+    axis: Axis = None,
+    axis_name: AxisName = None,
+    eps: ArrayLike = 1e-8,
+) -> PyTree:
+    """Returns `(x - mean) / (std + eps)`, and zero where the mask hides an element.
+
+    The other arguments are those of `moments`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jaxroll import stats
+        >>> stats.standardize(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False]))
+        Array([-1.,  1.,  0.], dtype=float32)
+    """
+
+    def of_leaf(leaf: jax.Array) -> jax.Array:
+        leaf, weight, axes = _prepare(leaf, mask, axis)
+        m = _moments.of_batch(leaf, weight, axes, axis_name)
+        scale = _moments.safe_sqrt(m.variance) + checks.scalar("eps", eps, leaf.dtype)
+        deviation = jnp.where(weight > 0, (leaf - m.mean) - m.mean_error, 0)
+        return deviation / jnp.where(m.variance == 0, 1, scale)
+
+    return jax.tree.map(of_leaf, x)
+
+
+def _prepare(
+    x: jax.Array, mask: jax.Array | None, axis: Axis
+) -> tuple[jax.Array, jax.Array, tuple[int, ...]]:
+    if not (jax.dtypes.issubdtype(x.dtype, jnp.number) or x.dtype == bool) or jnp.iscomplexobj(x):
+        raise TypeError(f"x must hold real numbers, got {checks.describe(x)}.")
+    x = x.astype(trees.wide_float(x))
+    axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim, "axis")
+    if mask is None:
+        return x, jnp.ones_like(x), axes
+    checks.instance("mask", mask, jax.Array)
+    if mask.ndim > x.ndim or any(m not in (1, n) for m, n in zip(mask.shape, x.shape)):  # noqa: B905
+        raise ValueError(f"mask: expected leading axes of x's shape {x.shape}, got {mask.shape}.")
+    return x, jnp.broadcast_to(trees.align(mask, x.ndim), x.shape).astype(x.dtype), axes
