@@ -1,8 +1,9 @@
-"""The one write into time-major storage."""
+"""The one write into, and gather from, time-major storage."""
 
 import jax
+import jax.numpy as jnp
 
-from jaxroll._core.trees import PyTree, select
+from jaxroll._core.trees import PyTree, is_key, select
 
 
 def write(storage: PyTree, row: PyTree, index: jax.Array, mask: jax.Array | None = None) -> PyTree:
@@ -18,3 +19,42 @@ def write(storage: PyTree, row: PyTree, index: jax.Array, mask: jax.Array | None
     return jax.tree.map(
         lambda x, new: jax.lax.dynamic_update_index_in_dim(x, new, index, 0), storage, row
     )
+
+
+def gather(
+    storage: jax.Array, time: jax.Array, env: jax.Array, columns: tuple[int, int] | None = None
+) -> jax.Array:
+    """Reads `storage[time, env, start:stop]` from a `[T, N, W]` array. Indices must be in bounds.
+
+    The first two axes are never merged, which would move a sharded array between devices.
+    """
+    start, stop = columns or (0, storage.shape[2])
+    coordinates = [time, env] + ([jnp.full_like(time, start)] if start else [])
+    numbers = jax.lax.GatherDimensionNumbers(
+        offset_dims=(time.ndim,),
+        collapsed_slice_dims=(0, 1),
+        start_index_map=tuple(range(len(coordinates))),
+    )
+    index = jnp.stack(coordinates, axis=-1)
+    return jax.lax.gather(storage, index, numbers, (1, 1, stop - start), mode="promise_in_bounds")
+
+
+def wrap(position: jax.Array, size: int) -> jax.Array:
+    """Brings a position from `[-size, 2 * size)` into `[0, size)`, without dividing."""
+    position = jnp.where(position < 0, position + size, position)
+    return jnp.where(position >= size, position - size, position)
+
+
+def zero_after(tree: PyTree) -> jax.Array:
+    """Returns an int32 zero that the compiler cannot have before it has every leaf of `tree`.
+
+    A write whose index includes it is ordered after the reads that made `tree`, and so needs no
+    copy of the storage. `optimization_barrier` is removed too early for that on some versions.
+    """
+    zero = jnp.int32(0)
+    for leaf in jax.tree.leaves(tree):
+        x = jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf)
+        if x.size:
+            first = jnp.real(jax.lax.stop_gradient(x)[(0,) * x.ndim]).astype(jnp.float32)
+            zero |= jax.lax.population_count(jax.lax.bitcast_convert_type(first, jnp.int32)) >> 6
+    return zero

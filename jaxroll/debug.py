@@ -1,0 +1,116 @@
+"""Finding the whole-buffer copies that a compiler can slip into a training step."""
+
+import math
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxroll._core.checks import describe
+from jaxroll._core.state import format_bytes, is_state
+from jaxroll._core.trees import PyTree
+from jaxroll.replay import Replay
+
+__all__ = ["assert_in_place"]
+
+_SHARE = 0.01  # arrays smaller than this share of the largest are not worth reporting
+_INSTRUCTION = re.compile(r"= [a-z]+(\d*)\w*\[([\d,]*)\]\S* (copy|select|transpose|all-gather)\(")
+
+_DONATE = (
+    "Donate the argument that holds it, with jax.jit(fn, donate_argnums=...), and return the "
+    "updated buffer with the same shapes and shardings."
+)
+_REORDER = (
+    "If you sample and then add, pass the whole sample as replay.add(..., after=sample). "
+    "If a lax.cond or jnp.where chooses between buffers, use replay.add(..., mask=...) instead. "
+    "Do not use a buffer again once you have added to it."
+)
+
+
+def assert_in_place(fn: Callable[..., Any], *args: PyTree) -> None:
+    """Compiles `fn(*args)`, without running it, and raises if that copies a buffer.
+
+    The buffers are the replay buffers within `args` or, if there are none, their largest array
+    and those at least half its size. The answer holds for the backend, shapes and shardings of
+    `args`, so check with the real ones.
+
+    Args:
+        fn: A step that returns the updated buffer. A jitted function is checked as it is, with its
+            own donation; any other is compiled with all arguments donated.
+        *args: Its arguments. `jax.eval_shape` descriptions will do, and take no memory.
+
+    Raises:
+        AssertionError: Says what is copied, and what to do about it.
+
+    Example:
+        >>> from jaxroll import debug, replay
+        >>> buf = replay.init(0.0, capacity=10_000)
+        >>> debug.assert_in_place(lambda buf: replay.add(buf, 1.0), buf)
+    """
+    buffers = _buffers(args)
+    if not buffers:
+        raise ValueError("assert_in_place found no array in args: pass the arguments of fn.")
+    jitted: Any = fn
+    if not hasattr(fn, "lower"):
+        jitted = jax.jit(fn, donate_argnums=tuple(range(len(args))))
+    with warnings.catch_warnings():  # about small arguments; those that matter are reported below
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        lowered = jitted.lower(*args)
+    compiled = lowered.compile()
+    memory, program = compiled.memory_analysis(), compiled.as_text()
+    if memory is None or program is None:
+        raise RuntimeError("This backend does not describe its compiled programs.")
+
+    largest = max(_bytes(x) for _, x in buffers)
+    buffers = [(name, x) for name, x in buffers if _bytes(x) >= _SHARE * largest]
+    returned = {(x.shape, x.dtype) for x in jax.tree.leaves(lowered.out_info)}
+    updated = [(name, x) for name, x in buffers if (x.shape, x.dtype) in returned]
+    if memory.alias_size_in_bytes < sum(_bytes(x) for _, x in updated):
+        name, x = max(updated, key=lambda item: _bytes(item[1]))
+        raise AssertionError(f"{_label(name, x)} is copied on every call. {_DONATE}")
+
+    made = {
+        (math.prod(int(n) for n in sizes.split(",") if n), int(bits or 8), operation)
+        for bits, sizes, operation in _INSTRUCTION.findall(program)
+    }
+    # An instruction within a fusion takes no memory, and large temporaries may be the network's.
+    spare = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    for name, x in buffers:
+        bits = 8 * x.dtype.itemsize
+        whole = (x.size, bits, "all-gather") in made
+        copied = any(item[:2] == (math.prod(_shard_shape(x)), bits) for item in made)
+        if (whole or copied) and spare >= _bytes(x):
+            advice = "It is gathered onto every device: use it under jax.shard_map."
+            raise AssertionError(
+                f"{_label(name, x)} is copied within the step, whose temporaries take "
+                f"{format_bytes(memory.temp_size_in_bytes)}. {advice if whole else _REORDER}"
+            )
+
+
+def _buffers(args: PyTree) -> list[tuple[str, Any]]:
+    found = [
+        (f"The Replay at args{jax.tree_util.keystr(path)}", x)
+        for path, node in jax.tree.leaves_with_path(args, is_leaf=is_state)
+        if isinstance(node, Replay)
+        for x in node._storage()
+    ]
+    if found:
+        return found
+    leaves = [(path, x) for path, x in jax.tree.leaves_with_path(args) if hasattr(x, "dtype")]
+    largest = max((_bytes(x) for _, x in leaves), default=0)
+    return [(f"args{jax.tree_util.keystr(p)}", x) for p, x in leaves if 2 * _bytes(x) >= largest]
+
+
+def _shard_shape(x: Any) -> tuple[int, ...]:
+    sharding = getattr(x, "sharding", None)
+    return x.shape if sharding is None else sharding.shard_shape(x.shape)
+
+
+def _bytes(x: Any) -> int:
+    return math.prod(_shard_shape(x)) * x.dtype.itemsize
+
+
+def _label(name: str, x: Any) -> str:
+    return f"{name} ({describe(x)}, {format_bytes(_bytes(x))})"

@@ -1,0 +1,168 @@
+"""How a pytree is packed into rows. Nothing else knows what is in a block.
+
+Small leaves of one item size share a row, so that a draw costs one cache miss and not one per
+leaf; a large leaf has a row to itself. A row is stored as one or more *blocks*, arrays of shape
+`[..., width]`, with widths that the TPU compiler reads and writes without changing their layout.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxroll._core.trees import PyTree, is_key
+
+Blocks = tuple[jax.Array, ...]
+Reader = Callable[[jax.Array, tuple[int, int]], jax.Array]
+
+# A TPU copies a whole block around a loop unless its width is a multiple of _LANES or at most
+# _NARROW, and its rows take at most _WIDEST_BYTES. tests/tpu holds these to the real compiler.
+_LANES = 128
+_NARROW = 48
+_WIDEST_BYTES = 32768
+_PADDING = 1 / 16  # the share of a row that may be padding
+_LARGE_BYTES = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class _Row:
+    """Leaves laid end to end, and cut into blocks."""
+
+    dtype: Any
+    leaves: tuple[tuple[int, int, int], ...]  # number of the leaf, first column, end column
+    blocks: tuple[tuple[int, int, int], ...]  # number of the block, first column, end column
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The structure, shapes and dtypes of one stored item. Hashable; the packing follows from it."""
+
+    structure: Any
+    leaves: tuple[tuple[tuple[int, ...], Any], ...]
+
+    @classmethod
+    def of(cls, example: PyTree) -> Layout:
+        """Returns the layout of a tree of arrays, or of their descriptions."""
+        leaves, structure = jax.tree.flatten(example)
+        return cls(structure, tuple((tuple(x.shape), x.dtype) for x in leaves))
+
+    def example(self, axes: tuple[int, ...] = ()) -> PyTree:
+        """Describes the item, with these leading axes."""
+        leaves = (jax.ShapeDtypeStruct(axes + shape, dtype) for shape, dtype in self.leaves)
+        return self.structure.unflatten(leaves)
+
+    def zeros(self, axes: tuple[int, ...]) -> Blocks:
+        """Returns blocks with these leading axes, which unpack to zeros."""
+        return tuple(
+            jnp.zeros((*axes, stop - start), row.dtype)
+            for row in _plan(self.leaves)
+            for _, start, stop in row.blocks
+        )
+
+    def pack(self, tree: PyTree, axes: tuple[int, ...]) -> Blocks:
+        """Packs a tree whose leaves have these leading axes."""
+        leaves = self.structure.flatten_up_to(tree)
+        blocks = []
+        for row in _plan(self.leaves):
+            parts = [_encode(leaves[i], row.dtype, (*axes, b - a)) for i, a, b in row.leaves]
+            if padding := row.blocks[-1][2] - row.leaves[-1][2]:
+                parts.append(jnp.zeros((*axes, padding), row.dtype))
+            whole = jnp.concatenate(parts, axis=-1)
+            blocks += [whole[..., start:stop] for _, start, stop in row.blocks]
+        return tuple(blocks)
+
+    def unpack(
+        self,
+        blocks: Blocks,
+        axes: tuple[int, ...],
+        *,
+        only: Collection[int] | None = None,
+        read: Reader = lambda block, columns: block[..., slice(*columns)],
+    ) -> PyTree:
+        """Unpacks into a tree whose leaves have these leading axes.
+
+        Args:
+            blocks: What `pack` returned, or storage for it.
+            axes: The leading axes of what `read` returns.
+            only: The numbers of the leaves wanted. The others are not read, and come back as zeros.
+            read: Takes the wanted items, and a range of columns, from a block.
+        """
+        leaves = [jnp.zeros(axes + shape, dtype) for shape, dtype in self.leaves]
+        for row in _plan(self.leaves):
+            wanted = [leaf for leaf in row.leaves if only is None or leaf[0] in only]
+            if not wanted:
+                continue
+            low, high = wanted[0][1], wanted[-1][2]
+            touched = [(i, a, b) for i, a, b in row.blocks if a < high and low < b]
+            whole = jnp.concatenate([read(blocks[i], (0, b - a)) for i, a, b in touched], axis=-1)
+            offset = touched[0][1]
+            for i, start, stop in wanted:
+                shape, dtype = self.leaves[i]
+                leaves[i] = _decode(whole[..., start - offset : stop - offset], shape, dtype)
+        return self.structure.unflatten(leaves)
+
+
+@functools.cache
+def _plan(leaves: tuple[tuple[tuple[int, ...], Any], ...]) -> tuple[_Row, ...]:
+    groups: dict[tuple[Any, int | None], list[tuple[int, int, int]]] = {}
+    for i, (shape, dtype) in enumerate(leaves):
+        stored = _stored_dtype(dtype)
+        if width := math.prod(shape + _key_shape(dtype)):
+            alone = i if width * stored.itemsize >= _LARGE_BYTES else None
+            group = groups.setdefault((stored, alone), [])
+            start = group[-1][2] if group else 0
+            group.append((i, start, start + width))
+    rows, count = [], 0
+    for (dtype, _), group in groups.items():
+        cuts = list(_cut(group[-1][2], dtype.itemsize))
+        rows.append(_Row(dtype, tuple(group), tuple((i, *c) for i, c in enumerate(cuts, count))))
+        count += len(cuts)
+    return tuple(rows)
+
+
+def _cut(width: int, itemsize: int) -> Iterator[tuple[int, int]]:
+    """Covers `width` columns with wide blocks, and then with padding or narrow blocks."""
+    padding = -width % _LANES
+    aligned = width + padding if padding <= width * _PADDING else width - width % _LANES
+    for first, last, step in ((0, aligned, _WIDEST_BYTES // itemsize), (aligned, width, _NARROW)):
+        for start in range(first, last, step):
+            yield start, min(start + step, last)
+
+
+def _stored_dtype(dtype: Any) -> np.dtype:
+    """Leaves that share a row are stored as the bits of unsigned integers."""
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return np.dtype(np.uint32)
+    if dtype == np.bool_:
+        return np.dtype(np.uint8)
+    if jnp.issubdtype(dtype, jnp.complexfloating) or jax.dtypes.itemsize_bits(dtype) < 8:
+        return np.dtype(dtype)
+    return np.dtype(f"uint{8 * dtype.itemsize}")
+
+
+def _key_shape(dtype: Any) -> tuple[int, ...]:
+    key = jax.ShapeDtypeStruct((), dtype)
+    return jax.eval_shape(jax.random.key_data, key).shape if is_key(key) else ()
+
+
+def _encode(x: jax.Array, stored: Any, shape: tuple[int, ...]) -> jax.Array:
+    x = jax.random.key_data(x) if is_key(x) else x
+    if x.dtype not in (stored, np.bool_):
+        x = jax.lax.bitcast_convert_type(x, stored)
+    return x.astype(stored).reshape(shape)
+
+
+def _decode(columns: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    x = columns.reshape(columns.shape[:-1] + shape + _key_shape(dtype))
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(x, dtype=dtype)
+    if dtype in (x.dtype, np.bool_):
+        return x.astype(dtype)
+    return jax.lax.bitcast_convert_type(x, dtype)
