@@ -97,7 +97,7 @@ def _conform(state: Normalizer, x: PyTree) -> tuple[PyTree, tuple[int, ...]]:
     if state.count.shape:
         raise ValueError("This normalizer is a batch of normalizers: use it under jax.vmap.")
     example, axes = state.mean, ()
-    if jax.tree.structure(x) == jax.tree.structure(example):
+    if trees.structure(x) == trees.structure(example):
         x = jax.tree.map(lambda y, like: y.astype(like.dtype), x, example)
         first, like = jax.tree.leaves(x)[0], jax.tree.leaves(example)[0]
         axes = first.shape[: max(0, first.ndim - like.ndim)]

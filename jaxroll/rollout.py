@@ -207,8 +207,9 @@ def finish(
     reward = buf._steps.reward
     if not hasattr(reward, "shape"):
         raise TypeError("Rewards must be one array: stack agents or objectives on a trailing axis.")
-    for name, x in (("value", value), ("bootstrap", bootstrap)):
-        if not (name == "bootstrap" and callable(x)) and jnp.shape(x) != reward.shape:
+    arrays = {"value": value} if callable(bootstrap) else {"value": value, "bootstrap": bootstrap}
+    for name, x in arrays.items():
+        if jnp.shape(x) != reward.shape:
             raise ValueError(
                 f"{name}: expected the rewards' shape {reward.shape}, got {jnp.shape(x)}."
             )

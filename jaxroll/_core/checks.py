@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core.trees import PyTree, is_key
+from jaxroll._core.trees import PyTree, is_key, structure
 
 
 def describe(x: Any) -> str:
@@ -90,9 +90,8 @@ def conform(name: str, value: PyTree, example: PyTree, axes: tuple[int, ...] = (
         example: Arrays or `ShapeDtypeStruct`s with the right structure, shapes and dtypes.
         axes: Leading axes that `value` has and `example` lacks.
     """
-    wanted, structure = jax.tree.flatten(example)
-    given, given_structure = jax.tree.flatten_with_path(value)
-    if given_structure != structure:
+    wanted, given = jax.tree.leaves(example), jax.tree.leaves_with_path(value)
+    if structure(value) != structure(example):
         raise ValueError(_structure_message(name, value, example))
     leaves = []
     for (path, x), want in zip(given, wanted, strict=True):
@@ -109,7 +108,7 @@ def conform(name: str, value: PyTree, example: PyTree, axes: tuple[int, ...] = (
                 "Convert it yourself if the change is intended."
             )
         leaves.append(x if is_key(x) else jnp.asarray(x).astype(want.dtype))
-    return structure.unflatten(leaves)
+    return structure(example).unflatten(leaves)
 
 
 def _typeof(where: str, x: Any) -> Any:

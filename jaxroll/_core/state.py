@@ -6,7 +6,7 @@ import dataclasses
 import html
 import math
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Self, dataclass_transform
 
 import jax
 import numpy as np
@@ -29,6 +29,7 @@ def per_env(axis: int) -> Any:
     return struct.field(metadata={"env_axis": axis})
 
 
+@dataclass_transform(field_specifiers=(static, per_env))
 class State(struct.PyTreeNode, repr=False):
     """Base of all states.
 

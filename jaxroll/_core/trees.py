@@ -15,6 +15,11 @@ def is_key(x: Any) -> bool:
     return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def structure(tree: PyTree) -> Any:
+    """`jax.tree.structure`, whose own return type mypy cannot read."""
+    return jax.tree.structure(tree)
+
+
 def wide_float(*values: Any) -> Any:
     """Returns float64 if any value is a float64 array, and float32 otherwise."""
     types = [jax.typeof(x) for x in values]

@@ -146,7 +146,7 @@ def _evaluate(
     params: PyTree,
     key: jax.Array,
     carry: PyTree,
-    limit: jax.Array,
+    limit: int | jax.Array,
     *,
     num_episodes: int,
     num_envs: int,

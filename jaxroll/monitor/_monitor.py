@@ -33,6 +33,11 @@ class Monitor(state.State):
     _batched: bool = state.static()  # if not, there is still an environment axis, of size one
 
     @property
+    def num_envs(self) -> int | None:
+        """The number of environments, or None if steps have no environment axis."""
+        return self._length.shape[-1] if self._batched else None
+
+    @property
     def capacity(self) -> int:
         """How many finished episodes are kept, on each shard."""
         return self._recent.rows.length.shape[-1]
@@ -67,7 +72,7 @@ class Monitor(state.State):
 
     def _settings(self) -> dict[str, Any]:
         return {
-            "num_envs": self._length.shape[-1] if self._batched else None,
+            "num_envs": self.num_envs,
             "capacity": self.capacity,
             "per_env": 0 if self._per_env is None else self._per_env.rows.length.shape[-1],
             "shards": self._episodes.shape[-1],
