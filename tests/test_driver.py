@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxroll import FaultError, Transition, driver, logs, monitor
+from jaxroll import FaultError, Transition, driver, logs, monitor, rollout
 
 NUM_ENVS = 3
 
@@ -129,13 +129,11 @@ def test_episodes_that_overflow_the_monitor_are_not_lost_silently(tmp_path):
         ones = jnp.ones(5, "float32")
         return monitor.extend(mon, Transition(ones, ones, ones, ones > 0, ones < 0, ones)), {}
 
-    with pytest.warns(UserWarning, match="capacity"):
-        run(update, monitor.init(capacity=4), num_updates=1, out=tmp_path, check=False)
+    with pytest.raises(FaultError, match="capacity"):
+        run(update, monitor.init(capacity=4), num_updates=1, out=tmp_path)
 
 
 def test_faults_stop_the_run():
-    from jaxroll import rollout
-
     step = Transition(0.0, 0, 1.0, False, False, 0.0)
     buf = rollout.init(step, num_steps=3)
     with pytest.raises(FaultError, match="after 4 updates"):

@@ -25,9 +25,6 @@ class Output(NamedTuple):
     rows: Any  # Metrics [rows, ...] of the latest update in each logging interval it touched.
     summaries: list[dict[str, Any]]  # For each monitor.
     records: list[Records]  # For each monitor, if draining.
-    at_start: list[
-        tuple[Any, Any]
-    ]  # Its episodes so far, and its undrained ones, before the chunk.
 
 
 def _is_monitor(node: object) -> bool:
@@ -67,24 +64,17 @@ def key_shape(key: jax.Array) -> tuple[int, ...]:
     return key.shape if is_key(key) else key.shape[:-1]
 
 
-def _undrained(mon: monitor.Monitor) -> jax.Array:
-    return monitor.drain(mon)[1].valid.sum(dtype=jnp.int32)
-
-
-def _backlog(mon: monitor.Monitor) -> tuple[Any, jax.Array]:
-    return monitor.summary(mon)["episodes"], _undrained(mon)
-
-
 def _waiting(state: Any) -> list[jax.Array]:
-    """Returns the number of undrained episodes in each monitor, in its fullest run."""
-    return [_over_runs(_undrained, mon).max() for mon in monitors(state).values()]
+    """Returns the number of undrained episodes in each monitor, in its fullest run and shard."""
+    return [mon._drainable.max() for mon in monitors(state).values()]
 
 
 def _has_room(state: Any, before: list[jax.Array], after: list[jax.Array]) -> jax.Array:
     """Whether every monitor can safely take the episodes of one more update."""
     room = jnp.bool_(True)
     for mon, old, new in zip(monitors(state).values(), before, after, strict=True):
-        reserve = jnp.maximum(2 * (new - old), max(mon.capacity // 2, mon.num_envs or 1))
+        envs_per_shard = mon._length.shape[-1] // mon._episodes.shape[-1]
+        reserve = jnp.maximum(2 * (new - old), max(mon.capacity // 2, envs_per_shard))
         room &= (new == 0) | (new + reserve <= mon.capacity)
     return room
 
@@ -124,7 +114,6 @@ def build(
 
             return jax.lax.while_loop(lambda carry: (carry[0] < end) & carry[1], step, carry)
 
-        at_start = [_over_runs(_backlog, mon) for mon in monitors(state).values() if drain]
         rows = jax.tree.map(_empty_rows, metrics)
         carry = (start, jnp.bool_(True), state, rows, waiting(state))
         done, _, state, rows, _ = jax.lax.while_loop(lambda c: (c[0] < stop) & c[1], block, carry)
@@ -138,7 +127,7 @@ def build(
             return node
 
         state = jax.tree.map(drained, state, is_leaf=_is_monitor)
-        return state, Output(done, rows, summaries, records, at_start)
+        return state, Output(done, rows, summaries, records)
 
     return jax.jit(chunk, donate_argnums=0, out_shardings=(_state.shardings(state), None))
 

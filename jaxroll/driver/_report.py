@@ -64,16 +64,8 @@ class Logs:
             )
 
     def write_episodes(self, output: _chunk.Output) -> None:
-        """Writes the records that a chunk drained, and warns if they are not all there were."""
-        for i, (name, writer) in enumerate(self._writers.items()):
-            records, (earlier, undrained) = output.records[i], output.at_start[i]
-            finished = np.asarray(output.summaries[i]["episodes"]) - np.asarray(earlier)
-            if np.any(finished + undrained > records.valid.sum(-1)):
-                warnings.warn(
-                    f"Episodes are missing from the log of the monitor {name!r}. Give it a "
-                    "capacity of twice the episodes that one update can finish; do not drain it.",
-                    stacklevel=3,
-                )
+        """Writes the records that a chunk drained."""
+        for writer, records in zip(self._writers.values(), output.records, strict=True):
             if (axes := records.valid.ndim - 1) > 1:
                 records = trees.merge_axes(records, axes)
             writer.write(records)
