@@ -89,6 +89,9 @@ class Episodes(state.State):
     def _time_axis(self) -> int:
         return self._length.ndim - self._batched
 
+    def _run_axes(self) -> int:
+        return self._time_axis
+
     def _settings(self) -> dict[str, Any]:
         return {
             "max_steps": self._mask.shape[self._time_axis],

@@ -29,6 +29,9 @@ class RewardScaler(State):
         """What rewards are divided by. It is 1 until the returns have varied."""
         return moments.scale(self._statistics._moments)
 
+    def _run_axes(self) -> int:
+        return len(self._statistics.count.shape)
+
     def _settings(self) -> dict[str, Any]:
         runs = len(self._statistics.count.shape)
         return {"num_envs": self._return.shape[runs] if self._batched else None}

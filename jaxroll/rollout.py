@@ -97,6 +97,9 @@ class Rollout(state.State):
             raise ValueError("This rollout has no advantages yet: call rollout.finish first.")
         return self._estimates
 
+    def _run_axes(self) -> int:
+        return self._size.ndim
+
     def _settings(self) -> dict[str, Any]:
         return {
             "num_steps": self.capacity,

@@ -16,7 +16,7 @@ def vary_like(tree: PyTree, *others: PyTree) -> PyTree:
     """Marks each leaf as varying over every mesh axis that any leaf of `others` varies over."""
     if not _in_shard_map():
         return tree
-    axes = frozenset().union(*map(_varying, jax.tree.leaves(others)))
+    axes = frozenset().union(*map(varying, jax.tree.leaves(others)))
     return jax.tree.map(lambda x: _vary(x, axes), tree)
 
 
@@ -61,13 +61,14 @@ def _in_shard_map() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def _varying(x: Any) -> frozenset[str]:
+def varying(x: Any) -> frozenset[str]:
+    """Returns the axes of a `shard_map` over which `x` may differ."""
     kind = (x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)).manual_axis_type
     return frozenset() if kind is None else kind.varying
 
 
 def _vary(x: Any, axes: frozenset[str]) -> Any:
-    missing = tuple(sorted(axes - _varying(x)))
+    missing = tuple(sorted(axes - varying(x)))
     return jax.lax.pcast(x, missing, to="varying") if missing else x
 
 
@@ -75,7 +76,7 @@ def _settle(body: Callable[[Any], Any], carry: PyTree) -> PyTree:
     while _in_shard_map():
         after = jax.eval_shape(body, carry)
         pairs = zip(jax.tree.leaves(carry), jax.tree.leaves(after), strict=True)
-        if all(_varying(new) <= _varying(old) for old, new in pairs):
+        if all(varying(new) <= varying(old) for old, new in pairs):
             break
-        carry = jax.tree.map(lambda old, new: _vary(old, _varying(new)), carry, after)
+        carry = jax.tree.map(lambda old, new: _vary(old, varying(new)), carry, after)
     return carry

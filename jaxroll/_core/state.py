@@ -57,6 +57,10 @@ class State(struct.PyTreeNode, repr=False):
         fields = (f for f in dataclasses.fields(self) if f.metadata.get("pytree_node", True))
         return {f.name.lstrip("_"): getattr(self, f.name) for f in fields}
 
+    def _run_axes(self) -> int:
+        """How many axes `vmap` has put before the state's own."""
+        return 0
+
     def _env_axes(self) -> Self:
         """This state with each leaf replaced by its environment axis, or by -1 if it has none."""
 

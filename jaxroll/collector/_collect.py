@@ -44,6 +44,9 @@ class Collector(state.State):
         """`[N, ...]` the carry that the policy will be given next, or None."""
         return self._carry
 
+    def _run_axes(self) -> int:
+        return self._index.ndim - 1
+
     def _settings(self) -> dict[str, Any]:
         return {"env": self._env_name, "num_envs": self.num_envs}
 

@@ -70,6 +70,20 @@ class Monitor(state.State):
             waiting._high - (waiting._low < taken).astype(jnp.uint32), waiting._low - taken
         )
 
+    def _with_shards(self, shards: int) -> "Monitor":
+        """Adds empty windows after a monitor's only one, which keeps any episodes it has."""
+
+        def pad(x: jax.Array) -> jax.Array:
+            axis = self._run_axes()
+            extra = jnp.zeros((*x.shape[:axis], shards - 1, *x.shape[axis + 1 :]), x.dtype)
+            return jnp.concatenate([x, extra], axis)
+
+        names = ("_recent", "_episodes", "_undrained", "_lost")
+        return dataclasses.replace(self, **{n: jax.tree.map(pad, getattr(self, n)) for n in names})
+
+    def _run_axes(self) -> int:
+        return len(self._ticks.shape)
+
     def _settings(self) -> dict[str, Any]:
         return {
             "num_envs": self.num_envs,
