@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxroll._core import checks, count, loops, state, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll.collector import _policy, _resets
+from jaxroll.collector import _host, _policy, _resets
 from jaxroll.collector._policy import Policy
 from jaxroll.envs import Env
 from jaxroll.envs._env import Outcome
@@ -79,6 +79,9 @@ def init(
         (8, 4)
     """
     checks.instance("env", env, Env, ENV_HINT)
+    if env._on_host:
+        arrays = _host.start(env, key, carry, checks.size("num_envs", num_envs))
+        return Collector(*arrays, env.name)
     return _init(env, key, carry, num_envs=checks.size("num_envs", num_envs), axis_name=axis_name)
 
 
@@ -140,6 +143,8 @@ def collect(
     if env.name != col._env_name:
         raise ValueError(f"The collector runs {col._env_name}, but env is {env.name}.")
     num_steps = checks.size("num_steps", num_steps)
+    if env._on_host:
+        return _host.collect(col, env, _policy.as_pytree(policy), params, key, num_steps)
     return _collect(
         col, env, _policy.as_pytree(policy), params, key, num_steps=num_steps, reset=reset
     )
@@ -209,6 +214,8 @@ def example(env: Env, policy: Policy, params: PyTree, *, carry: PyTree = None) -
         (4,)
     """
     checks.instance("env", env, Env, ENV_HINT)
+    if env._on_host:
+        return _host.example(env, policy, params, carry)
 
     def one_step() -> Transition:
         key = jax.random.key(0)

@@ -11,7 +11,7 @@ from jaxroll._core import checks, count, loops, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.records import Records
 from jaxroll._core.trees import PyTree
-from jaxroll.collector import _collect, _policy, _resets
+from jaxroll.collector import _collect, _host, _policy, _resets
 from jaxroll.collector._collect import ENV_HINT, Collector
 from jaxroll.collector._policy import Policy
 from jaxroll.envs import Env
@@ -49,7 +49,7 @@ def collect_episodes(
         (100, 4, 4)
     """
     checks.instance("env", env, Env, ENV_HINT)
-    return _collect_episodes(
+    return _host.where_it_runs(env, _collect_episodes)(
         env,
         _policy.as_pytree(policy),
         params,
@@ -127,7 +127,7 @@ def evaluate(
     limit = env.max_steps if max_steps is None else checks.size("max_steps", max_steps)
     if limit is None:
         raise ValueError(f"{env.name} has no time limit, so evaluate needs max_steps.")
-    return _evaluate(
+    return _host.where_it_runs(env, _evaluate)(
         env,
         _policy.as_pytree(policy),
         params,
@@ -135,7 +135,7 @@ def evaluate(
         carry,
         limit,
         num_episodes=num_episodes,
-        num_envs=num_envs if env._per_env else min(num_envs, num_episodes),
+        num_envs=num_envs if env._settings()["num_envs"] else min(num_envs, num_episodes),
     )
 
 
@@ -182,7 +182,8 @@ def _evaluate(
 
     rounds = -(-num_episodes // num_envs)
     index = jnp.arange(rounds * num_envs, dtype=jnp.uint32).reshape(rounds, num_envs)
-    records = trees.merge_axes(loops.scan(run_round, None, index)[1])
+    scan = _host.scan if env._on_host else loops.scan
+    records = trees.merge_axes(scan(run_round, None, index)[1])
     records = jax.tree.map(lambda x: x[:num_episodes], records)
     low = jnp.cumsum(records.length.astype(jnp.uint32), dtype=jnp.uint32)
     wraps = jnp.cumsum(low < records.length.astype(jnp.uint32), dtype=jnp.uint32)
@@ -202,6 +203,8 @@ def _run(
     ended: Callable[[PyTree], jax.Array],
 ) -> PyTree:
     """Folds the steps of the episodes numbered `index` into `result`, until all have ended."""
+    if env._on_host:
+        return _host.run_episodes(env, policy, params, key, carry, index, limit, result, add, ended)
     env._require(len(index))
     start_key, env_key, policy_key = jax.random.split(key, 3)
     policy_key = jax.random.fold_in(policy_key, index[0])

@@ -15,6 +15,10 @@ from jaxroll._core import checks, state, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _spaces
 
+# Raising a time limit by this much moves it past the step that reached it, whether the
+# environment compares before or after it counts the step.
+LIMIT_MARGIN = 2
+
 
 class Outcome(NamedTuple):
     """The result of one step of one environment."""
@@ -45,6 +49,16 @@ class Dynamics:
     def checks_actions(self) -> bool:
         """Whether `action_space` is reliable enough to refuse an action by."""
         return True
+
+    @property
+    def is_32_bit(self) -> bool:
+        """Whether its code assumes that x64 is off, and so is traced that way."""
+        return False
+
+    @property
+    def host_envs(self) -> int | None:
+        """The size of the batch if the environment runs on the host, and otherwise None."""
+        return None
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         """Returns a fresh `(state, obs)`."""
@@ -90,7 +104,7 @@ class Env(state.State):
     @property
     def action_space(self) -> PyTree:
         """A `Discrete`, a `Box` or a pytree of them, or None if it is not known."""
-        with _lenient():
+        with lenient():
             return self._dynamics.action_space(self._params)
 
     @property
@@ -100,18 +114,22 @@ class Env(state.State):
             return self._dynamics.max_steps(self._params)
         return self._map(lambda params: self._dynamics.max_steps(params)).max()
 
+    @property
+    def _on_host(self) -> bool:
+        return self._dynamics.host_envs is not None
+
     def _settings(self) -> dict[str, Any]:
         sizes = [x.shape[0] for x in jax.tree.leaves(self._per_env) if hasattr(x, "shape")]
-        return {"name": self.name, "num_envs": sizes[0] if sizes else None}
+        return {"name": self.name, "num_envs": sizes[0] if sizes else self._dynamics.host_envs}
 
     def __repr__(self) -> str:
         return f"Env({self._title()})"
 
     def _require(self, num_envs: int) -> None:
-        if self._settings()["num_envs"] not in (None, num_envs):
+        if (own := self._settings()["num_envs"]) not in (None, num_envs):
+            has = "is a vector of" if self._on_host else "has parameters for"
             raise ValueError(
-                f"{self.name} has parameters for {self._settings()['num_envs']} environments, "
-                f"but {num_envs} are asked to run."
+                f"{self.name} {has} {own} environments, but {num_envs} are asked to run."
             )
 
     def _subset(self, index: jax.Array) -> Env:
@@ -119,12 +137,16 @@ class Env(state.State):
 
     def _map(self, function: Callable[..., Any], *batches: PyTree) -> Any:
         """Calls `function(*items, params)` for each environment."""
+        narrow = self._dynamics.is_32_bit and jax.config.jax_enable_x64
+        shared, *mapped = (self._params, self._per_env, *batches)
+        if narrow:
+            shared, mapped = jax.tree.map(_to_32_bits, (shared, mapped))
 
         def one(own: dict[str, PyTree], *items: PyTree) -> Any:
-            return function(*items, with_params(self._params, own))
+            return function(*items, with_params(shared, own))
 
-        with _lenient():
-            return jax.vmap(one)(self._per_env, *batches)
+        with lenient(), jax.enable_x64(False) if narrow else contextlib.nullcontext():
+            return jax.vmap(one)(*mapped)
 
     def _reset(self, keys: jax.Array) -> tuple[PyTree, PyTree]:
         return self._map(lambda *args: trees.strong(self._dynamics.reset(*args)), keys)
@@ -257,6 +279,12 @@ def pick_info(env_name: str, info: Mapping[str, Any], keys: tuple[str, ...]) -> 
     return {key: info[key] for key in keys} or None
 
 
+def _to_32_bits(x: Any) -> Any:
+    if hasattr(x, "dtype") and not trees.is_key(x) and x.dtype.itemsize == 8:
+        return x.astype({"f": np.float32, "i": np.int32, "u": np.uint32}.get(x.dtype.kind, x.dtype))
+    return x
+
+
 def _cast_within_kind(value: Any, example: jax.Array) -> Any:
     for kind in (jnp.floating, jnp.integer):
         if all(jax.dtypes.issubdtype(jax.typeof(x).dtype, kind) for x in (value, example)):
@@ -265,7 +293,7 @@ def _cast_within_kind(value: Any, example: jax.Array) -> Any:
 
 
 @contextlib.contextmanager
-def _lenient() -> Iterator[None]:
+def lenient() -> Iterator[None]:
     """Environment suites rely on NumPy's promotion rules, whatever the user's own code does."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield

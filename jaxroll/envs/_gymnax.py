@@ -1,18 +1,20 @@
 """gymnax environments, bare or wrapped."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jaxroll._core import checks, trees
+from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
-from jaxroll.envs import _env
+from jaxroll.envs import _env, _five_values, _suites
 from jaxroll.envs._env import Dynamics, Env, Outcome
 from jaxroll.envs._spaces import Box, Discrete
+
+_EXACT_INFO = ("terminated", "truncated", "final_observation")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,51 +32,77 @@ class _Gymnax(Dynamics):
         return self._is_bare
 
     @property
+    def is_32_bit(self) -> bool:
+        """Of gymnax's own environments, only bare classic control is sound with x64 on."""
+        module = type(_suites.layers(self.env, "_env")[-1]).__module__
+        return module.startswith("gymnax.") and not (self._is_bare and "classic_control" in module)
+
+    @property
     def _is_bare(self) -> bool:
         """Whether `step_env` says it all. Wrappers forward it, which would skip their work."""
+        declaring = [kind for kind in type(self.env).__mro__ if "step_env" in vars(kind)]
+        return len(declaring) > 1 and all(
+            _owner(self.env, name) is declaring[-1] for name in ("step", "reset")
+        )
+
+    @property
+    def _folds_limit(self) -> bool:
+        """Whether `step_env` was written for gymnax 0.0.9, so its flag includes the time limit."""
         from gymnax.environments.environment import Environment
 
-        kind = type(self.env)
-        return all(
-            inspect.getattr_static(kind, name, None) is vars(Environment)[name]
-            for name in ("step", "reset")
-        )
+        if not isinstance(self.env, Environment):
+            return True
+        owners = [_owner(self.env, name) for name in ("is_terminal", "is_terminated")]
+        return owners[0] is not Environment and owners[1] is Environment
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        layers = _suites.layers(self.env, "_env")
+        parts = [(type(layer), {**vars(layer), "_env": None}) for layer in layers[:-1]]
+        identity = None if self.identity is self.env else self.identity
+        return _unpickle, (parts, layers[-1], identity, self.info_keys)
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         obs, state = (self.env.reset_env if self._is_bare else self.env.reset)(key, params)
         return state, obs
 
     def step(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
-        if self._is_bare:
-            next_obs, state, reward, terminated, info = self.env.step_env(
-                key, state, action, params
-            )
-            truncated, obs = self.env.is_truncated(state, params), None
+        bare = self._is_bare
+        step = functools.partial(self.env.step_env if bare else self.env.step, key, state, action)
+        result = step(params)
+        if len(result) not in (5, 6):
+            raise TypeError(f"{self.name}: step must return 5 or 6 values, got {len(result)}.")
+        next_obs, after, reward, *flags, info = result
+        obs = None
+        if bare and not self._folds_limit:
+            flags.append(self.env.is_truncated(after, params))
+        elif not bare and (len(flags) == 2 or all(name in info for name in _EXACT_INFO)):
+            if "final_observation" not in info:
+                raise ValueError(
+                    f"{self.name}: info has no 'final_observation', so the last observation of an "
+                    "episode is lost. A wrapper must pass that entry on."
+                )
+            obs, next_obs = next_obs, info["final_observation"]
+            flags = flags if len(flags) == 2 else [info["terminated"], info["truncated"]]
         else:
-            obs, state, reward, *flags, info = self.env.step(key, state, action, params)
-            terminated, truncated = flags if len(flags) == 2 else map(info.get, _FLAGS)
-            next_obs = info["final_observation"]
-        return Outcome(
-            state,
-            next_obs,
-            jnp.asarray(reward).astype(trees.wide_float(reward)),
-            jnp.asarray(terminated).astype(bool).reshape(()),
-            jnp.asarray(truncated).astype(bool).reshape(()),
-            _env.pick_info(self.name, info, self.info_keys),
-            obs,
-        )
+            next_obs, *flags = _five_values.split_done(
+                self.name, step, params, result, may_reset=not bare
+            )
+            if bare and hasattr(self.env, "is_truncated"):
+                flags[1] |= self.env.is_truncated(after, params)
+        info = _env.pick_info(self.name, info, self.info_keys)
+        return _suites.outcome(after, next_obs, reward, flags[0], flags[1], info, obs)
 
     def action_space(self, params: PyTree) -> PyTree:
+        if not hasattr(self.env, "action_space"):
+            return None
         try:
             return _convert_space(self.env.action_space(params))
         except NotImplementedError:
             return None
 
     def max_steps(self, params: PyTree) -> Any:
-        return getattr(params, "max_steps_in_episode", None)
-
-
-_FLAGS = ("terminated", "truncated")
+        name = _five_values.limit_name(params)
+        return None if name is None else _env.param_values(params)[name]
 
 
 def make(name: str, *, info_keys: Iterable[str] = (), **params: Any) -> Env:
@@ -94,9 +122,7 @@ def make(name: str, *, info_keys: Iterable[str] = (), **params: Any) -> Env:
     import gymnax
 
     checks.instance("name", name, str, "For an environment object, use envs.from_gymnax.")
-    if name not in gymnax.registered_envs:
-        matches = checks.near_matches(name, gymnax.registered_envs)
-        raise ValueError(f"gymnax has no environment {name!r}. {matches}")
+    _suites.require_id("gymnax", name, gymnax.registered_envs)
     accepted = [
         p.name
         for p in inspect.signature(gymnax.registration._registry[name]).parameters.values()
@@ -104,24 +130,17 @@ def make(name: str, *, info_keys: Iterable[str] = (), **params: Any) -> Env:
     ]
     options = {key: params.pop(key) for key in accepted if key in params}
     env, defaults = gymnax.make(name, **options)
-    known = _env.param_values(defaults)
-    for key, value in params.items():
-        _env.require_param(name, key, [*known, *accepted])
-        if jnp.isscalar(known[key]) and not jnp.isscalar(value):
-            raise ValueError(
-                f"{key} must be one number, got {value!r}. envs.per_env gives each environment "
-                "its own value."
-            )
-    plain = all(isinstance(value, int | float | str | None) for value in options.values())
-    identity = (name, tuple(options.items())) if plain else env
-    dynamics = _Gymnax(env, identity, _env.info_key_tuple(info_keys))
-    return Env(dynamics, _env.with_params(defaults, params), {})
+    dynamics = _Gymnax(env, _suites.identity(name, options, env), _env.info_key_tuple(info_keys))
+    return Env(dynamics, _suites.override(name, defaults, params, *accepted), {})
 
 
 def from_gymnax(env: Any, params: PyTree = None, *, info_keys: Iterable[str] = ()) -> Env:
     """Adapts a gymnax environment object.
 
     A wrapped environment is stepped through its wrappers and resets itself, as they expect.
+
+    Environments in the style of gymnax 0.0.9, whose `step` returns five values, are accepted.
+    Their time limit is told apart if it is a parameter, and collecting warns of what is lost.
 
     Args:
         env: The environment, bare or wrapped.
@@ -141,8 +160,20 @@ def from_gymnax(env: Any, params: PyTree = None, *, info_keys: Iterable[str] = (
             f"env must be a gymnax environment, got {type(env).__name__}. gymnax.make returns "
             "(env, params); for an id, use envs.make."
         )
-    params = env.default_params if params is None else params
+    params = getattr(env, "default_params", None) if params is None else params
     return Env(_Gymnax(env, env, _env.info_key_tuple(info_keys)), params, {})
+
+
+def _owner(env: Any, attribute: str) -> type | None:
+    return next((kind for kind in type(env).__mro__ if attribute in vars(kind)), None)
+
+
+def _unpickle(
+    wrappers: list[tuple[type, dict[str, Any]]], env: Any, identity: Any, info_keys: tuple[str, ...]
+) -> _Gymnax:
+    for kind, attributes in reversed(wrappers):
+        env = _suites.rebuild([(kind, {**attributes, "_env": env})], "_env")
+    return _Gymnax(env, env if identity is None else identity, info_keys)
 
 
 def _convert_space(space: Any) -> PyTree:

@@ -1,0 +1,80 @@
+"""Craftax and Craftax-Classic."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from jaxroll._core.trees import PyTree
+from jaxroll.envs import _env, _suites
+from jaxroll.envs._env import Dynamics, Env, Outcome
+from jaxroll.envs._spaces import Discrete
+
+_IDS = [f"Craftax{game}-{view}-v1" for game in ("", "-Classic") for view in ("Symbolic", "Pixels")]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Craftax(Dynamics):
+    env: Any = dataclasses.field(compare=False)
+    identity: Any
+    info_keys: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return str(self.env.name).replace("-NoAutoReset", "")
+
+    @property
+    def is_32_bit(self) -> bool:
+        return True
+
+    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        obs, state = self.env.reset_env(_suites.raw_key(key), params)
+        return state, obs
+
+    def step(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
+        obs, state, reward, _, info = self.env.step_env(key, state, action, params)
+        # Craftax's own flag merges death, victory and the time limit.
+        terminated = self.env.is_terminal(state, params.replace(max_timesteps=state.timestep + 1))
+        truncated = state.timestep >= params.max_timesteps
+        info = _env.pick_info(self.name, info, self.info_keys)
+        return _suites.outcome(state, obs, reward, terminated, truncated, info)
+
+    def action_space(self, params: PyTree) -> Discrete:
+        return Discrete(self.env.action_space(params).n)
+
+    def max_steps(self, params: PyTree) -> Any:
+        return params.max_timesteps
+
+
+def from_craftax(
+    env: Any, params: PyTree = None, *, info_keys: Iterable[str] = (), **changes: Any
+) -> Env:
+    """Adapts a Craftax environment.
+
+    Death and victory terminate, and `max_timesteps` truncates. A world is generated only for an
+    episode that starts, and no two episodes share one.
+
+    Args:
+        env: An id such as `"Craftax-Classic-Symbolic-v1"`, or an unwrapped environment, with or
+            without auto-reset.
+        params: Its parameters. Defaults to `env.default_params`.
+        info_keys: The entries of the environment's `info` to keep, such as `"score"`.
+        **changes: Override single parameters, such as `max_timesteps`.
+    """
+    bases = _suites.load("craftax.environment_base.environment_bases", "craftax")
+    identity = env
+    if isinstance(env, str):
+        _suites.require_id("craftax", env, _IDS)
+        # Importing the game makes module-level arrays, which must not be tracers.
+        with jax.ensure_compile_time_eval(), _env.lenient(), jax.enable_x64(False):
+            registry = _suites.load("craftax.craftax_env", "craftax")
+            env = registry.make_craftax_env_from_name(env, auto_reset=False)
+    elif not isinstance(env, bases.EnvironmentAutoReset | bases.EnvironmentNoAutoReset):
+        raise TypeError(
+            f"env must be a Craftax id or an unwrapped Craftax environment, got "
+            f"{type(env).__name__}. envs.from_gymnax steps an environment through its wrappers."
+        )
+    dynamics = _Craftax(env, identity, _env.info_key_tuple(info_keys))
+    params = env.default_params if params is None else params
+    return Env(dynamics, _suites.override(dynamics.name, params, changes), {})
