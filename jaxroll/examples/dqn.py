@@ -1,0 +1,145 @@
+"""Double DQN with n-step returns and prioritized replay, for discrete actions.
+
+python -m jaxroll.examples.dqn
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxroll import collector, envs, monitor, replay
+from jaxroll.examples import _experiment
+from jaxroll.examples._experiment import flag, flatten
+
+__all__: list[str] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(_experiment.Config):
+    """DQN's flags."""
+
+    total_steps: int = 300_000
+    num_steps: int = 8
+    learning_rate: float = flag(1e-3, "Adam's step size, which decays linearly to zero")
+    gamma: float = flag(0.99, "discount")
+    n_step: int = flag(5, "rewards summed before bootstrapping")
+    capacity: int = flag(131_072, "steps in the replay buffer")
+    batch_size: int = flag(128, "steps in a batch, on each device")
+    gradient_steps: int = flag(8, "batches in one update")
+    tau: float = flag(0.01, "how far the target network moves in a gradient step")
+
+
+class Network(nn.Module):
+    """Action values, as a state's value plus each action's advantage."""
+
+    num_actions: int
+
+    @nn.compact
+    def __call__(self, obs: Any) -> jax.Array:
+        """Returns `[B, num_actions]` values."""
+        x = nn.relu(nn.Dense(64)(nn.relu(nn.LayerNorm()(nn.Dense(64)(flatten(obs))))))
+        advantage = nn.Dense(self.num_actions)(x)
+        return nn.Dense(1)(x) + advantage - advantage.mean(-1, keepdims=True)
+
+
+class Learner(NamedTuple):
+    """The online and target networks, and the optimizer's state."""
+
+    params: Any
+    target: Any
+    opt_state: Any
+
+
+class State(NamedTuple):
+    """Everything that an update changes."""
+
+    learner: Learner
+    col: collector.Collector
+    buf: replay.Replay
+    mon: monitor.Monitor
+    progress: jax.Array  # from 0 to 1
+
+
+def build(config: Config, env: envs.Env) -> _experiment.Agent:
+    """Returns DQN for `env`."""
+    network, explore = Network(_experiment.num_actions(env)), collector.random_policy(env)
+    decay = config.num_updates * config.gradient_steps
+    optimizer = optax.adam(optax.linear_schedule(config.learning_rate, 0.0, decay))
+
+    def q_values(params: Any, obs: Any) -> Any:
+        return network.apply(params, obs)
+
+    def greedy(learner: Learner, obs: Any, key: jax.Array) -> tuple[jax.Array, None]:
+        return q_values(learner.params, obs).argmax(-1).astype(jnp.int32), None
+
+    def policy(params: tuple[Learner, jax.Array], obs: Any, key: jax.Array) -> tuple[Any, None]:
+        learner, epsilon = params
+        coin_key, action_key = jax.random.split(key)
+        best, random = greedy(learner, obs, key)[0], explore(None, obs, action_key)[0]
+        return jnp.where(jax.random.bernoulli(coin_key, epsilon, best.shape), random, best), None
+
+    def init(key: jax.Array) -> State:
+        env_key, network_key = jax.random.split(key)
+        col = collector.init(env, env_key, num_envs=config.num_envs)
+        params = network.init(network_key, col.obs)
+        buf = replay.init(
+            collector.example(env, explore, None),
+            capacity=config.capacity,
+            num_envs=config.num_envs,
+            priority_exponent=0.6,
+        )
+        mon = monitor.init(num_envs=config.num_envs, capacity=config.monitor_capacity)
+        return State(Learner(params, params, optimizer.init(params)), col, buf, mon, jnp.zeros(()))
+
+    def loss(params: Any, target: Any, batch: replay.Sample) -> tuple[jax.Array, jax.Array]:
+        step, rows = batch.data, jnp.arange(config.batch_size)
+        next_action = q_values(params, step.next_obs).argmax(-1)
+        goal = step.reward + batch.discount * q_values(target, step.next_obs)[rows, next_action]
+        error = q_values(params, step.obs)[rows, step.action] - goal
+        return config.mean_over_devices((batch.weight * optax.huber_loss(error)).mean()), error
+
+    def sgd_step(state: State, key: jax.Array) -> tuple[State, jax.Array]:
+        params, target, opt_state = state.learner
+        batch = replay.sample_n_step(
+            state.buf,
+            key,
+            config.batch_size,
+            n=config.n_step,
+            gamma=config.gamma,
+            beta=0.4 + 0.6 * state.progress,
+            axis_name=config.axis_name,
+        )
+        (value, error), grads = jax.value_and_grad(loss, has_aux=True)(params, target, batch)
+        updates, opt_state = optimizer.update(grads, opt_state)
+        params = optax.apply_updates(params, updates)
+        learner = Learner(params, optax.incremental_update(params, target, config.tau), opt_state)
+        buf = replay.update_priorities(state.buf, batch.index, jnp.abs(error) + 1e-3)
+        return state._replace(learner=learner, buf=buf), value
+
+    def update(state: State, key: jax.Array) -> tuple[State, dict[str, Any]]:
+        collect_key, learn_key = jax.random.split(key)
+        epsilon = jnp.maximum(0.05, 1 - 5 * state.progress)
+        col, steps = collector.collect(
+            state.col,
+            env,
+            policy,
+            (state.learner, epsilon),
+            collect_key,
+            num_steps=config.num_steps,
+        )
+        buf, mon = replay.extend(state.buf, steps), monitor.extend(state.mon, steps)
+        state = State(state.learner, col, buf, mon, state.progress + 1 / config.num_updates)
+        keys = jax.random.split(learn_key, config.gradient_steps)
+        state, losses = jax.lax.scan(sgd_step, state, keys)
+        summary = monitor.summary(mon, axis_name=config.axis_name)
+        return state, {"loss": losses.mean(), "epsilon": epsilon, **summary}
+
+    return _experiment.Agent(init, update, greedy)
+
+
+if __name__ == "__main__":
+    _experiment.main(Config, build, __doc__)

@@ -1,0 +1,207 @@
+"""Proximal policy optimization, for discrete and continuous actions.
+
+python -m jaxroll.examples.ppo
+python -m jaxroll.examples.ppo --env Acrobot-v1
+python -m jaxroll.examples.ppo --env Pendulum-v1 --gamma 0.95 --num-epochs 10
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxroll import collector, envs, monitor, normalizer, reward_scaler, rollout, stats
+from jaxroll.examples import _experiment
+from jaxroll.examples._experiment import flag, flatten
+
+__all__: list[str] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(_experiment.Config):
+    """PPO's flags."""
+
+    learning_rate: float = flag(1e-3, "Adam's step size, which decays linearly to zero")
+    gamma: float = flag(0.99, "discount")
+    lam: float = flag(0.95, "GAE's lambda")
+    num_epochs: int = flag(4, "passes over each rollout")
+    num_minibatches: int = flag(4, "minibatches in each pass")
+    clip: float = flag(0.2, "how far the probability ratio may move")
+    entropy: float = flag(0.01, "weight of the entropy bonus")
+
+
+class Categorical(NamedTuple):
+    """A distribution over discrete actions."""
+
+    logits: jax.Array  # normalized
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        """Draws an action."""
+        return jax.random.categorical(key, self.logits)
+
+    def mode(self) -> jax.Array:
+        """The likeliest action."""
+        return self.logits.argmax(-1)
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        """An action's log probability."""
+        return jnp.take_along_axis(self.logits, action[..., None], -1)[..., 0]
+
+    def entropy(self) -> jax.Array:
+        """The entropy."""
+        return -(jnp.exp(self.logits) * self.logits).sum(-1)
+
+
+class Gaussian(NamedTuple):
+    """A distribution over continuous actions. The environment clips them to its bounds."""
+
+    mean: jax.Array
+    log_std: jax.Array
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        """Draws an action."""
+        return self.mean + jnp.exp(self.log_std) * jax.random.normal(key, self.mean.shape)
+
+    def mode(self) -> jax.Array:
+        """The likeliest action."""
+        return self.mean
+
+    def log_prob(self, action: jax.Array) -> jax.Array:
+        """An action's log density."""
+        density = jax.scipy.stats.norm.logpdf(action, self.mean, jnp.exp(self.log_std))
+        return density.reshape(len(action), -1).sum(-1)
+
+    def entropy(self) -> jax.Array:
+        """The entropy, up to a constant."""
+        return self.log_std.reshape(len(self.mean), -1).sum(-1)
+
+
+class Network(nn.Module):
+    """Separate policy and value networks of 2 x 64 units."""
+
+    space: envs.Discrete | envs.Box
+
+    @nn.compact
+    def __call__(self, obs: jax.Array) -> tuple[Categorical | Gaussian, jax.Array]:
+        """Returns the action distribution and the value."""
+
+        def mlp(outputs: int, scale: float) -> jax.Array:
+            x = nn.tanh(nn.Dense(64)(nn.tanh(nn.Dense(64)(obs))))
+            return scale * nn.Dense(outputs)(x)
+
+        value = mlp(1, 1.0)[:, 0]
+        if isinstance(self.space, envs.Discrete):
+            return Categorical(nn.log_softmax(mlp(int(self.space.n), 0.1))), value
+        mean = mlp(math.prod(self.space.shape), 0.1).reshape(-1, *self.space.shape)
+        log_std = self.param("log_std", nn.initializers.zeros, self.space.shape)
+        return Gaussian(mean, jnp.broadcast_to(log_std, mean.shape)), value
+
+
+class Learner(NamedTuple):
+    """What the policy needs, and the optimizer's state."""
+
+    params: Any
+    opt_state: Any
+    norm: normalizer.Normalizer
+
+
+class State(NamedTuple):
+    """Everything that an update changes."""
+
+    learner: Learner
+    col: collector.Collector
+    scaler: reward_scaler.RewardScaler
+    mon: monitor.Monitor
+
+
+def make_optimizer(config: Config) -> optax.GradientTransformation:
+    """Adam, with clipped gradients and a linear decay."""
+    steps = config.num_updates * config.num_epochs * config.num_minibatches
+    schedule = optax.linear_schedule(config.learning_rate, 0.0, steps)
+    return optax.chain(optax.clip_by_global_norm(0.5), optax.adam(schedule, eps=1e-5))
+
+
+def ppo_loss(
+    config: Config, pi: Categorical | Gaussian, value: jax.Array, batch: rollout.Batch
+) -> jax.Array:
+    """The clipped surrogate, the value error and the entropy bonus."""
+    ratio = jnp.exp(pi.log_prob(batch.steps.action) - batch.steps.extras["log_prob"])
+    advantage = stats.standardize(batch.advantage, axis_name=config.axis_name)
+    clipped = jnp.clip(ratio, 1 - config.clip, 1 + config.clip)
+    gain = jnp.minimum(ratio * advantage, clipped * advantage) + config.entropy * pi.entropy()
+    return config.mean_over_devices((0.5 * (value - batch.target) ** 2 - gain).mean())
+
+
+def build(config: Config, env: envs.Env) -> _experiment.Agent:
+    """Returns PPO for `env`."""
+    network, optimizer, axis = Network(env.action_space), make_optimizer(config), config.axis_name
+
+    def forward(learner: Learner, obs: Any) -> Any:
+        return network.apply(learner.params, normalizer.apply(learner.norm, flatten(obs), clip=10))
+
+    def policy(learner: Learner, obs: Any, key: jax.Array) -> tuple[jax.Array, Any]:
+        pi, value = forward(learner, obs)
+        action = pi.sample(key)
+        return action, {"log_prob": pi.log_prob(action), "value": value}
+
+    def greedy(learner: Learner, obs: Any, key: jax.Array) -> tuple[jax.Array, None]:
+        return forward(learner, obs)[0].mode(), None
+
+    def init(key: jax.Array) -> State:
+        env_key, network_key = jax.random.split(key)
+        col = collector.init(env, env_key, num_envs=config.num_envs)
+        obs = flatten(col.obs)
+        params = network.init(network_key, obs)
+        return State(
+            Learner(params, optimizer.init(params), normalizer.init(obs[0])),
+            col,
+            reward_scaler.init(num_envs=config.num_envs),
+            monitor.init(num_envs=config.num_envs, capacity=config.monitor_capacity),
+        )
+
+    def sgd_step(learner: Learner, batch: rollout.Batch) -> tuple[Learner, jax.Array]:
+        def loss(params: Any) -> jax.Array:
+            pi, value = forward(learner._replace(params=params), batch.steps.obs)
+            return ppo_loss(config, pi, value, batch)
+
+        value, grads = jax.value_and_grad(loss)(learner.params)
+        updates, opt_state = optimizer.update(grads, learner.opt_state)
+        return Learner(optax.apply_updates(learner.params, updates), opt_state, learner.norm), value
+
+    def update(state: State, key: jax.Array) -> tuple[State, dict[str, Any]]:
+        learner, col, scaler, mon = state
+        collect_key, batch_key = jax.random.split(key)
+        col, steps = collector.collect(
+            col, env, policy, learner, collect_key, num_steps=config.num_steps
+        )
+        mon = monitor.extend(mon, steps)
+        scaler, steps = reward_scaler.apply(scaler, steps, gamma=config.gamma, axis_name=axis)
+        buf = rollout.finish(
+            rollout.from_steps(steps),
+            steps.extras["value"],
+            lambda last: forward(learner, last.next_obs)[1],
+            gamma=config.gamma,
+            lam=config.lam,
+        )
+        batches = rollout.minibatches(
+            buf,
+            batch_key,
+            num_minibatches=config.num_minibatches,
+            num_epochs=config.num_epochs,
+            axis_name=axis,
+        )
+        trained, losses = jax.lax.scan(sgd_step, learner, batches)
+        # Updated last, so that learning saw the observations as the policy did.
+        norm = normalizer.update(learner.norm, jax.vmap(flatten)(steps.obs), axis_name=axis)
+        metrics = {"loss": losses.mean(), **monitor.summary(mon, axis_name=axis)}
+        return State(trained._replace(norm=norm), col, scaler, mon), metrics
+
+    return _experiment.Agent(init, update, greedy)
+
+
+if __name__ == "__main__":
+    _experiment.main(Config, build, __doc__)

@@ -1,0 +1,140 @@
+"""PPO with a GRU, written with Flax NNX, for discrete actions.
+
+MemoryChain shows a cue on its first step and asks for it on its last. A policy with no memory
+scores 0 on average, and a perfect one 1.
+
+    python -m jaxroll.examples.recurrent_ppo
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from jaxroll import Transition, collector, envs, monitor, rollout
+from jaxroll.examples import _experiment, ppo
+from jaxroll.examples._experiment import flag, flatten
+
+__all__: list[str] = []
+
+HIDDEN = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(ppo.Config):
+    """Recurrent PPO's flags."""
+
+    env: str = "MemoryChain-bsuite"
+    total_steps: int = 200_000
+    num_envs: int = 32
+    num_steps: int = 32
+    sequence_length: int = flag(16, "steps that gradients flow back through")
+
+
+class Network(nnx.Module):
+    """An encoder, a GRU, and heads for the policy and the value."""
+
+    def __init__(self, features: int, num_actions: int, rngs: nnx.Rngs) -> None:
+        self.encoder = nnx.Linear(features, HIDDEN, rngs=rngs)
+        self.gru = nnx.GRUCell(HIDDEN, HIDDEN, rngs=rngs)
+        self.actor = nnx.Linear(HIDDEN, num_actions, kernel_init=nnx.initializers.zeros, rngs=rngs)
+        self.critic = nnx.Linear(HIDDEN, 1, rngs=rngs)
+
+    def __call__(self, obs: Any, carry: jax.Array) -> tuple[tuple[Any, jax.Array], jax.Array]:
+        """Returns the action distribution and the value, then the new carry."""
+        carry, x = self.gru(carry, nnx.tanh(self.encoder(flatten(obs))))
+        return (ppo.Categorical(nnx.log_softmax(self.actor(x))), self.critic(x)[:, 0]), carry
+
+
+class Learner(NamedTuple):
+    """The network's parameters and the optimizer's state."""
+
+    params: Any
+    opt_state: Any
+
+
+class State(NamedTuple):
+    """Everything that an update changes."""
+
+    learner: Learner
+    col: collector.Collector
+    mon: monitor.Monitor
+
+
+def build(config: Config, env: envs.Env) -> _experiment.Agent:
+    """Returns recurrent PPO for `env`."""
+    example = collector.example(env, collector.random_policy(env), None)
+    sizes = sum(x.size for x in jax.tree.leaves(example.obs)), _experiment.num_actions(env)
+    graph, _ = nnx.split(nnx.eval_shape(lambda: Network(*sizes, nnx.Rngs(0))))
+    optimizer, blank = ppo.make_optimizer(config), jnp.zeros(HIDDEN)
+
+    def cell(params: Any, obs: Any, carry: jax.Array) -> Any:
+        return nnx.merge(graph, params)(obs, carry)
+
+    def policy(learner: Learner, obs: Any, key: jax.Array, carry: jax.Array) -> tuple[Any, ...]:
+        (pi, value), after = cell(learner.params, obs, carry)
+        action = pi.sample(key)
+        # Learning starts each sequence from `carry`; bootstrapping continues from `after`.
+        extras = {"log_prob": pi.log_prob(action), "value": value, "carry": carry, "after": after}
+        return action, extras, after
+
+    def greedy(learner: Learner, obs: Any, key: jax.Array, carry: jax.Array) -> tuple[Any, ...]:
+        (pi, _), after = cell(learner.params, obs, carry)
+        return pi.mode(), None, after
+
+    def init(key: jax.Array) -> State:
+        env_key, network_key = jax.random.split(key)
+        params = nnx.to_pure_dict(nnx.state(Network(*sizes, nnx.Rngs(network_key))))
+        return State(
+            Learner(params, optimizer.init(params)),
+            collector.init(env, env_key, num_envs=config.num_envs, carry=blank),
+            monitor.init(num_envs=config.num_envs, capacity=config.monitor_capacity),
+        )
+
+    def loss(params: Any, batch: rollout.Batch) -> jax.Array:
+        steps = batch.steps
+        (pi, value), _ = collector.unroll(
+            cell, params, steps.obs, steps.done, steps.extras["carry"][0], carry=blank
+        )
+        return ppo.ppo_loss(config, pi, value, batch)
+
+    def sgd_step(learner: Learner, batch: rollout.Batch) -> tuple[Learner, jax.Array]:
+        value, grads = jax.value_and_grad(loss)(learner.params, batch)
+        updates, opt_state = optimizer.update(grads, learner.opt_state)
+        return Learner(optax.apply_updates(learner.params, updates), opt_state), value
+
+    def update(state: State, key: jax.Array) -> tuple[State, dict[str, Any]]:
+        collect_key, batch_key = jax.random.split(key)
+        col, steps = collector.collect(
+            state.col, env, policy, state.learner, collect_key, num_steps=config.num_steps
+        )
+        mon = monitor.extend(state.mon, steps)
+
+        def bootstrap(last: Transition) -> jax.Array:
+            (_, value), _ = cell(state.learner.params, last.next_obs, last.extras["after"])
+            return value
+
+        buf = rollout.from_steps(steps)
+        buf = rollout.finish(
+            buf, steps.extras["value"], bootstrap, gamma=config.gamma, lam=config.lam
+        )
+        batches = rollout.minibatches(
+            buf,
+            batch_key,
+            num_minibatches=config.num_minibatches,
+            num_epochs=config.num_epochs,
+            sequence_length=config.sequence_length,
+            axis_name=config.axis_name,
+        )
+        learner, losses = jax.lax.scan(sgd_step, state.learner, batches)
+        metrics = {"loss": losses.mean(), **monitor.summary(mon, axis_name=config.axis_name)}
+        return State(learner, col, mon), metrics
+
+    return _experiment.Agent(init, update, greedy, blank)
+
+
+if __name__ == "__main__":
+    _experiment.main(Config, build, __doc__)
