@@ -11,7 +11,7 @@ from flax import struct
 from jax.typing import ArrayLike
 
 from jaxroll import returns, transition
-from jaxroll._core import checks, count, loops, ring, shuffle, state, trees
+from jaxroll._core import checks, count, loops, meshes, ring, shuffle, state, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.transition import Transition
@@ -217,7 +217,8 @@ def finish(
                 f"{name}: expected the rewards' shape {reward.shape}, got {jnp.shape(x)}."
             )
     if callable(bootstrap):
-        return _finish_with_critic(buf, value, bootstrap, gamma, lam)
+        critic = meshes.with_callers_axes(bootstrap, buf._mask)
+        return _finish_with_critic(buf, value, critic, gamma, lam)
     return _finish(buf, value, bootstrap, gamma, lam)
 
 
