@@ -1,0 +1,83 @@
+"""Saving and restoring a tree."""
+
+import os
+from typing import Any, TypeVar
+
+import jax
+
+from jaxroll._core.trees import PyTree
+from jaxroll.checkpoint import _folder, _parts, _plan
+
+T = TypeVar("T")
+
+
+def save(path: str | os.PathLike[str], tree: PyTree) -> None:
+    """Writes `tree` to a folder, in place of any checkpoint there.
+
+    The old checkpoint stays whole until the new one is, whenever the process is killed. With
+    several processes, all must make the same call, and `path` must be on storage that they share.
+
+    Args:
+        path: A new or empty folder, or a checkpoint.
+        tree: States, JAX and NumPy arrays, keys and Python numbers, in any pytree.
+
+    Raises:
+        ValueError: If `path` holds anything but a checkpoint that this version can read.
+        TypeError: If a leaf is of another type.
+
+    Example:
+        >>> import tempfile
+        >>> from jaxroll import checkpoint, replay
+        >>> empty = replay.init(0.0, capacity=8)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     checkpoint.save(folder, {"buffer": replay.add(empty, 2.5), "step": 7})
+        ...     tree = checkpoint.restore(folder, {"buffer": empty, "step": 0})
+        >>> int(tree["buffer"].size), tree["step"]
+        (1, 7)
+    """
+    save_with_notes(path, tree, {})
+
+
+def save_with_notes(path: str | os.PathLike[str], tree: PyTree, notes: dict[str, Any]) -> None:
+    """`save`, with JSON values that go into the manifest. Those of the first process are kept."""
+    for place, leaf in jax.tree.leaves_with_path(tree):
+        where = f"The leaf {jax.tree_util.keystr(place)}" if place else "The tree"
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            raise TypeError(f"{where} is a ShapeDtypeStruct, which has no values to save.")
+        if isinstance(leaf, jax.core.Tracer):
+            raise TypeError(f"{where} is traced. Save outside jit, scan and vmap.")
+        if isinstance(leaf, jax.Array) and leaf.is_deleted():
+            raise ValueError(f"{where} was donated or deleted. Save the state that replaced it.")
+    with jax.set_mesh(None):
+        plan = _plan.make(tree)
+        manifest = {"notes": notes, "states": plan.states}
+        with _folder.replacing(_folder.locate(path), manifest) as folder:
+            manifest["arrays"] = _parts.write(folder, plan)
+
+
+def restore(path: str | os.PathLike[str], like: T) -> T:
+    """Returns the tree that was saved at `path`.
+
+    Args:
+        path: The folder given to `save`.
+        like: A tree like the saved one, such as a fresh state. Its values are not used, so leaves
+            may be `ShapeDtypeStruct`s. Each restored leaf gets the sharding of its counterpart,
+            whatever devices it was saved from.
+
+    Raises:
+        FileNotFoundError: If nothing has been saved there.
+        ValueError: If a setting, name, shape or dtype differs from `like`'s, naming it; or if the
+            checkpoint is damaged, foreign or of a newer format.
+    """
+    path = _folder.locate(path)
+    manifest = _folder.read(path)
+    plan = _plan.make(like)
+    try:
+        faults = _plan.compare(plan, manifest)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise _folder.damaged(path, f"{_folder.MANIFEST} has a bad entry ({error!r})") from None
+    if faults:
+        raise ValueError("\n".join([f"The checkpoint at {path} does not fit like.", *faults]))
+    with jax.set_mesh(None):
+        leaves = _parts.read(path / manifest["folder"], plan, manifest["arrays"])
+    return plan.structure.unflatten(leaves)

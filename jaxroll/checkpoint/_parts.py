@@ -1,0 +1,255 @@
+"""Moving arrays to and from Orbax, one part of bounded size at a time.
+
+Unpacking a buffer's rows copies them, and so does writing. Done part by part, neither needs room
+for a second buffer.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+from jax.extend.core.primitives import convert_element_type_p
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxroll._core.trees import is_key
+from jaxroll.checkpoint import _folder
+from jaxroll.checkpoint._forms import Codec
+from jaxroll.checkpoint._plan import Group, Plan, is_python
+
+_PART_BYTES = 64 * 2**20  # for each process
+
+
+def write(folder: Path, plan: Plan) -> dict[str, Any]:
+    """Writes every array, and returns the manifest's entry for each."""
+    entries: dict[str, Any] = {}
+    limit = _PART_BYTES * jax.process_count()
+    part, used = 0, 0
+    pending: dict[str, Any] = {}
+    for group in plan.groups:
+        leaves = [_to_auto(plan.leaves[i]) for i in group.places]
+        size = sum(math.prod(x.shape) * x.dtype.itemsize for x in group.arrays.values())
+        axis = _axis_to_cut(group, leaves[0]) if size > limit else None
+        length = 1 if axis is None else leaves[0].shape[axis]
+        step = max(1, length * limit // max(size, 1))
+        for name, x in group.arrays.items():
+            entries[name] = {
+                "dtype": str(x.dtype),
+                "shape": list(x.shape),
+                "python": is_python(leaves[0]),
+                "item": str(len(entries)),
+                "axis": axis,
+                "parts": [],
+            }
+        for start in range(0, length, step):
+            count = min(step, length - start)
+            if pending and (start or used + size * count // length > limit):
+                _save(folder / str(part), pending)
+                part, used, pending = part + 1, 0, {}
+            used += size * count // length
+            pieces = _pieces(group.codec, leaves, axis, start, count)
+            for name, piece in zip(group.arrays, pieces, strict=True):
+                if piece.size:  # Orbax refuses empty arrays
+                    pending[entries[name]["item"]] = piece
+                    entries[name]["parts"].append([part, start])
+    if pending:
+        _save(folder / str(part), pending)
+    return entries
+
+
+def read(folder: Path, plan: Plan, entries: dict[str, Any]) -> list[Any]:
+    """Returns the leaves that `plan` describes, placed as its own are."""
+    results: dict[int, list[Any]] = {}
+    by_part = defaultdict(list)
+    for number, group in enumerate(plan.groups):
+        stored = [entries[name] for name in group.arrays]
+        parts = max((entry["parts"] for entry in stored), key=len) or [[-1, 0]]
+        axis = stored[0]["axis"]
+        stops = [start for _, start in parts[1:]] + [
+            1 if axis is None else stored[0]["shape"][axis]
+        ]
+        for (part, start), stop in zip(parts, stops, strict=True):
+            by_part[part].append((number, axis, start, stop))
+
+    for part, work in sorted(by_part.items()):
+        wanted = {}
+        for number, axis, start, stop in work:
+            group = plan.groups[number]
+            sharding = _piece_sharding(group, plan.leaves[group.places[0]], axis)
+            for name, x in group.arrays.items():
+                shape = tuple(stop - start if i == axis else n for i, n in enumerate(x.shape))
+                wanted[entries[name]["item"]] = jax.ShapeDtypeStruct(shape, x.dtype), sharding
+        loaded = _load(folder / str(part), wanted)
+        for number, axis, start, _ in work:
+            group = plan.groups[number]
+            likes = [plan.leaves[i] for i in group.places]
+            pieces = [loaded.pop(entries[name]["item"]) for name in group.arrays]
+            results[number] = _join(group, likes, results.get(number), pieces, axis, start)
+
+    leaves = list(plan.leaves)
+    for number, group in enumerate(plan.groups):
+        for i, x in zip(group.places, results.pop(number), strict=True):
+            leaves[i] = _as_like(x, leaves[i])
+    return leaves
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False))
+
+
+def _save(path: Path, arrays: dict[str, Any]) -> None:
+    with _checkpointer() as checkpointer:
+        checkpointer.save(path, args=ocp.args.PyTreeSave(arrays))
+
+
+def _load(path: Path, wanted: dict[str, tuple[Any, Sharding | None]]) -> dict[str, Any]:
+    """Reads arrays onto their shardings, or into host memory. Keys come as their raw data."""
+    raw = {
+        item: jax.eval_shape(jax.random.key_data, x) if is_key(x) else x
+        for item, (x, _) in wanted.items()
+    }
+    options = {
+        item: ocp.RestoreArgs(np.ndarray) if at is None else ocp.ArrayRestoreArgs(sharding=at)
+        for item, (x, at) in wanted.items()
+        if x.size
+    }
+    loaded = {}
+    if options:
+        try:
+            with _checkpointer() as checkpointer:
+                args = ocp.args.PyTreeRestore(dict.fromkeys(options, 0), restore_args=options)
+                loaded = checkpointer.restore(path, args=args)
+        except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax raises many types, plain Exception among them
+            raise _folder.damaged(path.parent.parent, f"Orbax cannot read {path}") from error
+    for item, x in raw.items():
+        if not x.size:
+            loaded[item] = np.zeros(x.shape, x.dtype)
+        elif loaded[item].shape != x.shape:
+            raise _folder.damaged(path.parent.parent, f"{path} does not match the manifest")
+    return loaded
+
+
+def _axis_to_cut(group: Group, leaf: Any) -> int | None:
+    """The longest axis that is neither split between devices nor one that may be on restoring."""
+    sharding = getattr(leaf, "sharding", None)
+    local = leaf.shape if sharding is None else sharding.shard_shape(leaf.shape)
+    axes = range(group.codec.shared_axes(leaf.ndim) if group.codec.can_cut else 0)
+    free = [i for i in axes if i != group.env_axis and local[i] == leaf.shape[i]]
+    return max(free, key=lambda i: leaf.shape[i], default=None)
+
+
+def _pieces(codec: Codec, leaves: list[Any], axis: int | None, start: int, count: int) -> list[Any]:
+    """Returns a group's stored arrays, or `count` entries of each along `axis`."""
+    if type(codec) is Codec and not isinstance(leaves[0], jax.Array):
+        array = np.asarray(leaves[0])
+        return [
+            array if axis is None else array[(slice(None),) * axis + (slice(start, start + count),)]
+        ]
+    if type(codec) is not Codec or axis is not None:
+        leaves = _encode(codec, leaves, np.int32(start), axis, count)
+    raw = (jax.random.key_data(x) if is_key(x) else x for x in leaves)
+    # Orbax takes what only one process can see from the first, and only as a NumPy array.
+    return [np.asarray(x) if x.is_fully_addressable and jax.process_count() > 1 else x for x in raw]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3, 4))
+def _encode(
+    codec: Codec, leaves: list[jax.Array], start: jax.Array, axis: int | None, count: int
+) -> list[jax.Array]:
+    if axis is not None:
+        leaves = [jax.lax.dynamic_slice_in_dim(x, start, count, axis) for x in leaves]
+    return jax.tree.leaves(codec.encode(leaves))
+
+
+def _join(
+    group: Group,
+    likes: list[Any],
+    so_far: list[Any] | None,
+    pieces: list[Any],
+    axis: int | None,
+    start: int,
+) -> list[Any]:
+    """Returns the group's leaves, with these pieces of its stored arrays in them."""
+    plain = type(group.codec) is Codec
+    if plain and not isinstance(likes[0], jax.Array | jax.ShapeDtypeStruct):
+        if axis is None:
+            return pieces
+        whole = so_far[0] if so_far else np.empty_like(likes[0])
+        whole[(slice(None),) * axis + (slice(start, start + pieces[0].shape[axis]),)] = pieces[0]
+        return [whole]
+    pieces = [
+        jax.random.wrap_key_data(x, dtype=want.dtype)
+        if is_key(want)
+        else x.astype(want.dtype, copy=False)
+        for x, want in zip(pieces, group.arrays.values(), strict=True)
+    ]
+    if plain and axis is None:
+        return pieces
+    if axis is not None and so_far is None:
+        so_far = [jnp.zeros(x.shape, x.dtype, device=_auto(_sharding(x))) for x in likes]
+    stored = group.structure.unflatten(pieces)
+    homes = tuple(_auto(_sharding(x)) for x in likes)
+    return _decode(group.codec, stored, so_far, np.int32(start), axis, homes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4, 5), donate_argnums=2)
+def _decode(
+    codec: Codec, stored: Any, so_far: Any, start: jax.Array, axis: int | None, homes: tuple
+) -> list[jax.Array]:
+    leaves = codec.decode(stored)
+    if axis is not None:
+        pairs = zip(so_far, leaves, strict=True)
+        leaves = [jax.lax.dynamic_update_slice_in_dim(x, new, start, axis) for x, new in pairs]
+    return [
+        jax.lax.with_sharding_constraint(x, home) if isinstance(home, NamedSharding) else x
+        for x, home in zip(leaves, homes, strict=True)
+    ]
+
+
+def _as_like(x: Any, like: Any) -> Any:
+    if is_python(like):
+        return x.item()
+    if isinstance(like, np.ndarray | np.generic):
+        return np.asarray(x, like.dtype)[() if isinstance(like, np.generic) else ...]
+    if not is_key(like) and jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:
+        raise ValueError(f"Restoring {like.dtype} arrays needs jax_enable_x64.")
+    x = jax.device_put(x, _sharding(like))
+    if not is_key(like) and like.weak_type:
+        x = convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+    return x
+
+
+def _sharding(like: Any) -> Sharding | None:
+    """Where a leaf is bound to be, or None if it may go to the default device."""
+    return getattr(like, "sharding", None) if getattr(like, "committed", True) else None
+
+
+def _piece_sharding(group: Group, like: Any, axis: int | None) -> Sharding | None:
+    sharding = _auto(_sharding(like))
+    if not isinstance(sharding, NamedSharding):
+        return None
+    shared = tuple(sharding.spec)[: group.codec.shared_axes(like.ndim)]
+    spec = PartitionSpec(*(None if i == axis else names for i, names in enumerate(shared)))
+    return NamedSharding(sharding.mesh, spec)
+
+
+def _auto(sharding: Any) -> Any:
+    """The same placement with Auto axes, under which slicing needs no annotations."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    mesh: Any = sharding.mesh
+    auto = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+    return NamedSharding(auto, sharding.spec)
+
+
+def _to_auto(leaf: Any) -> Any:
+    sharding = getattr(leaf, "sharding", None)
+    explicit = isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes
+    return jax.device_put(leaf, _auto(sharding), may_alias=True) if explicit else leaf
