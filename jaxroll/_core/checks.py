@@ -107,6 +107,10 @@ def conform(name: str, value: PyTree, example: PyTree, axes: tuple[int, ...] = (
                 f"{where}: expected dtype {want.dtype}, got {got.dtype}. "
                 "Convert it yourself if the change is intended."
             )
+        if type(x) is int and jnp.issubdtype(want.dtype, jnp.integer):
+            if not np.iinfo(want.dtype).min <= x <= np.iinfo(want.dtype).max:
+                raise ValueError(f"{where}: {x} does not fit in {want.dtype}.")
+            x = np.asarray(x, want.dtype)
         leaves.append(x if is_key(x) else jnp.asarray(x).astype(want.dtype))
     return structure(example).unflatten(leaves)
 

@@ -1,0 +1,153 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from jaxroll import collector, envs, rollout
+from tests.support import assert_trees_close, at, stop_with_chance, walk
+
+KEY = jax.random.key(0)
+
+
+def run(env, policy, params, num_envs=35, num_steps=8, key=KEY, carry=None, **options):
+    col = collector.init(env, key, num_envs=num_envs, carry=carry)
+    return collector.collect(col, env, policy, params, key, num_steps=num_steps, **options)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([0.0, 0.3, 1.0]))
+def test_boundaries_are_exact_and_both_strategies_agree(seed, chance):
+    results = [
+        run(walk(), stop_with_chance, chance, key=jax.random.key(seed), reset=reset)
+        for reset in ("lazy", "always")
+    ]
+    assert_trees_close(*results)
+    col, s = jax.device_get(results[0])
+    following, time = np.concatenate([s.obs[1:], col.obs[None]]), np.zeros(35)
+    for t in range(8):
+        np.testing.assert_array_equal(s.obs[t, :, 0], time)
+        np.testing.assert_array_equal(s.next_obs[t], s.obs[t] + np.float32([1, 0]))
+        np.testing.assert_array_equal(s.terminated[t], s.action[t] == 1)
+        np.testing.assert_array_equal(s.truncated[t], time == 2)
+        done = s.terminated[t] | s.truncated[t]
+        np.testing.assert_array_equal(following[t, :, 1] != s.obs[t, :, 1], done)
+        time = np.where(done, 0, time + 1)
+
+
+def test_starts_are_independent_when_all_end_at_once():
+    starts = np.asarray(run(walk(), stop_with_chance, 1.0, 64, 32)[1].obs[..., 1])
+    assert len(np.unique(starts)) >= starts.size - 2
+    assert stats.kstest(starts.ravel(), "uniform").pvalue > 1e-3
+    for a, b in ((starts[1:], starts[:-1]), (starts[:, 1:], starts[:, :-1])):
+        assert stats.pearsonr(a.ravel(), b.ravel()).pvalue > 1e-3
+
+
+def test_lazy_resets_run_only_when_needed():
+    calls = []
+
+    def reset(key):
+        jax.debug.callback(lambda _: calls.append(1), jax.random.uniform(key))
+        return 0, 0
+
+    env = envs.from_functions(reset, lambda k, s, a: (s, s, 0.0, False, None), max_steps=8)
+    run(env, lambda p, obs, key: (obs, None), None, 16, 10, reset="lazy")
+    jax.effects_barrier()
+    assert len(calls) == 2 * 16
+
+
+def test_vmapped_runs_equal_separate_ones():
+    def one(key, chance):
+        return run(walk(), stop_with_chance, chance, key=key, reset="lazy")
+
+    keys, chances = jax.random.split(KEY), jnp.array([0.1, 0.9])
+    together = jax.vmap(one)(keys, chances)
+    for i in range(2):
+        assert_trees_close(at(together, i), one(keys[i], float(chances[i])))
+
+
+@pytest.mark.parametrize("reset", ["auto", "lazy", "always"])
+def test_gradients_flow_through_dynamics_and_resets(reset):
+    def step(key, x, action, params):
+        return x + action, x + action, x + action, False, None
+
+    def total(action, start):
+        env = envs.from_functions(lambda key, p: (p, p), step, max_steps=2, params=start)
+        policy = lambda a, obs, key: (jnp.full(obs.shape, a), None)  # noqa: E731
+        return run(env, policy, action, 32, 4, reset=reset)[1].reward.mean(1).sum()
+
+    # Two episodes, each rewarded (start + a) + (start + 2a).
+    assert jax.grad(total, (0, 1))(0.5, 3.0) == (6, 4)
+
+
+def cell(weight, obs, carry):
+    carry = jnp.tanh(weight * carry + obs[:, 1])
+    return carry, carry
+
+
+def recurrent(weight, obs, key, carry):
+    logit, after = cell(weight, obs, carry)
+    return stop_with_chance(0.2, obs, key)[0], {"logit": logit, "carry": carry}, after
+
+
+def test_carries_restart_after_either_ending_and_unroll_repeats_them():
+    col, s = run(walk(), recurrent, 0.9, carry=7.0)
+    np.testing.assert_array_equal(s.extras["carry"] == 7, s.obs[..., 0] == 0)
+    assert (s.truncated & ~s.terminated).any() and (s.terminated & ~s.truncated).any()
+    _, last = collector.unroll(cell, 0.9, s.obs, s.done, s.extras["carry"][0], carry=7.0)
+    np.testing.assert_allclose(last, col.carry, atol=1e-6)
+    buf = rollout.finish(rollout.from_steps(s), s.reward, s.reward, gamma=1, lam=1)
+    b = rollout.sample(buf, KEY, 0, num_minibatches=2, sequence_length=4).steps
+    logits, _ = collector.unroll(cell, 0.9, b.obs, b.done, b.extras["carry"][0], carry=7.0)
+    np.testing.assert_allclose(logits, b.extras["logit"], atol=1e-6)
+
+
+def test_example_describes_a_collected_step():
+    example = collector.example(walk(), recurrent, 0.9, carry=7.0)
+    step = at(run(walk(), recurrent, 0.9, carry=7.0)[1], 0, 0)
+    assert jax.tree.map(jax.typeof, example) == jax.tree.map(jax.typeof, step)
+
+
+def test_random_policy_is_uniform_over_each_environment_s_own_bounds():
+    env = envs.per_env(envs.make("Pendulum-v1"), max_torque=jnp.array([1.0, 3.0]))
+    actions = run(env, collector.random_policy(env), None, 2, 500)[1].action[..., 0]
+    for column, bound in zip(np.asarray(actions).T, (1, 3), strict=True):
+        assert stats.kstest(column, stats.uniform(-bound, 2 * bound).cdf).pvalue > 1e-3
+
+
+def test_a_policy_is_traced_once():
+    traces = []
+
+    def policy(chance, obs, key):
+        traces.append(1)
+        return stop_with_chance(chance, obs, key)
+
+    col, _ = run(walk(), policy, 0.5, 4)
+    collector.collect(col, walk(), policy, 0.25, KEY, num_steps=8)
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (lambda p, obs, key: jnp.zeros(len(obs), int), r"must return \(action, extras\)"),
+        (lambda p, obs, key: (0, None), r"action: expected leading axes \(35,\)"),
+        (lambda p, obs, key: (obs[:, 0], None), "action: expected dtype int32, got float32"),
+        (lambda p, obs, key: (obs.astype(int), None), r"action: expected shape \(\)"),
+        (lambda p, obs, key: (obs, {"a": 1.0}), r"extras\['a'\]: expected leading axes"),
+    ],
+)
+def test_a_bad_policy_is_named(policy, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        run(walk(), policy, None)
+
+
+def test_other_misuse_is_named():
+    col = collector.init(walk(), KEY, num_envs=2)
+    with pytest.raises(ValueError, match="runs custom, but env is CartPole-v1"):
+        collector.collect(col, envs.make("CartPole-v1"), stop_with_chance, 0.0, KEY, num_steps=1)
+    with pytest.raises(ValueError, match="reset must be one of"):
+        collector.collect(col, walk(), stop_with_chance, 0.0, KEY, num_steps=1, reset="never")
+    with pytest.raises(TypeError, match=r"envs\.make"):
+        collector.init("CartPole-v1", KEY, num_envs=2)

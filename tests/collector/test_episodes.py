@@ -1,0 +1,92 @@
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxroll import collector, envs, episodes
+from tests.support import assert_trees_close, at, stop_with_chance, walk
+
+KEY = jax.random.key(0)
+
+
+def test_each_episode_replays_alone_in_the_raw_environment():
+    env = envs.make("CartPole-v1", max_steps_in_episode=20)
+    policy = collector.random_policy(env)
+    batch = collector.collect_episodes(env, policy, None, KEY, num_episodes=12, max_steps=30)
+    assert batch.complete.all() and batch.truncated.any() and batch.terminated.any()
+    raw, _ = gymnax.make("CartPole-v1")
+    with jax.numpy_dtype_promotion("standard"):
+        _, blank = raw.reset(KEY, env.params)
+        for episode in episodes.unpad(batch):
+            start = zip(("x", "x_dot", "theta", "theta_dot"), episode.obs[0], strict=True)
+            state = blank.replace(**dict(start))
+            for t, action in enumerate(episode.action):
+                _, state, *outcome, info = raw.step(KEY, state, action, env.params)
+                step = at(episode, t)
+                assert outcome == [step.reward, step.terminated, step.truncated]
+                np.testing.assert_allclose(info["final_observation"], step.next_obs, atol=1e-4)
+
+
+def test_collection_stops_when_every_episode_has_ended():
+    calls = []
+
+    def policy(chance, obs, key):
+        jax.debug.callback(lambda _: calls.append(1), obs)
+        return stop_with_chance(chance, obs, key)
+
+    collector.collect_episodes(walk(), policy, 0.0, KEY, num_episodes=4, max_steps=100)
+    jax.effects_barrier()
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("num_envs", [None, 7, 5000])
+def test_evaluation_is_unbiased_for_any_number_of_environments(num_envs):
+    records = collector.evaluate(
+        walk(200), stop_with_chance, 0.1, KEY, num_episodes=2000, num_envs=num_envs
+    )
+    length = np.asarray(records.length)
+    assert records.valid.sum() == records.complete.sum() == len(length) == 2000
+    assert length.mean() == pytest.approx(10, abs=4 * np.sqrt(90 / 2000))
+    np.testing.assert_array_equal(records.episode_return, length * (length + 1) / 2)
+    np.testing.assert_array_equal(records.info["time"], length)
+    np.testing.assert_array_equal(np.asarray(records.step), length.cumsum())
+
+
+def count_up(limit, obs, key, carry):
+    return (carry + 1 >= limit).astype(jnp.int32), None, carry + 1
+
+
+def test_populations_of_recurrent_policies_and_episodes_cut_off():
+    def both(limit):
+        options = {"num_episodes": 3, "max_steps": 4, "carry": 0}
+        return (
+            collector.evaluate(walk(9), count_up, limit, KEY, num_envs=2, **options),
+            collector.collect_episodes(walk(9), count_up, limit, KEY, **options),
+        )
+
+    records, batch = jax.vmap(both)(jnp.array([2, 4, 5]))
+    for result in (records, batch):
+        assert result.length.tolist() == [[2] * 3, [4] * 3, [4] * 3]
+        assert result.complete.tolist() == [[True] * 3, [True] * 3, [False] * 3]
+        assert result.episode_return[:, 0].tolist() == [3, 10, 10]
+    assert records.truncated[:, 0].tolist() == [False, False, True]
+
+
+def test_a_deterministic_policy_scores_the_same_at_any_batch_size():
+    env = envs.make("CartPole-v1")
+    policy = lambda _, obs, key: ((obs[:, 2] > 0).astype(int), None)  # noqa: E731
+    lengths = [
+        collector.evaluate(env, policy, None, KEY, num_episodes=5, num_envs=n).length
+        for n in (2, 5)
+    ]
+    assert_trees_close(*lengths)
+
+
+def test_max_steps_defaults_to_each_environment_s_limit():
+    env = envs.per_env(envs.make("Pendulum-v1"), max_steps_in_episode=[3, 300])
+    records = collector.evaluate(env, collector.random_policy(env), None, KEY, num_episodes=3)
+    assert records.length.tolist() == [3, 300, 3]
+    assert records.complete.all() and records.truncated.all()
+    with pytest.raises(ValueError, match="needs max_steps"):
+        collector.evaluate(walk(None), stop_with_chance, 0.1, KEY, num_episodes=1)

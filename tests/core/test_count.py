@@ -1,0 +1,47 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxroll import Count
+from jaxroll._core import count
+
+values = st.integers(0, 2**61) | st.integers(2**32 - 3, 2**32 + 3)
+
+
+def test_passes_two_to_the_31_without_x64():
+    total = jax.jit(lambda c, n: c + n)(Count.of(2_000_683_008), jnp.int32(666_894_336))
+    assert int(total) == 2_667_577_344
+    assert f"{total:,}" == "2,667,577,344"
+
+
+@given(values, values, st.integers(0, 2**32 - 1))
+def test_sums_equal_python_integers(a, b, c):
+    assert int(Count.of(a) + Count.of(b) + np.asarray(c, np.uint32)) == a + b + c
+    assert int(count.total(Count.of(np.array([a, b, c])))) == a + b + c
+    assert float(Count.of(a).to_float()) == pytest.approx(a, rel=1e-6)
+
+
+@given(st.integers(0, 2**33), st.integers(1, 2**29))
+def test_products_equal_python_integers(a, factor):
+    assert int(count.times(Count.of(a), factor)) == a * factor
+
+
+def test_arrays_of_counts():
+    counts = Count.of(np.array([1, 2**40]))
+    assert np.asarray(counts).tolist() == [1, 2**40]
+    assert counts[1] == 2**40
+    with pytest.raises(TypeError, match="asarray"):
+        int(counts)
+
+
+@pytest.mark.parametrize("bad", [-1, 0.5])
+def test_refuses_what_is_not_a_count(bad):
+    with pytest.raises((TypeError, ValueError), match="Count"):
+        Count.of(1) + bad
+
+
+def test_fault_counters_never_wrap_to_zero():
+    assert count.saturating_add(jnp.uint32(2**32 - 2), jnp.int32(2)) == np.uint32(2**32 - 1)

@@ -1,0 +1,169 @@
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxroll import returns
+from tests.support import random_steps
+
+T, N = 7, 3
+NAMES = ["gae", "lambda_returns", "discounted", "n_step", "vtrace", "retrace"]
+
+
+def data(seed, end_rate=0.2):
+    s = random_steps(seed, (T, N), end_rate=end_rate)
+    return {
+        "reward": s.reward,
+        "value": s.obs[..., 0],
+        "next_value": s.next_obs[..., 0],
+        "terminated": s.terminated,
+        "truncated": s.truncated,
+        "log_ratio": s.obs[..., 1],
+    }
+
+
+def estimate(name, d, gamma=0.9, lam=0.8, **options):
+    d = dict(d)
+    if name not in ("vtrace", "retrace"):
+        del d["log_ratio"]
+        if name != "gae":
+            del d["value"]
+    options |= {"discounted": {}, "n_step": {"n": 3}}.get(name, {"lam": lam})
+    out = getattr(returns, name)(**d, gamma=gamma, **options)
+    return jnp.stack(out, -1) if name == "vtrace" else out
+
+
+def forward_view(name, d, t, gamma, lam):
+    """Each estimate from its definition as a sum over the rest of the episode, for one env."""
+    r, v, rho = d["reward"], d["value"], np.minimum(1, np.exp(d["log_ratio"]))
+    nv = np.where(d["terminated"], 0, d["next_value"])
+    end = next(k for k in range(t, T) if d["terminated"][k] or d["truncated"][k] or k == T - 1)
+    delta, rest = r + gamma * nv - v, range(t, end + 1)
+
+    def up_to(last):
+        return sum(gamma ** (k - t) * r[k] for k in range(t, last + 1)) + (
+            gamma ** (last + 1 - t) * nv[last]
+        )
+
+    def error(s):
+        terms = range(s, end + 1)
+        return sum((gamma * lam) ** (k - s) * rho[s : k + 1].prod() * delta[k] for k in terms)
+
+    return {
+        "gae": lambda: sum((gamma * lam) ** (k - t) * delta[k] for k in rest),
+        "discounted": lambda: up_to(end),
+        "n_step": lambda: up_to(min(end, t + 2)),
+        "lambda_returns": lambda: (
+            sum((1 - lam) * lam ** (k - t) * up_to(k) for k in rest[:-1])
+            + lam ** (end - t) * up_to(end)
+        ),
+        "vtrace": lambda: [v[t] + error(t), rho[t] * (delta[t] + gamma * lam * error(t + 1))],
+        "retrace": lambda: (
+            v[t]
+            + sum((gamma * lam) ** (k - t) * rho[t + 1 : k + 1].prod() * delta[k] for k in rest)
+        ),
+    }[name]()
+
+
+@pytest.mark.parametrize("name", NAMES)
+@given(seed=st.integers(0, 10**6), gamma=st.floats(0, 1), lam=st.floats(0, 1))
+def test_matches_its_definition(name, seed, gamma, lam):
+    d = data(seed)
+    columns = [{key: x[:, n] for key, x in d.items()} for n in range(N)]
+    expected = [[forward_view(name, c, t, gamma, lam) for c in columns] for t in range(T)]
+    np.testing.assert_allclose(estimate(name, d, gamma, lam), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_one_episode_agrees_with_rlax(terminal):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import rlax
+    d = {key: jnp.asarray(x[:, 0]) for key, x in data(0, end_rate=0).items()}
+    v = jnp.append(d["value"], 0.7)
+    d |= {"next_value": v[1:], "terminated": d["terminated"].at[-1].set(terminal)}
+    r, g, rho = d["reward"], jnp.where(d["terminated"], 0, 0.9), jnp.exp(d["log_ratio"])
+    with jax.numpy_dtype_promotion("standard"):
+        vtrace = rlax.vtrace_td_error_and_advantage(v[:-1], v[1:], r, g, rho, 0.8)
+        c = 0.8 * jnp.minimum(1, rho[1:])
+        expected = {
+            "gae": rlax.truncated_generalized_advantage_estimation(r, g, 0.8, v),
+            "lambda_returns": rlax.lambda_returns(r, g, v[1:], 0.8),
+            "discounted": rlax.discounted_returns(r, g, v[1:]),
+            "n_step": rlax.n_step_bootstrapped_returns(r, g, v[1:], 3),
+            "vtrace": jnp.stack([vtrace.errors + v[:-1], vtrace.pg_advantage], -1),
+            "retrace": rlax.general_off_policy_returns_from_q_and_v(v[1:-1], v[1:], r, g, c),
+        }
+    for name in NAMES:
+        np.testing.assert_allclose(estimate(name, d), expected[name], atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "target"), [(False, True, 10), (True, False, 1), (True, True, 1)]
+)
+def test_truncation_bootstraps_and_termination_wins(terminated, truncated, target):
+    flags = np.array([terminated, False]), np.array([truncated, False])
+    out = returns.gae(np.ones(2), np.zeros(2), np.array([10.0, 0]), *flags, gamma=0.9, lam=0.95)
+    assert out[0] == pytest.approx(target)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("flag", ["terminated", "truncated"])
+def test_nothing_leaks_from_the_next_episode(name, flag):
+    clean = data(1, end_rate=0)
+    clean[flag][3] = True
+    flags = {key: clean.pop(key) for key in ("terminated", "truncated")}
+    dirty = {key: np.where(np.arange(T)[:, None] > 3, np.nan, x) for key, x in clean.items()}
+    if flag == "terminated":
+        dirty["next_value"][3] = np.inf
+
+    @jax.jit
+    @jax.value_and_grad
+    def first_episode(floats):
+        return estimate(name, floats | flags, stop_gradient=False)[:4].sum()
+
+    (expected, clean_grads), (actual, grads) = first_episode(clean), first_episode(dirty)
+    assert actual == expected
+    for key in clean:
+        np.testing.assert_array_equal(grads[key][:4], clean_grads[key][:4])
+
+
+def test_bfloat16_rewards_accumulate_in_float32():
+    reward, no = jnp.ones(1000, jnp.bfloat16), jnp.zeros(1000, bool)
+    out = returns.discounted(reward, jnp.zeros_like(reward), no, no, gamma=0.999)
+    assert out[0] == pytest.approx(632.3, abs=0.1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_gradients_are_stopped_by_default(name):
+    d = data(2)
+    total = lambda v: estimate(name, d | {"value": v, "next_value": v}).sum()  # noqa: E731
+    assert not jax.grad(total)(d["value"]).any()
+
+
+def test_trailing_reward_axes_and_swept_hyperparameters():
+    d = data(3)
+    both = d | {key: np.stack([d[key], -d[key]], -1) for key in ("reward", "value", "next_value")}
+    swept = jax.vmap(functools.partial(estimate, "vtrace", both))(jnp.array([0.5, 0.9]))
+    np.testing.assert_allclose(swept[1, :, :, 0], estimate("vtrace", d), atol=1e-6)
+    np.testing.assert_allclose(swept[0, :, :, 1], -estimate("vtrace", d, 0.5), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"value": np.zeros((T, N, 1))}, "value: expected"),
+        ({"next_value": np.zeros((T + 1, N))}, "next_value: expected"),
+        ({"terminated": np.zeros((T, N))}, "terminated: expected dtype bool"),
+        ({"truncated": np.zeros(T, bool)}, "truncated: expected shape"),
+        ({"log_ratio": np.zeros(N)}, "log_ratio: expected"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        estimate("vtrace", data(0) | change)

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxroll import Transition, reward_scaler
+from tests.support import at, random_steps
+
+
+@pytest.mark.parametrize("agents", [(), (2,)])
+@given(seed=st.integers(0, 10**6))
+def test_matches_a_python_loop(agents, seed):
+    steps = random_steps(seed, (7, 3), agents)
+    running, seen = np.zeros((3, *agents)), []
+    for reward, done in zip(steps.reward, np.asarray(steps.done), strict=True):
+        running = 0.9 * running + reward
+        seen.extend(running.copy())
+        running[done] = 0
+    state = reward_scaler.init(num_envs=3, example=at(steps, 0, 0))
+    state, _ = reward_scaler.apply(state, at(steps, slice(6)), gamma=0.9)
+    state, scaled = reward_scaler.apply(state, at(steps, 6), gamma=0.9)
+    np.testing.assert_allclose(state.scale, np.std(seen, 0), rtol=1e-5)
+    np.testing.assert_allclose(scaled.reward, steps.reward[6] / np.std(seen, 0), rtol=1e-5)
+
+
+def test_a_terminal_reward_counts_in_its_own_episode():
+    ends = np.array([True, False])
+    steps = Transition(None, None, np.array([100.0, 0.0]), ends, ends & False, None)
+    assert reward_scaler.apply(reward_scaler.init(), steps, gamma=0.5)[0].scale == 50
+
+
+def test_the_wrong_number_of_environments_is_refused():
+    with pytest.raises(ValueError, match=r"steps\.reward: expected shape \(7, 4\)"):
+        reward_scaler.apply(reward_scaler.init(num_envs=4), random_steps(0, (7, 3)), gamma=0.9)
