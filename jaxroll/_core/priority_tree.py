@@ -1,124 +1,222 @@
 """A forest of sum trees over `[T, N]` priorities, one tree per environment.
 
-A forest is a tuple of levels, leaves first. A level is `[groups, N, 4]`: each group holds the
-children of one node of the next level, side by side in memory, and the last level has one group.
-Parents are always recomputed from their children, so rounding errors never build up.
+A forest is one `[groups, N, 4]` array. Each group holds the children of one node, side by side in
+memory. The groups of leaves come first, then those of each level above, and the last group holds
+the children of the root. Parents are always recomputed from their children, so rounding errors
+never build up.
+
+Levels are walked by loops. Unrolled, XLA computes the path so far again for each use of it.
 """
+
+import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxroll._core import ring
-
-Forest = tuple[jax.Array, ...]
+from jaxroll._core import loops, ring
 
 _SHIFT = 2
 _WAYS = 1 << _SHIFT
-# A float32 uniform has 23 random bits. Spending 8 of them keeps probabilities right to 2**-15.
-_LEVELS_PER_UNIFORM = 4
-# Recomputing a whole level is cheaper than a gather and a scatter up to this many nodes an update.
-_DENSE_NODES = 8
+_LAST = _WAYS - 1
+# Summing a whole level beats a gather and a scatter up to this many groups for each update.
+_DENSE_GROUPS = 4
 
 
-def init(length: int, num_envs: int) -> Forest:
+def init(length: int, num_envs: int) -> jax.Array:
     """Returns a forest of zeros."""
-    return build(jnp.zeros((length, num_envs), jnp.float32))
+    return jnp.zeros((_offsets(length)[-1] + 1, num_envs, _WAYS), jnp.float32)
 
 
-def build(priority: jax.Array) -> Forest:
+def build(priority: jax.Array) -> jax.Array:
     """Returns the forest whose leaves are the `[T, N]` array."""
     levels = [_group(priority)]
     while len(levels[-1]) > 1:
         levels.append(_group(_sum(levels[-1])))
-    return tuple(levels)
+    return jnp.concatenate(levels)
 
 
-def leaves(forest: Forest, length: int) -> jax.Array:
+def leaves(forest: jax.Array, length: int) -> jax.Array:
     """Returns the `[length, N]` priorities: the inverse of `build`."""
-    return forest[0].swapaxes(1, 2).reshape(-1, forest[0].shape[1])[:length]
+    return forest[: -(-length // _WAYS)].swapaxes(1, 2).reshape(-1, forest.shape[1])[:length]
 
 
-def write(forest: Forest, time: jax.Array, priority: jax.Array, mask: jax.Array | None) -> Forest:
+def write(
+    forest: jax.Array, length: int, time: jax.Array, priority: jax.Array, mask: jax.Array | None
+) -> jax.Array:
     """Sets the `[N]` leaves of one time step, unless the scalar `mask` is false."""
-    levels = []
-    for level in forest:
-        chosen = jnp.arange(_WAYS, dtype=time.dtype) == time & (_WAYS - 1)
+
+    def level(
+        carry: tuple[jax.Array, ...], offset: jax.Array
+    ) -> tuple[tuple[jax.Array, ...], None]:
+        forest, node, value = carry
+        chosen = jnp.arange(_WAYS, dtype=node.dtype) == node & _LAST
         chosen = chosen if mask is None else chosen & mask
-        time = time >> _SHIFT
-        old = jax.lax.dynamic_index_in_dim(level, time, 0, keepdims=False)
-        levels.append(ring.write(level, jnp.where(chosen[None], priority[:, None], old), time))
-        # Reading the new level, not the old one, lets the write happen in place.
-        priority = _sum(jax.lax.dynamic_index_in_dim(levels[-1], time, 0, keepdims=False))
-    return tuple(levels)
+        at = offset + (node >> _SHIFT)
+        old = jax.lax.dynamic_index_in_dim(forest, at, 0, keepdims=False)
+        forest = ring.write(forest, jnp.where(chosen[None], value[:, None], old), at)
+        # Summing what was written, not what was read, lets the write happen in place.
+        new = jax.lax.dynamic_index_in_dim(forest, at, 0, keepdims=False)
+        return (forest, node >> _SHIFT, _sum(new)), None
+
+    return loops.scan(level, (forest, time, priority), _offsets(length))[0][0]
 
 
-def write_many(forest: Forest, time: jax.Array, priority: jax.Array, mask: jax.Array) -> Forest:
+def write_many(
+    forest: jax.Array, length: int, time: jax.Array, priority: jax.Array, mask: jax.Array
+) -> jax.Array:
     """Sets the leaves of the `[K]` time steps where `mask` is true to the same `[N]` values."""
-    levels = []
+
+    def level(
+        carry: tuple[jax.Array, ...], offset: jax.Array
+    ) -> tuple[tuple[jax.Array, ...], None]:
+        forest, node, value = carry
+        at = offset + (node >> _SHIFT)
+        forest = forest.at[jnp.where(mask, at, len(forest)), :, node & _LAST].set(
+            value, mode="drop"
+        )
+        return (forest, node >> _SHIFT, _sum(forest[at])), None
+
     values = jnp.broadcast_to(priority, (len(time), len(priority)))
-    for level in forest:
-        group = jnp.where(mask, time >> _SHIFT, len(level))
-        levels.append(level.at[group, :, time & (_WAYS - 1)].set(values, mode="drop"))
-        time = time >> _SHIFT
-        values = _sum(levels[-1][time])
-    return tuple(levels)
+    return loops.scan(level, (forest, time, values), _offsets(length))[0][0]
 
 
 def update(
-    forest: Forest, time: jax.Array, env: jax.Array, priority: jax.Array, mask: jax.Array
-) -> Forest:
+    forest: jax.Array,
+    length: int,
+    time: jax.Array,
+    env: jax.Array,
+    priority: jax.Array,
+    mask: jax.Array,
+) -> jax.Array:
     """Sets `[B]` leaves where `mask` is true. A leaf named twice takes the larger value.
 
     `time` and `env` must be in bounds, also under the mask.
     """
-    at = (jnp.where(mask, time >> _SHIFT, len(forest[0])), env, time & (_WAYS - 1))
-    cleared = forest[0].at[at].set(0.0, mode="drop", wrap_negative_indices=False)
-    levels = [cleared.at[at].max(priority, mode="drop", wrap_negative_indices=False)]
-    for level in forest[1:]:
-        time = time >> _SHIFT
-        if level.size <= _DENSE_NODES * len(time):
-            levels.append(_group(_sum(levels[-1])))
-        else:
-            node = level.at[time >> _SHIFT, env, time & (_WAYS - 1)]
-            total = _sum(ring.gather(levels[-1], time, env))
-            levels.append(node.set(total, mode="promise_in_bounds", wrap_negative_indices=False))
-    return tuple(levels)
+    at = (jnp.where(mask, time >> _SHIFT, len(forest)), env, time & _LAST)
+    forest = forest.at[at].set(0.0, mode="drop", wrap_negative_indices=False)
+    forest = forest.at[at].max(priority, mode="drop", wrap_negative_indices=False)
+
+    def level(forest: jax.Array, x: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        below, offset, shift = x
+        node = time >> shift
+        total = _sum(_groups(forest, below + node, env))
+        parent = forest.at[offset + (node >> _SHIFT), env, node & _LAST]
+        return parent.set(total, mode="promise_in_bounds", wrap_negative_indices=False), None
+
+    offsets = _offsets(length)
+    large = int(np.sum(np.diff(offsets) * forest.shape[1] > _DENSE_GROUPS * len(time)))
+    if large:
+        shifts = _SHIFT * np.arange(1, large + 1, dtype=np.int32)
+        forest = loops.scan(level, forest, (offsets[:large], offsets[1 : large + 1], shifts))[0]
+    if large + 1 < len(offsets):
+        start, stop = map(int, offsets[large : large + 2])
+        forest = jax.lax.dynamic_update_slice_in_dim(
+            forest, build(_sum(forest[start:stop])), stop, 0
+        )
+    return forest
 
 
 def draw(
-    forest: Forest, key: jax.Array, batch_size: int
+    forest: jax.Array, length: int, key: jax.Array, batch_size: int, filled: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """Draws leaves in proportion to their priority, never one of priority zero.
+    """Draws leaves in proportion to their priority, and never one of priority zero.
 
     Returns:
         The `[B]` times, environments and priorities, and the sum of all priorities. If that is
-        zero, the draws are all `(0, 0)`.
+        zero, the draws are uniform over the first `filled` times.
     """
-    over_envs = build(_sum(forest[-1]).T)
-    depth = len(over_envs) + len(forest)
-    uniforms = jax.random.uniform(key, (-(-depth // _LEVELS_PER_UNIFORM), batch_size), jnp.float32)
-    node = env = jnp.zeros(batch_size, jnp.int32)
-    for i, level in enumerate(over_envs[::-1] + forest[::-1]):
-        if i == len(over_envs):
-            node, env = env, node
-        children = ring.gather(level, node, env)
-        if i % _LEVELS_PER_UNIFORM == 0:
-            target = uniforms[i // _LEVELS_PER_UNIFORM] * _sum(children)
-        child, target = _choose(children, target)
-        node = (node << _SHIFT) + child
-    priority = jnp.take_along_axis(children, child[:, None], 1, mode="promise_in_bounds")[:, 0]
-    return node, env, priority, _sum(over_envs[-1])[0, 0]
+    num_envs = forest.shape[1]
+    depth = len(_offsets(length))
+    seeds = jax.random.bits(key, (depth + len(_offsets(num_envs)), 2), jnp.uint32)
+    roots = _sum(forest[-1])
+    total = jnp.sum(roots)
+    env = jnp.zeros(batch_size, jnp.int32)
+    if num_envs > 1:
+        over_envs = build(jnp.where(total > 0, roots, 1)[:, None])
+        env = _descend(over_envs, num_envs, env, seeds[depth:], None)
+    time = _descend(forest, length, env, seeds[:depth], filled)
+    group = _groups(forest, time >> _SHIFT, env)
+    priority = jax.lax.select_n(time & _LAST, *(group[:, i] for i in range(_WAYS)))
+    return time, env, priority, total
 
 
-def _choose(children: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Finds the child that `target` falls in, and how far into it."""
-    a, b, c, d = (children[:, i] for i in range(_WAYS))
+def _descend(
+    forest: jax.Array, length: int, env: jax.Array, seeds: jax.Array, filled: jax.Array | None
+) -> jax.Array:
+    def level(node: jax.Array, x: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        offset, shift, seed = x
+        groups = _groups(forest, offset + node, env)
+        children = [groups[:, i] for i in range(_WAYS)]
+        if filled is not None:  # in a tree of zeros, a child weighs as much as it has filled leaves
+            weighted = _sum(groups) > 0
+            for i in range(_WAYS):
+                under = jnp.clip(filled - (((node << _SHIFT) + i) << shift), 0, 1 << shift)
+                children[i] = jnp.where(weighted, children[i], under.astype(jnp.float32))
+        return (node << _SHIFT) + _choose(children, _uniform(seed, len(node))), None
+
+    offsets = _offsets(length)
+    shifts = _SHIFT * np.arange(len(offsets), dtype=np.int32)
+    return loops.scan(level, jnp.zeros_like(env), (offsets[::-1], shifts[::-1], seeds))[0]
+
+
+def _choose(children: Sequence[jax.Array], uniform: jax.Array) -> jax.Array:
+    """Picks one of four children in proportion to their weights."""
+    a, b, c, d = children
+    target = uniform * ((a + b) + (c + d))
     # Rounding can leave the target past the last child with any weight, so look before going right.
     far = (target >= a + b) & (c + d > 0)
-    target = jnp.where(far, target - (a + b), target)
-    left, right = jnp.where(far, c, a), jnp.where(far, d, b)
-    odd = (target >= left) & (right > 0)
-    return 2 * far.astype(jnp.int32) + odd.astype(jnp.int32), jnp.where(odd, target - left, target)
+    odd = jnp.where(far, (target >= a + b + c) & (d > 0), (target >= a) & (b > 0))
+    return 2 * far.astype(jnp.int32) + odd.astype(jnp.int32)
+
+
+def _uniform(seed: jax.Array, size: int) -> jax.Array:
+    """Spreads two random words over `size` floats in `[0, 1)`, each of them exactly uniform.
+
+    Every level needs new numbers, since one float32 cannot choose among millions of leaves, and
+    `jax.random.uniform` would cost more than the descent. This is MurmurHash3's finalizer, twice.
+    """
+    x = jnp.arange(size, dtype=jnp.uint32)
+    for i in range(2):
+        x ^= seed[i]
+        x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+        x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return (x >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+
+
+def _groups(forest: jax.Array, group: jax.Array, env: jax.Array) -> jax.Array:
+    mesh = jax.typeof(forest).sharding.mesh
+    may_be_split = set(mesh.axis_names) != set(mesh.manual_axes)
+    return (ring.gather if may_be_split else _local_groups)(forest, group, env)
+
+
+@jax.custom_batching.custom_vmap
+def _local_groups(forest: jax.Array, group: jax.Array, env: jax.Array) -> jax.Array:
+    # The CPU backend prices a gather by the array it reads from, and so hands even a few numbers to
+    # its thread pool, which costs more than reading them. A small loop becomes one native kernel.
+    def one(at: tuple[jax.Array, jax.Array]) -> jax.Array:
+        start = (*at, jnp.int32(0))
+        return jax.lax.dynamic_slice(forest, start, (1, 1, _WAYS), allow_negative_indices=False)
+
+    return jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.map(one, (group, env))[:, 0, 0],
+        default=lambda: ring.gather(forest, group, env),
+    )
+
+
+@_local_groups.def_vmap
+def _mapped_groups(_: int, batched: list[bool], *args: jax.Array) -> tuple[jax.Array, bool]:
+    return jax.vmap(ring.gather, [0 if b else None for b in batched])(*args), True
+
+
+@functools.cache
+def _offsets(length: int) -> np.ndarray:
+    """Returns the first group of each level, leaves first."""
+    offsets = [0]
+    while (length := -(-length // _WAYS)) > 1:
+        offsets.append(offsets[-1] + length)
+    return np.array(offsets, np.int32)
 
 
 def _sum(groups: jax.Array) -> jax.Array:

@@ -21,22 +21,12 @@ def write(storage: PyTree, row: PyTree, index: jax.Array, mask: jax.Array | None
     )
 
 
-def gather(
-    storage: jax.Array, time: jax.Array, env: jax.Array, columns: tuple[int, int] | None = None
-) -> jax.Array:
-    """Reads `storage[time, env, start:stop]` from a `[T, N, W]` array. Indices must be in bounds.
+def gather(storage: jax.Array, time: jax.Array, env: jax.Array) -> jax.Array:
+    """Reads `storage[time, env]` from a `[T, N, W]` array. Indices must be in bounds.
 
     The first two axes are never merged, which would move a sharded array between devices.
     """
-    start, stop = columns or (0, storage.shape[2])
-    coordinates = [time, env] + ([jnp.full_like(time, start)] if start else [])
-    numbers = jax.lax.GatherDimensionNumbers(
-        offset_dims=(time.ndim,),
-        collapsed_slice_dims=(0, 1),
-        start_index_map=tuple(range(len(coordinates))),
-    )
-    index = jnp.stack(coordinates, axis=-1)
-    return jax.lax.gather(storage, index, numbers, (1, 1, stop - start), mode="promise_in_bounds")
+    return storage.at[time, env].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def wrap(position: jax.Array, size: int) -> jax.Array:

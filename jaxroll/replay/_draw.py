@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxroll._core import checks, priority_tree
+from jaxroll._core import checks, loops, priority_tree
 from jaxroll._core.shuffle import permute
 from jaxroll._core.trees import AxisName
 from jaxroll.replay import _index
@@ -37,27 +37,26 @@ def draw(
     check_buffer(buf)
     batch_size = checks.size("batch_size", batch_size)
     beta = checks.scalar("beta", beta, jnp.float32)
-    if axis_name is not None:
-        key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+    key = loops.shard_key(key, axis_name)
     if buf._priorities is not None:
         if not replace:
             raise ValueError("replace=False needs a buffer without priorities.")
         return _prioritized(buf, buf._priorities.forest, key, batch_size, beta, axis_name)
     choices = jnp.maximum(buf._used - (window - 1), 0) * buf._width
     if replace:
-        number = below(key, batch_size, choices)
+        number = below(jax.random.bits(key, (2, batch_size), jnp.uint32), choices)
         found = jnp.broadcast_to(choices > 0, (batch_size,))
     else:
         position = jnp.arange(batch_size, dtype=jnp.int32)
         found = position < choices
         number = permute(key, jnp.where(found, position, 0), jnp.maximum(choices, 1))
-    age, env = _split(buf, number)
-    return Starts(age + (window - 1), env, found, found.astype(jnp.float32))
+    rows = jax.lax.div(number, np.int32(buf._width))
+    return Starts(rows + window, number - rows * buf._width, found, found.astype(jnp.float32))
 
 
-def below(key: jax.Array, size: int, limit: jax.Array) -> jax.Array:
-    """Draws int32s from `[0, limit)` by scaling 64 random bits, so the bias is under 2**-33."""
-    high, low = jax.random.bits(key, (2, size), jnp.uint32)
+def below(bits: jax.Array, limit: jax.Array) -> jax.Array:
+    """Scales two rows of random words into `[0, limit)`, with a bias under 2**-33."""
+    high, low = bits[0], bits[1]
     factor = limit.astype(jnp.uint32)
     middle = high * factor
     carry = middle + _high_word(low, factor) < middle
@@ -73,18 +72,14 @@ def _high_word(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _prioritized(
     buf: Replay,
-    forest: priority_tree.Forest,
+    forest: jax.Array,
     key: jax.Array,
     batch_size: int,
     beta: jax.Array,
     axis_name: AxisName,
 ) -> Starts:
-    time, env, priority, total = priority_tree.draw(forest, key, batch_size)
-    # If every priority is zero the draws are uniform. Only one of the two uses of `key` is kept.
-    any_age, any_env = _split(buf, below(key, batch_size, buf.size))
-    weighted = total > 0
-    age = jnp.where(weighted, _index.age_of(buf, time), any_age)
-    env = jnp.where(weighted, env, any_env)
+    time, env, priority, total = priority_tree.draw(forest, buf._length, key, batch_size, buf._used)
+    age, weighted = _index.age_of(buf, time), total > 0
     chance = jnp.where(weighted, priority, 1)
     if axis_name is not None:
         chance /= jnp.where(weighted, total, jnp.maximum(buf.size, 1).astype(jnp.float32))
@@ -93,8 +88,3 @@ def _prioritized(
         least = jax.lax.pmin(least, axis_name)
     found = jnp.broadcast_to(buf._used > 0, (batch_size,))
     return Starts(age, env, found, jnp.where(found, (least / chance) ** beta, 0))
-
-
-def _split(buf: Replay, number: jax.Array) -> tuple[jax.Array, jax.Array]:
-    rows = jax.lax.div(number, np.int32(buf._width))
-    return rows + 1, number - rows * buf._width

@@ -13,15 +13,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from jaxroll._core import count, ring
-from jaxroll._core.state import per_env, static
+from jaxroll._core.state import State, per_env, static
 from jaxroll._core.trees import PyTree, align, put, select
 from jaxroll.replay._layout import Blocks, Layout
 
 
-class Frames(struct.PyTreeNode):
+class Frames(State):
     """The observations of `T` steps of `N` environments, as stacks of `stack` frames."""
 
     frames: Blocks = per_env(1)  # [T + stack, N, ...]: the oldest step needs the frames before it
@@ -124,7 +123,7 @@ def read(store: Frames, age: jax.Array, env: jax.Array, *, successor: bool) -> P
     def frame(back: int) -> PyTree:
         time = ring.wrap(store.head - age - back, len(store.links))
         return store.frame.unpack(
-            store.frames, age.shape, read=lambda block, cut: ring.gather(block, time, env, cut)
+            store.frames, age.shape, read=lambda block: ring.gather(block, time, env)
         )
 
     frames = [frame(back - successor) for back in range(stack, 0, -1)]
@@ -137,7 +136,7 @@ def read(store: Frames, age: jax.Array, env: jax.Array, *, successor: bool) -> P
     slot = jnp.where(needed, ring.wrap(store.cursor[env, 0] - behind, store.room), 0)
     owner = jnp.where(needed, env, 0)
     start = store.whole.unpack(
-        store.starts, age.shape, read=lambda block, cut: ring.gather(block, owner, slot, cut)
+        store.starts, age.shape, read=lambda block: ring.gather(block, owner, slot)
     )
     if stack == 1:
         return select(since == 0, start, frames[0])

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ import numpy as np
 from jaxroll._core.trees import PyTree, is_key
 
 Blocks = tuple[jax.Array, ...]
-Reader = Callable[[jax.Array, tuple[int, int]], jax.Array]
+_Leaves = tuple[tuple[tuple[int, ...], Any], ...]  # the shape and dtype of each
 
 # A TPU copies a whole block around a loop unless its width is a multiple of _LANES or at most
 # _NARROW, and its rows take at most _WIDEST_BYTES. tests/tpu holds these to the real compiler.
@@ -42,10 +43,10 @@ class _Row:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The structure, shapes and dtypes of one stored item. Hashable; the packing follows from it."""
+    """The structure, shapes and dtypes of one item. Hashable; the packing follows from it."""
 
     structure: Any
-    leaves: tuple[tuple[tuple[int, ...], Any], ...]
+    leaves: _Leaves
 
     @classmethod
     def of(cls, example: PyTree) -> Layout:
@@ -69,6 +70,9 @@ class Layout:
     def pack(self, tree: PyTree, axes: tuple[int, ...]) -> Blocks:
         """Packs a tree whose leaves have these leading axes."""
         leaves = self.structure.flatten_up_to(tree)
+        if flags := _flags(self.leaves):
+            bits = (leaves[i].astype(jnp.uint32) << bit for bit, i in enumerate(flags))
+            leaves[flags[0]] = functools.reduce(operator.or_, bits)
         blocks = []
         for row in _plan(self.leaves):
             parts = [_encode(leaves[i], row.dtype, (*axes, b - a)) for i, a, b in row.leaves]
@@ -84,36 +88,47 @@ class Layout:
         axes: tuple[int, ...],
         *,
         only: Collection[int] | None = None,
-        read: Reader = lambda block, columns: block[..., slice(*columns)],
+        read: Callable[[jax.Array], jax.Array] = lambda block: block,
     ) -> PyTree:
         """Unpacks into a tree whose leaves have these leading axes.
 
         Args:
             blocks: What `pack` returned, or storage for it.
             axes: The leading axes of what `read` returns.
-            only: The numbers of the leaves wanted. The others are not read, and come back as zeros.
-            read: Takes the wanted items, and a range of columns, from a block.
+            only: The numbers of the leaves wanted. The others may come back as zeros.
+            read: Takes the wanted items from a block.
         """
         leaves = [jnp.zeros(axes + shape, dtype) for shape, dtype in self.leaves]
+        flags = _flags(self.leaves)
+        numbers = {
+            flags[0] if i in flags else i for i in (range(len(leaves)) if only is None else only)
+        }
         for row in _plan(self.leaves):
-            wanted = [leaf for leaf in row.leaves if only is None or leaf[0] in only]
+            wanted = [leaf for leaf in row.leaves if leaf[0] in numbers]
             if not wanted:
                 continue
             low, high = wanted[0][1], wanted[-1][2]
             touched = [(i, a, b) for i, a, b in row.blocks if a < high and low < b]
-            whole = jnp.concatenate([read(blocks[i], (0, b - a)) for i, a, b in touched], axis=-1)
+            whole = jnp.concatenate([read(blocks[i]) for i, _, _ in touched], axis=-1)
             offset = touched[0][1]
             for i, start, stop in wanted:
-                shape, dtype = self.leaves[i]
-                leaves[i] = _decode(whole[..., start - offset : stop - offset], shape, dtype)
+                columns = whole[..., start - offset : stop - offset]
+                if i in flags:
+                    for bit, flag in enumerate(flags):
+                        leaves[flag] = (columns[..., 0] >> bit) & 1 == 1
+                else:
+                    leaves[i] = _decode(columns, *self.leaves[i])
         return self.structure.unflatten(leaves)
 
 
 @functools.cache
-def _plan(leaves: tuple[tuple[tuple[int, ...], Any], ...]) -> tuple[_Row, ...]:
+def _plan(leaves: _Leaves) -> tuple[_Row, ...]:
     groups: dict[tuple[Any, int | None], list[tuple[int, int, int]]] = {}
+    flags = _flags(leaves)
     for i, (shape, dtype) in enumerate(leaves):
-        stored = _stored_dtype(dtype)
+        if i in flags[1:]:
+            continue
+        stored = np.dtype(np.uint32) if i in flags else _stored_dtype(dtype)
         if width := math.prod(shape + _key_shape(dtype)):
             alone = i if width * stored.itemsize >= _LARGE_BYTES else None
             group = groups.setdefault((stored, alone), [])
@@ -125,6 +140,11 @@ def _plan(leaves: tuple[tuple[tuple[int, ...], Any], ...]) -> tuple[_Row, ...]:
         rows.append(_Row(dtype, tuple(group), tuple((i, *c) for i, c in enumerate(cuts, count))))
         count += len(cuts)
     return tuple(rows)
+
+
+def _flags(leaves: _Leaves) -> list[int]:
+    """The bool scalars that are stored as the bits of one word, in the place of the first."""
+    return [i for i, (shape, dtype) in enumerate(leaves) if not shape and dtype == np.bool_][:32]
 
 
 def _cut(width: int, itemsize: int) -> Iterator[tuple[int, int]]:

@@ -88,7 +88,7 @@ def read(buf: Replay, age: jax.Array, env: jax.Array, fields: Fields) -> PyTree:
         buf._blocks,
         age.shape,
         only=jax.tree.leaves(choose(numbered, fields)),
-        read=lambda block, columns: ring.gather(block, time, env, columns),
+        read=lambda block: ring.gather(block, time, env),
     )
     if buf._frames is not None:
         steps = dataclasses.replace(

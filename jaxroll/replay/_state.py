@@ -8,7 +8,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax.typing import ArrayLike
 
 from jaxroll._core import checks, priority_tree
@@ -25,10 +24,10 @@ _DEFAULT_EPISODE, _DEFAULT_STACKED_EPISODE = 12, 20
 _MIN_DEFAULT_ROOM = 4
 
 
-class Priorities(struct.PyTreeNode):
+class Priorities(State):
     """What a prioritized buffer holds beside its steps."""
 
-    forest: priority_tree.Forest = per_env(1)  # of |priority| ** exponent
+    forest: jax.Array = per_env(1)  # of |priority| ** exponent
     largest: jax.Array = per_env(0)  # what new steps get
     out_of_range: jax.Array = per_env(0)
     not_finite: jax.Array = per_env(0)
@@ -86,8 +85,11 @@ class Replay(State):
         if self._frames is not None:
             arrays += [*self._frames.frames, *self._frames.starts, self._frames.links]
         if self._priorities is not None:
-            arrays.append(self._priorities.forest[0])
+            arrays.append(self._priorities.forest)
         return arrays
+
+    def _run_axes(self) -> int:
+        return self._head.ndim
 
     def _settings(self) -> dict[str, Any]:
         frames = self._frames

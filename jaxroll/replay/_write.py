@@ -71,7 +71,8 @@ def extend(
     if total == 0:
         return buf
     if total == 1:
-        return _add(buf, *jax.tree.map(lambda x: x[0], (steps, wanted)), zero)
+        step, wanted = jax.tree.map(lambda x: x[0], (steps, wanted))
+        return _add(buf, step, wanted, zero)
     if buf._frames is not None:
         return loops.scan(lambda b, x: (_add(b, x[0], x[1], zero), None), buf, (steps, wanted))[0]
 
@@ -86,7 +87,9 @@ def extend(
     rows = buf._layout.pack(steps, (total, buf._width))
     blocks = put(buf._blocks, jnp.where(kept, time, buf._length), rows)
     if (priorities := buf._priorities) is not None:
-        forest = priority_tree.write_many(priorities.forest, time, priorities.largest, kept)
+        forest = priority_tree.write_many(
+            priorities.forest, buf._length, time, priorities.largest, kept
+        )
         priorities = dataclasses.replace(priorities, forest=forest)
     return _advance(dataclasses.replace(buf, _blocks=blocks, _priorities=priorities), rank[-1])
 
@@ -107,7 +110,8 @@ def update_priorities(buf: Replay, index: ArrayLike, priority: ArrayLike) -> Rep
     Example:
         >>> import jax, jax.numpy as jnp
         >>> from jaxroll import replay
-        >>> buf = replay.extend(replay.init(0, capacity=4, priority_exponent=0.6), jnp.array([7, 8]))
+        >>> buf = replay.init(0, capacity=4, priority_exponent=0.6)
+        >>> buf = replay.extend(buf, jnp.array([7, 8]))
         >>> buf = replay.update_priorities(buf, jnp.array([0, 1]), jnp.array([0.0, 2.0]))
         >>> replay.sample(buf, jax.random.key(0), 3).data.tolist()
         [8, 8, 8]
@@ -135,7 +139,7 @@ def update_priorities(buf: Replay, index: ArrayLike, priority: ArrayLike) -> Rep
     time = _index.row(buf, place.age)
     new = dataclasses.replace(
         old,
-        forest=priority_tree.update(old.forest, time, place.env, value, accepted),
+        forest=priority_tree.update(old.forest, buf._length, time, place.env, value, accepted),
         largest=jnp.maximum(old.largest, jnp.max(value, initial=0)),
         out_of_range=tally(old.out_of_range, place.out_of_range),
         not_finite=tally(old.not_finite, place.stored & ~finite),
@@ -149,7 +153,7 @@ def _add(buf: Replay, step: Any, mask: jax.Array | None, zero: jax.Array) -> Rep
         frames = _frames.add(frames, step.obs, step.next_obs, mask, zero)
         step = without_observations(step)
     if priorities is not None:
-        forest = priority_tree.write(priorities.forest, time, priorities.largest, mask)
+        forest = priority_tree.write(priorities.forest, buf._length, time, priorities.largest, mask)
         priorities = dataclasses.replace(priorities, forest=forest)
     blocks = ring.write(buf._blocks, buf._layout.pack(step, (buf._width,)), time, mask)
     buf = dataclasses.replace(buf, _blocks=blocks, _frames=frames, _priorities=priorities)

@@ -1,0 +1,132 @@
+"""What the compiler makes of a buffer: no copies, and no collectives."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxroll import Transition, debug, replay
+
+KEY = jax.random.key(0)
+EXAMPLE = Transition(np.zeros(16, np.float32), 0, 0.0, False, False, np.zeros(16, np.float32))
+STEP = jax.tree.map(lambda x: np.stack([x] * 8), EXAMPLE)
+MODES = {
+    "plain": {},
+    "prioritized": {"priority_exponent": 1.0},
+    "compact": {"compact": True},
+    "stacked": {"frame_stack": 4, "priority_exponent": 1.0},
+}
+DRAWS = {
+    "plain": lambda *args, **options: replay.sample_sequences(*args, length=3, **options),
+    "prioritized": lambda *args, **options: replay.sample_n_step(*args, n=3, gamma=0.9, **options),
+    "compact": replay.sample,
+    "stacked": replay.sample,
+}
+COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)")
+
+
+def described(mode):
+    return jax.eval_shape(lambda: replay.init(EXAMPLE, capacity=2**20, num_envs=8, **MODES[mode]))
+
+
+def assert_no_copy(fn, buf, *args):
+    jitted = jax.jit(fn, donate_argnums=0)
+    temporaries = jitted.lower(buf, *args).compile().memory_analysis().temp_size_in_bytes
+    assert temporaries < 0.01 * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(buf))
+    debug.assert_in_place(jitted, buf, *args)
+
+
+@pytest.mark.parametrize("many", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_sample_then_add_copies_nothing(mode, many):
+    def run(buf, step, keys):
+        def body(buf, key):
+            batch = DRAWS[mode](buf, key, 32)
+            loss = sum(jnp.sum(x.astype(jnp.float32)) for x in jax.tree.leaves(batch))
+            if many:
+                steps = jax.tree.map(lambda x: jnp.stack([x, x]), step)
+                return replay.extend(buf, steps, after=batch), loss
+            buf = replay.add(buf, step, after=batch)
+            if "priority_exponent" in MODES[mode]:
+                buf = replay.update_priorities(buf, batch.index, batch.data.reward)
+            return buf, loss
+
+        return jax.lax.scan(body, buf, keys)
+
+    assert_no_copy(run, described(mode), STEP, jax.random.split(KEY, 4))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_mask_under_vmap_copies_nothing(mode):
+    def run(buf, step, masks):
+        return jax.lax.scan(lambda b, m: (replay.add(b, step, mask=m), None), buf, masks)[0]
+
+    bufs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), described(mode))
+    assert_no_copy(jax.vmap(run, (0, None, 0)), bufs, STEP, np.ones((2, 4), bool))
+
+
+def mesh_and_specs(buf):
+    specs = jax.tree.map(lambda a: P() if a < 0 else P(*[None] * a, "d"), buf._env_axes())
+    mesh = Mesh(np.array(jax.devices()[:4]), ("d",))
+    return mesh, specs, jax.device_put(buf, jax.tree.map(lambda s: NamedSharding(mesh, s), specs))
+
+
+@pytest.mark.parametrize("mode", ["plain", "prioritized", "stacked"])
+def test_shards_keep_to_themselves(mode):
+    empty = replay.init(
+        EXAMPLE,
+        capacity=160,
+        num_envs=8,
+        episode_capacity=160 if mode == "stacked" else None,
+        **MODES[mode],
+    )
+    mesh, specs, sharded = mesh_and_specs(empty)
+    steps = jax.tree.map(lambda x: np.stack([x] * 25), STEP)
+    obs = np.arange(200, dtype=np.float32).reshape(25, 8, 1).repeat(16, 2)
+    steps = steps.replace(obs=obs, next_obs=obs)
+
+    def run(buf, steps):
+        buf = replay.extend(buf, steps)
+        batch = DRAWS[mode](buf, KEY, 4)
+        buf = replay.add(buf, jax.tree.map(lambda x: x[0], steps), after=batch)
+        if "priority_exponent" in MODES[mode]:
+            buf = replay.update_priorities(buf, batch.index, batch.weight)
+        return buf
+
+    local = jax.shard_map(run, mesh=mesh, in_specs=(specs, P(None, "d")), out_specs=specs)
+    compiled = jax.jit(local).lower(sharded, steps).compile()
+    assert not COLLECTIVE.search(compiled.as_text())
+    expected = jax.jit(run)(empty, steps)
+    jax.tree.map(np.testing.assert_array_equal, jax.device_get(compiled(sharded, steps)), expected)
+
+    steps = jax.device_put(steps, NamedSharding(mesh, P(None, "d")))
+    compiled = jax.jit(replay.extend).lower(sharded, steps).compile()
+    assert not COLLECTIVE.search(compiled.as_text())
+    batches = (
+        DRAWS[mode](b, KEY, 4)
+        for b in (compiled(sharded, steps), replay.extend(empty, jax.device_get(steps)))
+    )
+    jax.tree.map(np.testing.assert_array_equal, *batches)
+
+
+def test_weights_are_global_and_shards_draw_differently():
+    buf = replay.init(0, capacity=64, num_envs=4, priority_exponent=1.0)
+    buf = replay.extend(buf, np.arange(64).reshape(16, 4))
+    priority = np.random.default_rng(0).uniform(1, 9, (16, 4)).astype(np.float32)
+    priority[:, 1] = 10 * priority[:, 0]
+    buf = replay.update_priorities(buf, np.arange(64).reshape(16, 4), priority)
+    mesh, specs, buf = mesh_and_specs(buf)
+    draw = jax.shard_map(
+        lambda buf: replay.sample(buf, KEY, 32, beta=0.5, axis_name="d"),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=P("d"),
+    )
+    batch = jax.device_get(jax.jit(draw)(buf))
+    weight = (priority / priority.sum(0)).ravel()[batch.data] ** -0.5
+    np.testing.assert_allclose(batch.weight, weight / weight.max(), rtol=1e-5)
+    assert (batch.index[:32] != batch.index[32:64]).any()

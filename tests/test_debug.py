@@ -1,0 +1,71 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxroll import debug, replay
+
+ITEM = np.ones((4, 17), np.float32)
+KEYS = jax.random.split(jax.random.key(0), 4)
+BUF = jax.eval_shape(lambda: replay.init(ITEM[0], capacity=100_000, num_envs=4))
+
+
+def sample_then_add(ordered):
+    def body(buf, key):
+        batch = replay.sample(buf, key, 32)
+        return replay.add(buf, ITEM, after=batch if ordered else None), batch.data.sum()
+
+    return lambda buf, keys: jax.lax.scan(body, buf, keys)
+
+
+def test_sample_then_add():
+    debug.assert_in_place(sample_then_add(True), BUF, KEYS)
+    with pytest.raises(AssertionError, match=r"Replay at args\[0\].*6\.8 MB.*after="):
+        debug.assert_in_place(sample_then_add(False), BUF, KEYS)
+
+
+def test_cond_under_vmap():
+    def branch(buf, wanted):
+        return jax.lax.cond(wanted, lambda: replay.add(buf, ITEM), lambda: buf)
+
+    bufs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), BUF)
+    wanted = np.ones(2, bool)
+    debug.assert_in_place(jax.vmap(lambda buf, m: replay.add(buf, ITEM, mask=m)), bufs, wanted)
+    with pytest.raises(AssertionError, match="mask="):
+        debug.assert_in_place(jax.vmap(branch), bufs, wanted)
+
+
+def test_a_jitted_step_must_donate():
+    debug.assert_in_place(jax.jit(replay.add, donate_argnums=0), BUF, ITEM)
+    with pytest.raises(AssertionError, match="donate_argnums"):
+        debug.assert_in_place(jax.jit(replay.add), BUF, ITEM)
+
+
+def test_reading_and_large_activations_are_not_copies():
+    def read(buf, weights):
+        hidden = jnp.tanh(replay.sample(buf, KEYS[0], 2048).data @ weights)
+        return (hidden @ hidden.T).max(0)
+
+    debug.assert_in_place(read, BUF, np.ones((17, 2048), np.float32))
+
+
+def test_plain_arrays():
+    x = jax.ShapeDtypeStruct((10_000, 8), np.float32)
+    debug.assert_in_place(lambda x, i: x.at[i].set(1.0), x, 3)
+    with pytest.raises(AssertionError, match=r"args\[0\] \(float32\[10000,8\]"):
+        debug.assert_in_place(lambda x, i: (x.at[i].set(1.0), x), x, 3)
+    with pytest.raises(ValueError, match="no array"):
+        debug.assert_in_place(lambda: 0)
+
+
+def test_a_buffer_gathered_onto_every_device():
+    mesh = Mesh(np.array(jax.devices()[:2]), ("d",))
+    x = jax.ShapeDtypeStruct((10_000, 8), np.float32, sharding=NamedSharding(mesh, P("d")))
+
+    def gather(x):
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P())).ravel()
+
+    with pytest.raises(AssertionError, match="every device"):
+        debug.assert_in_place(gather, x)
