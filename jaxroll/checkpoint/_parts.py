@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -98,17 +97,21 @@ def read(folder: Path, plan: Plan, entries: dict[str, Any]) -> list[Any]:
     return leaves
 
 
-def _checkpointer() -> ocp.Checkpointer:
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # takes a second, which a run that never saves is spared
+
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False))
 
 
 def _save(path: Path, arrays: dict[str, Any]) -> None:
     with _checkpointer() as checkpointer:
-        checkpointer.save(path, args=ocp.args.PyTreeSave(arrays))
+        checkpointer.save(path, arrays)
 
 
 def _load(path: Path, wanted: dict[str, tuple[Any, Sharding | None]]) -> dict[str, Any]:
     """Reads arrays onto their shardings, or into host memory. Keys come as their raw data."""
+    import orbax.checkpoint as ocp
+
     raw = {
         item: jax.eval_shape(jax.random.key_data, x) if is_key(x) else x
         for item, (x, _) in wanted.items()

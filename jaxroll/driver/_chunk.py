@@ -129,7 +129,9 @@ def build(
         state = jax.tree.map(drained, state, is_leaf=_is_monitor)
         return state, Output(done, rows, summaries, records)
 
-    return jax.jit(chunk, donate_argnums=0, out_shardings=(_state.shardings(state), None))
+    # The output is replicated, so that the first process can read all of it.
+    shardings = _state.shardings(state), _state.replicated(state)
+    return jax.jit(chunk, donate_argnums=0, out_shardings=shardings)
 
 
 def _empty_rows(metric: jax.ShapeDtypeStruct) -> jax.Array:

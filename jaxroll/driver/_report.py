@@ -51,6 +51,12 @@ class Logs:
         """The position of every log."""
         return {name: sink.position for name, sink in self._sinks.items()}
 
+    def settle(self) -> dict[str, dict[str, int]]:
+        """Returns the position, once the rows up to it would survive a power cut."""
+        for sink in self._sinks.values():
+            sink._sync()
+        return self.position
+
     def rewind(self, position: Mapping[str, Mapping[str, int]]) -> None:
         """Rewinds every log."""
         for name, sink in self._sinks.items():

@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
+import datetime
 import operator
 import os
 import signal
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 import jaxroll
-from jaxroll.driver import _chunk, _report, _state
+from jaxroll.driver import _chunk, _report, _resume, _state, _stopping
 
 # Long enough to make the host's work between chunks negligible, short enough to look live.
 _CHUNK_SECONDS = 0.5
@@ -52,17 +52,22 @@ def run(
     env_id: str | None = None,
     outputs: Sequence[str | Callable[[dict[str, Any], int], object]] | None = None,
     log_every: int | None = None,
+    checkpoint_every: int | datetime.timedelta | None = None,
+    resume: bool = False,
     chunk_size: int | None = None,
     progress: bool = True,
     check: bool = True,
     donate: bool = False,
     callback: Callable[[Result], object] | None = None,
 ) -> Result:
-    """Repeats `update` in compiled chunks, and reports between them.
+    """Repeats `update` in compiled chunks, and team.reports between them.
 
     Update `i` gets the key `jax.random.fold_in(key, i)`, and all chunks share one compiled
     program, so the result depends neither on their lengths nor on where a run was stopped and
     continued. Ctrl-C returns the state at the end of the current chunk; a second one raises.
+
+    With several processes, all make the same call and stop at the same update. The first writes
+    the logs of all environments and shows the progress bar.
 
     Args:
         update: `update(state, key) -> (state, metrics)`, where `metrics` is a nested dict.
@@ -75,6 +80,10 @@ def run(
         outputs: As for `logs.Logger`. By default `["csv"]` with `out`, and none without.
         log_every: Log the metrics of every such update, and of the last. The rows' `step` is the
             number of updates done. By default there are at most 100 rows.
+        checkpoint_every: A number of updates, or a time. The state is saved to `out/checkpoint`
+            that often, at the start and the end, and on Ctrl-C or SIGTERM.
+        resume: Continue from `out/checkpoint` if there is one, and cut the logs back to it. Pass
+            the same fresh `state` and `key` as before. This too turns checkpoints on.
         chunk_size: The most updates in a chunk. By default, as many as take half a second.
         progress: Whether to show a progress bar.
         check: Whether to call `jaxroll.check` on the state after every chunk.
@@ -82,7 +91,9 @@ def run(
         callback: Called after every chunk. The state it is given is valid only during the call.
 
     Raises:
-        FileExistsError: If `start` is 0 and `out` already holds rows.
+        FileExistsError: If `start` is 0 and `out` already holds rows or a checkpoint that is
+            not being resumed.
+        SystemExit: With status 143, once the checkpoint that SIGTERM asks for is saved.
         TypeError: If `update` changes the structure, a shape or a dtype of the state.
 
     Examples:
@@ -102,51 +113,102 @@ def run(
     if outputs is None:
         outputs = [] if out is None else ["csv"]
 
+    folder = None if out is None else Path(out)
+    saves = _checkpoints(folder, key, checkpoint_every, resume)
+    team = _stopping.Team(state)
+    if saves is not None and team.alone and jax.process_count() > 1:
+        raise ValueError("With several processes, checkpoints need a state from sharding.create")
+    position = None
+    if saves is not None and saves.exists():
+        if resume:
+            start, position = saves.progress()
+        elif start == 0:
+            raise FileExistsError(
+                f"{out} holds the checkpoint of an earlier run. Pass resume=True to continue it, "
+                "or use another folder."
+            )
+    if start > num_updates:
+        raise ValueError(f"The run in {out} has done {start} updates; num_updates is {num_updates}")
+
     update = jax.jit(update)  # Traced once, however often its shapes are asked for.
     first_key = _chunk.fold_in(key, start)
     state = _state.prepare(update, state, first_key, donate=donate, keep=key)
+    if saves is not None and position is not None:
+        state = saves.restore(state)
     chunk = _chunk.build(update, state, first_key, log_every=log_every, drain=out is not None)
     result = Result(state, start, None, interrupted=False)
 
     with contextlib.ExitStack() as stack:
-        logs = _report.Logs(
-            stack,
-            state,
-            out=None if out is None else Path(out),
-            outputs=outputs,
-            env_id=env_id,
-            runs_shape=_chunk.key_shape(key),
+        with team.together():
+            logs = _report.Logs(
+                stack,
+                state,
+                out=folder if team.reports else None,
+                outputs=outputs if team.reports else [],
+                env_id=env_id,
+                runs_shape=_chunk.key_shape(key),
+            )
+            if position is not None and team.reports:
+                logs.rewind(position)
+            elif start == 0:
+                logs.refuse_old_rows()
+        bar = (
+            _report.Bar(stack, start=start, total=num_updates)
+            if progress and team.reports
+            else None
         )
-        if start == 0:
-            logs.refuse_old_rows()
-        bar = _report.Bar(stack, start=start, total=num_updates) if progress else None
-        interrupt = stack.enter_context(_deferred_interrupt())
-        length = chunk_size or 1
-        while (begin := result.num_updates) < num_updates and not result.interrupted:
+        signals = stack.enter_context(_stopping.deferred_signals(terminate=saves is not None))
+        if saves is not None and position is None:  # So that no row is ever without a checkpoint.
+            saves.save(state, start, logs.settle())
+        vote = _stopping.Vote(length=chunk_size or 1, signal=0, save=False)
+        while (begin := result.num_updates) < num_updates and not vote.signal:
             interval = begin // log_every
-            stop = min(begin + length, num_updates, (interval + _chunk.MAX_ROWS) * log_every)
+            stop = min(begin + vote.length, num_updates, (interval + _chunk.MAX_ROWS) * log_every)
+            stop = stop if saves is None else min(stop, saves.next_stop(begin))
             clock = time.perf_counter()
             state, output = chunk(result.state, key, np.int32(begin), np.int32(stop))
             output = jax.device_get(output)
             done = int(output.done)
             length = chunk_size or _next_length(done - begin, time.perf_counter() - clock)
 
-            logs.write_episodes(output)
-            for slot in range((done - 1) // log_every - interval + 1):
-                metrics = jax.tree.map(operator.itemgetter(slot), output.rows)
-                if (step := min((interval + slot + 1) * log_every, num_updates)) <= done:
-                    logs.write_metrics(metrics, step)
-            if bar is not None:
-                bar.show(output)
-            if check:
-                _check(state, begin, done)
-            result = Result(state, done, metrics, interrupt.is_set() and done < num_updates)
+            with team.together():
+                if team.reports:
+                    logs.write_episodes(output)
+                for slot in range((done - 1) // log_every - interval + 1):
+                    metrics = jax.tree.map(operator.itemgetter(slot), output.rows)
+                    if (step := min((interval + slot + 1) * log_every, num_updates)) <= done:
+                        logs.write_metrics(metrics, step)
+                if bar is not None:
+                    bar.show(output)
+                if check:
+                    _check(state, begin, done)
+            due = saves is not None and saves.due(done)
+            vote = team.agree(_stopping.Vote(length, max(signals, default=0), due))
+            if saves is not None and (vote.save or vote.signal or done == num_updates):
+                saves.save(state, done, logs.settle())
+            result = Result(state, done, metrics, bool(vote.signal) and done < num_updates)
             if callback is not None:
                 callback(result)
-        logs.plot()
-    if result.interrupted:
+        terminated = team.largest(max(signals, default=0))[0] == signal.SIGTERM
+        if not terminated:
+            logs.plot()
+    if result.interrupted and team.reports:
         print(f"Interrupted after {result.num_updates} of {num_updates} updates", file=sys.stderr)
+    if terminated:
+        raise SystemExit(128 + signal.SIGTERM)
     return result
+
+
+def _checkpoints(
+    out: Path | None, key: jax.Array, every: int | datetime.timedelta | None, resume: bool
+) -> _resume.Checkpoints | None:
+    if every is None and not resume:
+        return None
+    if out is None:
+        raise ValueError("checkpoint_every and resume need a folder, out=")
+    if every is not None and not isinstance(every, datetime.timedelta):
+        every = _count("checkpoint_every", every, 1)
+    return _resume.Checkpoints(out, key, every)
 
 
 def _count(name: str, value: int, least: int) -> int:
@@ -170,23 +232,3 @@ def _check(state: Any, begin: int, done: int) -> None:
     except jaxroll.FaultError as error:
         error.add_note(f"Found by driver.run after {done} updates; the chunk began at {begin}.")
         raise
-
-
-@contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Turns the first Ctrl-C into a flag. Raised mid-chunk, it would lose the donated state."""
-    flag = threading.Event()
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield flag
-        return
-
-    def defer(*_: object) -> None:
-        flag.set()
-        signal.signal(signal.SIGINT, previous)
-
-    signal.signal(signal.SIGINT, defer)
-    try:
-        yield flag
-    finally:
-        signal.signal(signal.SIGINT, previous)

@@ -32,6 +32,12 @@ def shardings(state: Any) -> Any:
     return None if _mesh(state) is None else jax.tree.map(lambda leaf: leaf.sharding, state)
 
 
+def replicated(state: Any) -> NamedSharding | None:
+    """Returns the sharding that puts a copy on every device of the state's mesh, if it has one."""
+    mesh = _mesh(state)
+    return None if mesh is None else NamedSharding(mesh, PartitionSpec())
+
+
 def _buffer(leaf: jax.Array) -> int:
     return leaf.addressable_data(0).unsafe_buffer_pointer()
 
@@ -44,11 +50,8 @@ def _mesh(tree: Any) -> Any:
 def _place(state: Any) -> Any:
     """Puts every leaf where a chunk will leave it. A leaf that moved would force a compilation."""
     state = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.array(x), state)
-    mesh = _mesh(state)
-    home: jax.sharding.Sharding | None
-    if mesh is not None:
-        home = NamedSharding(mesh, PartitionSpec())
-    else:
+    home: jax.sharding.Sharding | None = replicated(state)
+    if home is None:
         home = next((leaf.sharding for leaf in jax.tree.leaves(state) if leaf.committed), None)
     if home is None:
         return state

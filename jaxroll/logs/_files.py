@@ -97,6 +97,10 @@ class LineFile:
         self._file.flush()
         self._lines += len(lines)
 
+    def sync(self) -> None:
+        """Forces what has been written onto the disk."""
+        os.fsync(self._file.fileno())
+
     def rewind(self, rows: int) -> None:
         """Keeps the first `rows` rows and sets the rest aside."""
         if rows < self.rows:

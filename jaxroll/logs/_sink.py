@@ -40,6 +40,11 @@ class Sink:
         if self._streamed:
             jax.effects_barrier()
 
+    def _sync(self) -> None:
+        with self._writing():
+            for file in self._files:
+                file.sync()
+
     @property
     def position(self) -> dict[str, int]:
         """How much has been written. It is plain JSON, to be saved with a checkpoint."""

@@ -1,0 +1,90 @@
+"""A small run for the tests of resuming, which can also be started as a program.
+
+As a program it ends by printing a digest of its share of the state.
+"""
+
+import argparse
+import hashlib
+from datetime import timedelta
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxroll import Transition, driver, monitor, replay, sharding
+
+NUM_ENVS = 8
+
+
+def init():
+    return {
+        "monitor": monitor.init(num_envs=NUM_ENVS, capacity=64),
+        "replay": replay.init(jnp.float32(0), capacity=16 * NUM_ENVS, num_envs=NUM_ENVS),
+        "weight": 0.0,
+    }
+
+
+def update(state, key, axis_name=None):
+    first = 0 if axis_name is None else jax.lax.axis_index(axis_name)
+    shape = (2, state["monitor"].num_envs)
+    noise, end = jax.random.uniform(jax.random.fold_in(key, first), shape, "float32")
+    reward, done = noise + state["weight"], end < 0.3
+    mon = monitor.add(state["monitor"], Transition(None, None, reward, done, done, None))
+    buf = replay.add(state["replay"], reward)
+    mean = replay.sample(buf, key, 4, axis_name=axis_name).data.mean()
+    weight = jnp.sin(mean if axis_name is None else jax.lax.pmean(mean, axis_name))
+    episodes = monitor.summary(mon, axis_name=axis_name)["episodes"]
+    return {"monitor": mon, "replay": buf, "weight": weight}, {"w": weight, "episodes": episodes}
+
+
+def sharded(mesh):
+    state = sharding.create(init, mesh=mesh)
+    return sharding.data_parallel(lambda s, key: update(s, key, "env"), state, mesh=mesh), state
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("out")
+    parser.add_argument("--rank", type=int)
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--every", type=int)
+    parser.add_argument("--wait-at", type=int, help="wait there for a line on standard input")
+    args = parser.parse_args()
+    step, state = update, None
+    if args.rank is not None:
+        address = f"127.0.0.1:{args.port}"
+        jax.config.update("jax_num_cpu_devices", 2)
+        jax.distributed.initialize(
+            address,
+            2,
+            args.rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
+        step, state = sharded(jax.make_mesh((4,), ("env",)))
+    waiting = args.wait_at is not None
+
+    def report(result):
+        nonlocal waiting
+        if waiting and result.num_updates >= args.wait_at:
+            print("waiting", flush=True)
+            input()
+            waiting = False
+
+    result = driver.run(
+        step,
+        state or init(),
+        jax.random.key(0),
+        num_updates=60,
+        log_every=1,
+        out=args.out,
+        checkpoint_every=args.every or timedelta(hours=1),
+        resume=True,
+        callback=report,
+    )
+    shards = (shard.data for x in jax.tree.leaves(result.state) for shard in x.addressable_shards)
+    print("digest", hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in shards)).hexdigest())
+
+
+if __name__ == "__main__":
+    main()

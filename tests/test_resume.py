@@ -1,0 +1,216 @@
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from datetime import timedelta
+
+import chex
+import jax
+import pandas as pd
+import pytest
+
+from jaxroll import checkpoint, driver, logs
+from tests import resumable
+
+KEY = jax.random.key(0)
+
+
+def run(out, update=None, state=None, key=KEY, **options):
+    options = {"num_updates": 30, "log_every": 1, "progress": False, **options}
+    return driver.run(
+        update or resumable.update, state or resumable.init(), key, out=out, **options
+    )
+
+
+def assert_same_logs(a, b):
+    episodes = [logs.load_results(out)[["r", "l", "step", "env"]] for out in (a, b)]
+    progress = [logs.load_progress(out) for out in (a, b)]
+    pd.testing.assert_frame_equal(*episodes, check_exact=True)
+    pd.testing.assert_frame_equal(*progress, check_exact=True)
+    assert len(episodes[0]) == progress[0]["episodes"].iloc[-1] > 0
+    assert not episodes[0].duplicated(["step", "env"]).any()
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(count):
+    def callback(result):
+        if result.num_updates >= count:
+            raise Crash
+
+    return callback
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    monkeypatch.setattr("jaxroll.driver._report.Logs.plot", lambda self: None)
+
+
+@pytest.mark.parametrize("devices", [None, 4])
+def test_a_crashed_run_resumes_to_the_same_state_and_logs(tmp_path, devices):
+    program = resumable.sharded(jax.make_mesh((devices,), ("env",))) if devices else ()
+    whole = run(tmp_path / "whole", *program)
+    with pytest.raises(Crash):
+        run(tmp_path / "cut", *program, checkpoint_every=10, chunk_size=3, callback=crash_at(15))
+    assert logs.load_progress(tmp_path / "cut")["step"].max() > 10
+    seen = []
+    resumed = run(tmp_path / "cut", *program, resume=True, chunk_size=2, callback=seen.append)
+    assert seen[0].num_updates == 12
+    chex.assert_trees_all_equal(resumed.state, whole.state)
+    chex.assert_trees_all_equal(
+        checkpoint.restore(tmp_path / "cut/checkpoint", whole.state), whole.state
+    )
+    assert_same_logs(tmp_path / "cut", tmp_path / "whole")
+
+
+def count(total, key):
+    return {"n": total["n"] + 1}, {"n": total["n"]}
+
+
+def saved(out):
+    return checkpoint.restore(out / "checkpoint", {"n": 0})["n"]
+
+
+@pytest.mark.parametrize(("hours", "expected"), [(0, [2, 4, 5]), (1, [0, 0, 5])])
+def test_an_interval_may_be_a_time(tmp_path, hours, expected):
+    seen = []
+    options = {"checkpoint_every": timedelta(hours=hours), "num_updates": 5, "chunk_size": 2}
+    run(tmp_path, count, {"n": 0}, callback=lambda _: seen.append(saved(tmp_path)), **options)
+    assert seen == expected
+
+
+def test_signals_save_before_the_run_ends(tmp_path):
+    def stop_with(number):
+        options = {
+            "resume": True,
+            "chunk_size": 2,
+            "callback": lambda _: signal.raise_signal(number),
+        }
+        return run(tmp_path, count, {"n": 0}, **options)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        stop_with(signal.SIGTERM)
+    assert saved(tmp_path) == 4
+    assert signal.getsignal(signal.SIGTERM) is handler
+
+    def interrupt_once(result):
+        if result.num_updates == 6:
+            signal.raise_signal(signal.SIGINT)
+
+    result = run(tmp_path, count, {"n": 0}, resume=True, chunk_size=2, callback=interrupt_once)
+    assert result.interrupted
+    assert saved(tmp_path) == result.num_updates == 8
+
+
+def test_a_run_is_neither_overwritten_nor_resumed_wrongly(tmp_path):
+    run(tmp_path, count, {"n": 0}, checkpoint_every=100)
+    before = (tmp_path / "progress.csv").read_bytes()
+    with pytest.raises(FileExistsError, match="resume=True"):
+        run(tmp_path, count, {"n": 0}, checkpoint_every=100)
+    with pytest.raises(ValueError, match="another key"):
+        run(tmp_path, count, {"n": 0}, jax.random.key(1), resume=True)
+    with pytest.raises(ValueError, match="has done 30 updates"):
+        run(tmp_path, count, {"n": 0}, resume=True, num_updates=20)
+    with pytest.raises(ValueError, match=r"n was saved as int32\[\], but like has float32"):
+        run(tmp_path, count, {"n": 0.0}, resume=True)
+    with pytest.raises(ValueError, match="need a folder"):
+        run(None, count, {"n": 0}, resume=True)
+    assert int(run(tmp_path, count, {"n": 0}, resume=True).state["n"]) == 30
+    shutil.rmtree(tmp_path / "checkpoint")
+    with pytest.raises(FileExistsError, match="logs of an earlier run"):
+        run(tmp_path, count, {"n": 0}, resume=True)
+    checkpoint.save(tmp_path / "checkpoint", {"n": 0})
+    with pytest.raises(ValueError, match=r"not saved by driver\.run"):
+        run(tmp_path, count, {"n": 0}, resume=True)
+    assert (tmp_path / "progress.csv").read_bytes() == before
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts the run as a program, and kills whatever is left of it afterwards."""
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "MPLBACKEND": "agg"}
+    with contextlib.ExitStack() as stack:
+
+        def start(name, *flags, prefix=()):
+            command = [*prefix, sys.executable, resumable.__file__, tmp_path / name, *flags]
+            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+            process = subprocess.Popen(list(map(str, command)), env=env, text=True, **pipes)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def wait_for(process, word):
+    assert any(line.startswith(word) for line in process.stdout), process.stderr.read()
+
+
+def finish(process, status=0):
+    """Returns a program's digest and its standard error."""
+    out, err = process.communicate("\n", timeout=600)
+    assert process.returncode == status, err
+    return out.partition("digest")[2].split()[:1], err
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_bit_for_bit(tmp_path, start):
+    expected, _ = finish(start("whole"))
+    process = start("cut", "--every", 10, "--wait-at", 11)
+    wait_for(process, "waiting")
+    process.kill()
+    process.wait()
+    process = start("cut", "--wait-at", 25)
+    wait_for(process, "waiting")
+    process.terminate()
+    assert "Interrupted after" in finish(process, 143)[1]
+    assert finish(start("cut"))[0] == expected != []
+    assert_same_logs(tmp_path / "cut", tmp_path / "whole")
+
+
+@pytest.fixture
+def loopback_only():
+    """The prefix that runs a command in a network namespace with nothing but loopback."""
+    bring_up = (
+        "import fcntl, socket, struct, sys;"
+        "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1));"
+        "print('up', flush=True); sys.stdin.read()"
+    )
+    if not (shutil.which("unshare") and shutil.which("nsenter")):
+        pytest.skip("needs unshare and nsenter")
+    command = ["unshare", "-n", sys.executable, "-c", bring_up]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if holder.stdout.readline() != b"up\n":
+            pytest.skip("may not make a network namespace")
+        yield ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+
+
+@pytest.mark.slow
+def test_two_processes_stop_together_and_resume_bit_for_bit(tmp_path, start, loopback_only):
+    def pair(name, port, *flags):
+        return [
+            start(name, "--rank", rank, "--port", port, *flags * rank, prefix=loopback_only)
+            for rank in (0, 1)
+        ]
+
+    whole = [finish(process) for process in pair("whole", 7001)]
+    assert ["60/60" in err for _, err in whole] == [True, False]  # one progress bar
+    first, second = pair("cut", 7002, "--wait-at", 5)
+    wait_for(second, "waiting")
+    second.terminate()  # only one of them is told
+    finish(second, 143)
+    assert "Interrupted after" in finish(first, 143)[1]
+    assert [finish(process)[0] for process in pair("cut", 7003)] == [digest for digest, _ in whole]
+    assert_same_logs(tmp_path / "cut", tmp_path / "whole")
+    assert set(logs.load_results(tmp_path / "cut")["env"]) == set(range(resumable.NUM_ENVS))
+
+    # One process with four devices does the same arithmetic, and can take the run over.
+    step, state = resumable.sharded(jax.make_mesh((4,), ("env",)))
+    alone = run(tmp_path / "alone", step, state, num_updates=60).state
+    taken_over = checkpoint.restore(tmp_path / "cut/checkpoint", state)
+    chex.assert_trees_all_close(taken_over, alone, rtol=1e-4)
