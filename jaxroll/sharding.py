@@ -83,7 +83,13 @@ def create(fn: Callable[..., Any], *args: Any, mesh: Mesh, axis_name: _Axes = "e
         arrays = jax.tree.map(lambda x: _onto(x, mesh, auto), arrays)
         layout = specs(jax.eval_shape(make, arrays), axis_name=axis_name)
         tree = jax.jit(make, out_shardings=layout)(arrays)
-    return jax.device_put(tree, jax.tree.map(lambda spec: NamedSharding(mesh, spec), layout))
+
+    def place(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        # Spelled as jit spells its results, or a second call would compile again.
+        padding = [None] * (x.ndim - len(spec)) if mesh.explicit_axes else []
+        return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*spec, *padding)))
+
+    return jax.tree.map(place, tree, layout)
 
 
 def data_parallel(
