@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -95,6 +96,8 @@ def main(config_type: type[C], build: Callable[[C, envs.Env], Agent], doc: str |
             num_updates=config.num_updates,
             out=config.out or None,
             env_id=config.env,
+            checkpoint_every=timedelta(seconds=config.checkpoint_seconds) if config.out else None,
+            resume=config.resume,
             donate=True,
         )
     except (ValueError, FileExistsError) as error:

@@ -1,0 +1,35 @@
+site_name: jaxroll
+strict: true
+theme:
+  name: material
+  font: false
+markdown_extensions:
+  - pymdownx.superfences
+  - tables
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            separate_signature: true
+            members_order: source
+            filters: ["!^_"]
+nav:
+  - index.md
+  - conventions.md
+  - environments.md
+  - collecting.md
+  - targets.md
+  - replay.md
+  - driver.md
+  - logs.md
+  - checkpoints.md
+  - scaling.md
+  - sharp-edges.md
+  - examples.md
+  - performance.md
+  - api.md

@@ -1,0 +1,40 @@
+"""Runs every Python block of the README and the docs. The blocks of a page share a namespace."""
+
+import re
+from pathlib import Path
+
+import jax
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^(?:<!-- needs: (\w+) -->\n+)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def programs():
+    for page in PAGES:
+        text, groups = page.read_text(encoding="utf-8"), {}
+        for block in BLOCK.finditer(text):
+            padding = "\n" * text.count("\n", 0, block.start(2))  # keeps line numbers right
+            groups.setdefault(block[1], []).append(padding + block[2])
+        for needs, blocks in groups.items():
+            marker = getattr(pytest.mark, needs or "slow")
+            yield pytest.param(page, blocks, marks=marker, id=f"{page.name}-{needs or 'base'}")
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize(("page", "blocks"), list(programs()))
+def test_code_blocks_run(page, blocks, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        for block in blocks:
+            exec(compile(block, str(page), "exec"), namespace)
+    if page.name == "README.md":
+        assert namespace["result"].metrics["return_mean"] > 150
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:|#)([\w./-]+)[^)]*\)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
