@@ -5,13 +5,34 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 
 
+class _Space:
+    """Compares by value, so that environments with equal spaces share compiled code."""
+
+    def _values(self) -> tuple[Any, ...]:
+        return tuple(
+            id(x) if isinstance(x, jax.core.Tracer) else (np.shape(x), *np.ravel(x).tolist())
+            for x in map(_on_host, vars(self).values())
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._values() == other._values()
+
+    def __hash__(self) -> int:
+        return hash(self._values())
+
+
+def _on_host(x: Any) -> Any:
+    return x if isinstance(x, jax.core.Tracer) else np.asarray(x)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class Discrete:
+class Discrete(_Space):
     """The integers from 0 to `n - 1`. An array `n` describes several choices at once."""
 
     n: Any
@@ -23,7 +44,7 @@ class Discrete:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Box:
+class Box(_Space):
     """Float arrays of `shape` between `low` and `high`, which broadcast to it."""
 
     low: Any
