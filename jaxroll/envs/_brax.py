@@ -68,7 +68,8 @@ def from_brax(
         brax, label = _suites.load("brax.envs", "brax"), env
         hint = "For MuJoCo Playground, pass what mujoco_playground.registry.load returns."
         _suites.require_id("brax", label, brax._envs, hint)
-        env = brax.get_environment(label, **options)
+        with _suites.constructing():
+            env = brax.get_environment(label, **options)
         identity = _suites.identity(label, options, env)
     else:
         _suites.refuse_options(options)

@@ -33,6 +33,7 @@ class _Craftax(Dynamics):
         return state, obs
 
     def step(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
+        key = _suites.raw_key(key)  # the state keeps it, so it must be of the kind that reset got
         obs, state, reward, _, info = self.env.step_env(key, state, action, params)
         # Craftax's own flag merges death, victory and the time limit.
         terminated = self.env.is_terminal(state, params.replace(max_timesteps=state.timestep + 1))
@@ -66,8 +67,7 @@ def from_craftax(
     identity = env
     if isinstance(env, str):
         _suites.require_id("craftax", env, _IDS)
-        # Importing the game makes module-level arrays, which must not be tracers.
-        with jax.ensure_compile_time_eval(), _env.lenient(), jax.enable_x64(False):
+        with _suites.constructing(), jax.enable_x64(False):
             registry = _suites.load("craftax.craftax_env", "craftax")
             env = registry.make_craftax_env_from_name(env, auto_reset=False)
     elif not isinstance(env, bases.EnvironmentAutoReset | bases.EnvironmentNoAutoReset):

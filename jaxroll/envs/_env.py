@@ -140,7 +140,7 @@ class Env(state.State):
         narrow = self._dynamics.is_32_bit and jax.config.jax_enable_x64
         shared, *mapped = (self._params, self._per_env, *batches)
         if narrow:
-            shared, mapped = jax.tree.map(_to_32_bits, (shared, mapped))
+            shared, mapped = jax.tree.map(to_32_bits, (shared, mapped))
 
         def one(own: dict[str, PyTree], *items: PyTree) -> Any:
             return function(*items, with_params(shared, own))
@@ -279,8 +279,13 @@ def pick_info(env_name: str, info: Mapping[str, Any], keys: tuple[str, ...]) -> 
     return {key: info[key] for key in keys} or None
 
 
-def _to_32_bits(x: Any) -> Any:
-    if hasattr(x, "dtype") and not trees.is_key(x) and x.dtype.itemsize == 8:
+def to_32_bits(x: Any) -> Any:
+    """Narrows a 64-bit array, and returns anything else as it is."""
+    if (
+        isinstance(x, jax.Array | np.ndarray | np.generic)
+        and not trees.is_key(x)
+        and x.dtype.itemsize == 8
+    ):
         return x.astype({"f": np.float32, "i": np.int32, "u": np.uint32}.get(x.dtype.kind, x.dtype))
     return x
 

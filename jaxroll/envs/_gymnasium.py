@@ -267,9 +267,14 @@ def _strategy(env: Any, vector: Any) -> Callable[..., Vector]:
     mode = modes(mode or modes.NEXT_STEP)
     if mode != modes.NEXT_STEP:
         return _SameStep if mode == modes.SAME_STEP else _Masked
-    # Without shared memory a worker forgets that it was reset. Vector wrappers reject a partial
-    # reset, or take it for a whole one.
-    if type(env) is vector.AsyncVectorEnv and env.shared_memory:
+    if isinstance(inner, vector.AsyncVectorEnv) and not inner.shared_memory:
+        raise ValueError(
+            "With shared_memory=False and next-step autoreset, a worker whose episode ended resets "
+            "again after a reset, and that dummy step cannot be recognised. Use shared_memory=True "
+            "or another autoreset_mode."
+        )
+    # Vector wrappers reject a partial reset, or take it for a whole one.
+    if type(env) is vector.AsyncVectorEnv:
         return _Masked
     is_cartpole = type(env).__module__ == "gymnasium.envs.classic_control.cartpole"
     return _CartPole if is_cartpole else Vector

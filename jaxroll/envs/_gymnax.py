@@ -58,7 +58,7 @@ class _Gymnax(Dynamics):
     def __reduce__(self) -> tuple[Any, ...]:
         layers = _suites.layers(self.env, "_env")
         parts = [(type(layer), {**vars(layer), "_env": None}) for layer in layers[:-1]]
-        identity = None if self.identity is self.env else self.identity
+        identity = self.identity if isinstance(self.identity, tuple) else None
         return _unpickle, (parts, layers[-1], identity, self.info_keys)
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
@@ -88,7 +88,7 @@ class _Gymnax(Dynamics):
                 self.name, step, params, result, may_reset=not bare
             )
             if bare and hasattr(self.env, "is_truncated"):
-                flags[1] |= self.env.is_truncated(after, params)
+                flags[1] |= self.env.is_truncated(after, params) & ~flags[0]
         info = _env.pick_info(self.name, info, self.info_keys)
         return _suites.outcome(after, next_obs, reward, flags[0], flags[1], info, obs)
 
@@ -129,8 +129,9 @@ def make(name: str, *, info_keys: Iterable[str] = (), **params: Any) -> Env:
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     ]
     options = {key: params.pop(key) for key in accepted if key in params}
-    env, defaults = gymnax.make(name, **options)
-    dynamics = _Gymnax(env, _suites.identity(name, options, env), _env.info_key_tuple(info_keys))
+    with _suites.constructing():
+        env, defaults = gymnax.make(name, **options)
+    dynamics = _adapt(env, _suites.identity(name, options, env), info_keys)
     return Env(dynamics, _suites.override(name, defaults, params, *accepted), {})
 
 
@@ -161,7 +162,19 @@ def from_gymnax(env: Any, params: PyTree = None, *, info_keys: Iterable[str] = (
             "(env, params); for an id, use envs.make."
         )
     params = getattr(env, "default_params", None) if params is None else params
-    return Env(_Gymnax(env, env, _env.info_key_tuple(info_keys)), params, {})
+    return Env(_adapt(env, env, info_keys), params, {})
+
+
+def _adapt(env: Any, identity: Any, info_keys: Iterable[str]) -> _Gymnax:
+    dynamics = _Gymnax(env, identity, _env.info_key_tuple(info_keys))
+    if not (dynamics.is_32_bit and jax.config.jax_enable_x64):
+        return dynamics
+    with _suites.constructing():  # its constructor made 64-bit tables
+        parts = [
+            (type(layer), {name: _env.to_32_bits(x) for name, x in vars(layer).items()})
+            for layer in _suites.layers(env, "_env")
+        ]
+    return dataclasses.replace(dynamics, env=_suites.rebuild(parts, "_env"))
 
 
 def _owner(env: Any, attribute: str) -> type | None:

@@ -103,7 +103,7 @@ def from_jumanji(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> 
     if isinstance(env, str):
         label = env
         _suites.require_id("jumanji", label, jumanji.registered_environments())
-        with jax.ensure_compile_time_eval(), _env.lenient(), jax.enable_x64(False):
+        with _suites.constructing(), jax.enable_x64(False):
             env = jumanji.make(label, **options)
         identity = _suites.identity(label, options, env)
     else:

@@ -1,7 +1,8 @@
 """What the adapters of other packages' environments share."""
 
+import contextlib
 import importlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -17,12 +18,20 @@ from jaxroll.envs._env import Outcome
 def load(module: str, extra: str) -> ModuleType:
     """Imports an optional package, or says which extra installs it."""
     try:
-        return importlib.import_module(module)
+        with constructing():
+            return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"This environment needs the {extra} extra ({error}): pip install 'jaxroll[{extra}]'",
             name=error.name,
         ) from error
+
+
+@contextlib.contextmanager
+def constructing() -> Iterator[None]:
+    """For a suite's constructors. Their arrays outlive a trace, so they must not be tracers."""
+    with jax.core.eval_context(), _env.lenient():
+        yield
 
 
 def require_id(suite: str, name: str, known: Iterable[str], hint: str = "") -> None:

@@ -1,0 +1,238 @@
+import contextlib
+import functools
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+
+from jaxroll import Transition, collector, envs
+from tests.envs.support import always, assert_same, run
+
+LENGTHS = (1, 2, 5)
+KEY = jax.random.key(0)
+
+
+class Counting(gymnasium.Env):
+    """Sees 100 * episode + time. Even episodes terminate, and odd ones are truncated."""
+
+    observation_space = spaces.Box(0, np.inf, (1,), np.float64)
+    action_space = spaces.Discrete(3, start=-1)
+
+    def __init__(self, length, reuse=False):
+        self.length, self.reuse, self.array = length, reuse, np.zeros(1)
+
+    def observe(self):
+        self.array[0] = 100 * self.episode + self.time
+        return self.array if self.reuse else self.array.copy()
+
+    def reset(self, *, seed=None, options=None):
+        self.episode, self.time = 0 if seed is not None else getattr(self, "episode", 0) + 1, 0
+        return self.observe(), {"time": -1}
+
+    def step(self, action):
+        self.time += 1
+        over, odd = self.time == self.length, self.episode % 2 == 1
+        info = {"time": self.time, "more": {"action": int(action)}} | ({"end": 1} if over else {})
+        return self.observe(), 10.0 + action, over and not odd, over and odd, info
+
+
+def counting(mode="NextStep", kind=SyncVectorEnv, reuse=False, **options):
+    makers = [functools.partial(Counting, length, reuse) for length in LENGTHS]
+    return kind(makers, autoreset_mode=mode, **options)
+
+
+def remembering(params, obs, key, carry):
+    return obs[:, 0].astype(jnp.int32) % 3, {"carry": carry}, carry + 1
+
+
+def expected(num_steps):
+    episode, time = np.divmod(np.arange(num_steps)[:, None], LENGTHS)
+    obs, over = 100 * episode + time, time + 1 == np.array(LENGTHS)
+    return Transition(
+        obs=obs[..., None],
+        action=obs % 3,
+        reward=9.0 + obs % 3,
+        terminated=over & (episode % 2 == 0),
+        truncated=over & (episode % 2 == 1),
+        next_obs=obs[..., None] + 1,
+        extras={"carry": 7 + time},
+        info={"time": time + 1, "more": {"action": obs % 3 - 1}},
+    )
+
+
+def assert_exact(vector, *, lags=False):
+    with contextlib.closing(vector):
+        with pytest.warns(UserWarning, match="run ahead") if lags else contextlib.nullcontext():
+            env = envs.from_gymnasium(vector, info_keys=("time", "more"))
+        col, parts = collector.init(env, KEY, num_envs=3, carry=7), []
+        for num_steps in (4, 1, 1, 7):
+            col, steps = collector.collect(col, env, remembering, None, KEY, num_steps=num_steps)
+            parts.append(steps)
+    assert_same(jax.tree.map(lambda *x: np.concatenate(x), *parts), expected(13))
+    if not lags:
+        assert_same((col.obs, col.carry), (expected(14).obs[13], expected(14).extras["carry"][13]))
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_every_mode_is_exact_although_all_arrays_are_reused(mode):
+    vector = counting(mode, reuse=True, copy=False)
+    counting("SameStep")  # overwrites the metadata that the first one shares
+    assert_exact(vector)
+    assert vector.autoreset_mode == mode
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_every_mode_is_exact_through_a_vector_wrapper(mode):
+    assert_exact(VectorWrapper(counting(mode, copy=False)), lags=mode == AutoresetMode.NEXT_STEP)
+
+
+# The workers never call JAX, so forking after it has started is safe here.
+@pytest.mark.filterwarnings(r"ignore:os.fork\(\) was called", "ignore:.*use of fork")
+@pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_every_mode_is_exact_in_subprocesses(mode, shared_memory):
+    vector = counting(mode, AsyncVectorEnv, shared_memory=shared_memory, copy=False)
+    if shared_memory or mode != AutoresetMode.NEXT_STEP:
+        assert_exact(vector)
+    else:
+        with contextlib.closing(vector), pytest.raises(ValueError, match="Use shared_memory=True"):
+            envs.from_gymnasium(vector)
+
+
+def test_the_native_cartpole_follows_the_single_environment():
+    env = envs.from_gymnasium(gymnasium.make_vec("CartPole-v1", 3))
+    _, steps = run(env, always(1), num_steps=30)
+    single = gymnasium.make("CartPole-v1").unwrapped
+    for t, i in np.ndindex(30, 3):
+        single.reset()
+        single.state = steps.obs[t, i]
+        got = steps.next_obs[t, i], steps.reward[t, i], steps.terminated[t, i]
+        assert_same(got, single.step(1)[:3], tolerance=1e-5)
+    starts = steps.obs[1:][steps.terminated[:-1]]
+    assert len(starts) >= 6 and np.abs(starts).max() <= 0.05
+
+
+def test_the_key_seeds_the_environments():
+    env = envs.from_gymnasium(gymnasium.make_vec("Pendulum-v1", 3))
+    first, again, other = (run(env, seed=seed)[1] for seed in (0, 0, 1))
+    assert_same(first, again)
+    assert (first.obs != other.obs).all()
+    assert len(np.unique(first.action)) == first.action.size
+
+
+class Echo(gymnasium.Env):
+    """Observes its action."""
+
+    observation_space = action_space = spaces.Dict(
+        a=spaces.Tuple([spaces.MultiDiscrete([2, 3], start=[5, 0]), spaces.MultiBinary(2)]),
+        b=spaces.Box(-1, 1, (2,), np.float32),
+        c=spaces.Box(2, 4, (1,), np.uint8),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return action, 0, True, False, {}
+
+
+@pytest.mark.parametrize("wrap", [lambda vector: vector, VectorWrapper])
+def test_structured_spaces(wrap):
+    env = envs.from_gymnasium(wrap(SyncVectorEnv([Echo] * 3, autoreset_mode="SameStep")))
+    _, steps = run(env)
+    (choices, bits), b, c = steps.action["a"], steps.action["b"], steps.action["c"]
+    assert_same(steps.next_obs, {"a": (choices + np.array([5, 0]), bits), "b": b, "c": c + 2})
+    assert set(c.ravel()) == {0, 1, 2} and steps.next_obs["c"].dtype == np.uint8
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_example_matches_the_steps_and_leaves_the_environment_alone(x64):
+    def policy(params, obs, key):
+        return jnp.zeros(3, int), jax.random.split(key, 3)
+
+    with jax.enable_x64(x64):
+        env = envs.from_gymnasium(counting(), info_keys=["time"])
+        col = collector.init(env, jax.random.PRNGKey(0), num_envs=3)
+        example = collector.example(env, policy, None)
+        _, steps = collector.collect(col, env, policy, None, KEY, num_steps=2)
+    types = jax.tree.map(lambda x: ((2, 3, *x.shape), x.dtype), example)
+    assert jax.tree.map(lambda x: (x.shape, x.dtype), steps) == types
+    assert steps.obs.dtype == (np.float64 if x64 else np.float32)
+
+
+@pytest.mark.filterwarnings("ignore:.*run ahead")
+@pytest.mark.parametrize("wrap", [lambda vector: vector, VectorWrapper])
+def test_whole_episodes(wrap):
+    env = envs.from_gymnasium(wrap(counting()))
+    records = collector.evaluate(env, always(2), None, KEY, num_episodes=5, max_steps=4)
+    assert records.length.tolist() == [1, 2, 4, 1, 2]
+    assert records.episode_return.tolist() == [11, 22, 44, 11, 22]
+    assert records.complete.tolist() == [True, True, False, True, True]
+    records = collector.evaluate(env, always(2), None, KEY, num_episodes=2, max_steps=4)
+    assert records.length.tolist() == [1, 2]
+
+    batch = collector.collect_episodes(
+        env, remembering, None, KEY, num_episodes=3, max_steps=6, carry=7
+    )
+    assert batch.obs[:, 1, 0].tolist() == [0, 1, 2, 0, 0, 0, 0]
+    assert batch.extras["carry"][:, 2].tolist() == [7, 8, 9, 10, 11, 0]
+
+
+def test_only_the_newest_collector_may_go_on():
+    vector = counting()
+    env = envs.from_gymnasium(vector)
+
+    def collect(col, policy=None):
+        policy = policy or collector.random_policy(env)
+        return collector.collect(col, env, policy, None, KEY, num_steps=1)[0]
+
+    old = collector.init(env, KEY, num_envs=3)
+    with pytest.raises(TypeError, match="action: expected dtype int32"):
+        collect(old, always(0.5))
+    new = collect(old)  # the refused action moved nothing
+    with pytest.raises(ValueError, match="out of date"):
+        collect(old)
+    new = collect(new)
+    collector.init(envs.from_gymnasium(vector), KEY, num_envs=3)
+    with pytest.raises(ValueError, match="out of date"):
+        collect(new)
+
+
+def test_compiled_calls_are_refused():
+    env = envs.from_gymnasium(counting())
+    col, policy = collector.init(env, KEY, num_envs=3), collector.random_policy(env)
+    calls = [
+        lambda key: collector.init(env, key, num_envs=3),
+        lambda key: collector.collect(col, env, policy, None, key, num_steps=1),
+        lambda key: collector.evaluate(env, policy, None, key, num_episodes=3, max_steps=2),
+        lambda key: collector.collect_episodes(env, policy, None, key, num_episodes=3, max_steps=2),
+    ]
+    for call in calls:
+        with pytest.raises(TypeError, match="outside jit"):
+            jax.jit(functools.partial(call, KEY))()
+        with pytest.raises(TypeError, match="outside jit"):
+            jax.vmap(call)(KEY[None])
+
+
+class Talking(Echo):
+    observation_space = spaces.Text(5)
+
+
+@pytest.mark.parametrize(
+    ("make", "info_keys", "error", "message"),
+    [
+        (Echo, (), TypeError, "gymnasium.make_vec"),
+        (lambda: SyncVectorEnv([Talking]), (), TypeError, "no fixed shape"),
+        (lambda: SyncVectorEnv([Echo] * 2), (), ValueError, "vector of 2 environments, but 3"),
+        (counting, ["tme"], ValueError, "Did you mean 'time'"),
+        (counting, ["end"], ValueError, "must be there at every step"),
+    ],
+)
+def test_bad_input_is_named(make, info_keys, error, message):
+    with pytest.raises(error, match=message):
+        run(envs.from_gymnasium(make(), info_keys=info_keys))

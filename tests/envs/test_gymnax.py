@@ -1,0 +1,195 @@
+import pickle
+
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnax.wrappers.compat import LegacyStepAPIWrapper
+from gymnax.wrappers.purerl import (
+    FlattenObservationWrapper,
+    GymnaxWrapper,
+    LogWrapper,
+    StickyActionWrapper,
+)
+
+import jaxroll
+from jaxroll import collector, envs
+from tests.envs.support import always, assert_same, numpy_rules, run, trace
+
+OFFLINE = [name for name in gymnax.registered_envs if "MNIST" not in name]
+
+
+def slow_if_minatar(names):
+    """The MinAtar games take most of a minute to compile."""
+    return [pytest.param(n, marks=[pytest.mark.slow] * ("MinAtar" in n)) for n in names]
+
+
+@pytest.mark.parametrize("name", slow_if_minatar(OFFLINE))
+def test_every_step_is_what_gymnax_gives(name):
+    env = envs.make(name, info_keys=("key", "state"), max_steps_in_episode=3)
+    with numpy_rules():
+        reference, inner = gymnax.make(name)[0], env._dynamics.env
+
+    def reporting_step(key, state, action, params):
+        *results, _ = reference.step_env(jax.random.split(key)[0], state, action, params)
+        return *results, {"key": jax.random.key_data(key), "state": state}
+
+    inner.step_env = reporting_step  # gymnax's `step` splits its key in the same way
+    _, steps = run(env, num_envs=2, num_steps=7)
+    steps = jax.tree.map(lambda x: x.reshape(14, *x.shape[2:]), steps)
+
+    with numpy_rules():
+        _, _, reward, terminated, truncated, info = jax.vmap(reference.step, (0, 0, 0, None))(
+            steps.info["key"], steps.info["state"], steps.action, env.params
+        )
+    assert_same(
+        (steps.next_obs, steps.reward, steps.terminated, steps.truncated),
+        (info["final_observation"], reward, terminated, truncated),
+        tolerance=1e-5,
+    )
+    assert steps.reward.dtype == np.float32
+    assert (steps.terminated | steps.truncated).any()
+
+
+@pytest.mark.parametrize("name", OFFLINE)
+def test_every_environment_traces_with_x64(name):
+    with jax.enable_x64(True):
+        steps = trace(envs.make(name))
+    assert (steps.obs.shape, steps.obs.dtype) == (steps.next_obs.shape, steps.next_obs.dtype)
+
+
+@pytest.mark.parametrize(
+    "name",
+    slow_if_minatar(
+        ["Freeway-MinAtar", "DiscountingChain-bsuite", "MetaMaze-misc", "GaussianBandit-misc"]
+    ),
+)
+def test_environments_written_for_32_bits_run_with_x64(name):
+    with jax.enable_x64(True):
+        _, steps = run(envs.make(name, max_steps_in_episode=3), always(np.int64(1)), num_steps=6)
+    assert steps.truncated[2::3].all() and steps.truncated.sum() == 6
+    assert steps.obs.dtype == np.float32
+
+
+def test_classic_control_is_float64_with_x64_unless_gymnax_resets_it():
+    with jax.enable_x64(True):
+        assert trace(envs.make("CartPole-v1")).obs.dtype == np.float64
+        wrapped = envs.from_gymnax(LogWrapper(gymnax.make("Pendulum-v1")[0]))
+        assert run(wrapped)[1].obs.dtype == np.float32
+
+
+def test_wrappers_are_honoured_and_keep_their_state():
+    catch, params = gymnax.make("Catch-bsuite")
+    wrapped = LogWrapper(FlattenObservationWrapper(catch))
+    env = envs.from_gymnax(wrapped, params, info_keys=["returned_episode_lengths"])
+    col, steps = run(env, num_steps=11)
+    assert steps.obs.shape == steps.next_obs.shape == (11, 3, 50)
+    assert steps.terminated.nonzero()[0].tolist() == [8] * 3
+    assert steps.info["returned_episode_lengths"][:, 0].tolist() == [0] * 8 + [9] * 3
+    assert not steps.next_obs[8, :, :45].any() and steps.obs[9, :, :5].any(1).all()  # the ball
+    jaxroll.check(col)
+
+
+def test_an_action_wrapper_is_honoured():
+    stuck = StickyActionWrapper(gymnax.make("CartPole-v1")[0], sticky_action_prob=1.0)
+    _, steps = run(envs.from_gymnax(stuck), always(1), num_steps=3)
+    assert (steps.next_obs[..., 1] < steps.obs[..., 1]).all()  # pushed left, as action 0 does
+
+
+def test_an_overridden_step_is_honoured():
+    class Doubled(type(gymnax.make("CartPole-v1")[0])):
+        def step(self, key, state, action, params):
+            obs, state, reward, *rest = super().step(key, state, action, params)
+            return obs, state, 2 * reward, *rest
+
+    assert (run(envs.from_gymnax(Doubled()), num_steps=2)[1].reward == 2).all()
+
+
+class Shifted(GymnaxWrapper):
+    """Forgets to shift `final_observation`."""
+
+    def step(self, *args):
+        obs, *rest = self._env.step(*args)
+        return obs + 1, *rest
+
+
+class NoInfo(GymnaxWrapper):
+    def step(self, *args):
+        return *self._env.step(*args)[:-1], {}
+
+
+def test_a_wrapper_that_forgets_the_final_observation_is_reported():
+    cartpole = gymnax.make("CartPole-v1")[0]
+    col, _ = run(envs.from_gymnax(Shifted(cartpole)), num_steps=2)
+    with pytest.raises(jaxroll.FaultError, match=r"6 steps had an info\['final_observation'\]"):
+        jaxroll.check(col)
+    with pytest.raises(ValueError, match="info has no 'final_observation'"):
+        trace(envs.from_gymnax(NoInfo(cartpole)))
+
+
+def test_parameters_can_be_vmapped():
+    def truncations(limit):
+        env, key = envs.make("Pendulum-v1", max_steps_in_episode=limit), jax.random.key(0)
+        col = collector.init(env, key, num_envs=2)
+        policy = collector.random_policy(env)
+        return collector.collect(col, env, policy, None, key, num_steps=6)[1].truncated.sum(0)
+
+    assert jax.vmap(truncations)(jnp.array([1, 2, 6])).tolist() == [[6, 6], [3, 3], [1, 1]]
+
+
+def test_parameters_can_differ_per_environment():
+    torque = np.array([0.0, 0.5, 2.0], np.float32)
+    env = envs.per_env(envs.make("Pendulum-v1", g=0.0), max_torque=torque)
+    env = envs.per_env(env, max_steps_in_episode=[1, 2, 4])
+    _, steps = run(env, always([2.0]), num_steps=4)
+    assert steps.truncated.sum(0).tolist() == [4, 2, 1] and env.max_steps == 4
+    gain = steps.next_obs[..., 2] - steps.obs[..., 2]  # 3 * torque / (m * l**2) * dt
+    assert_same(gain, np.tile(0.15 * torque, (4, 1)), tolerance=1e-5)
+
+
+def test_constructor_arguments_are_accepted():
+    assert trace(envs.make("DeepSea-bsuite", size=5)).obs.shape == (3, 2, 5, 5)
+
+
+def test_equal_recipes_and_pickles_share_a_structure():
+    env = envs.per_env(envs.make("CartPole-v1", length=2.0), gravity=[1.0, 2.0])
+    copy = pickle.loads(pickle.dumps(env))
+    assert_same(copy, env)
+    assert copy.params.length == 2.0
+    structures = [jax.tree.structure(envs.make("DeepSea-bsuite", size=n)) for n in (4, 4, 5)]
+    assert structures[0] == structures[1] != structures[2]
+
+
+def test_a_wrapped_environment_pickles():
+    wrapped = LegacyStepAPIWrapper(FlattenObservationWrapper(gymnax.make("Catch-bsuite")[0]))
+    copy = pickle.loads(pickle.dumps(envs.from_gymnax(wrapped)))
+    assert trace(copy).next_obs.shape == (3, 2, 50)
+
+
+def cartpole(**options):
+    return envs.make("CartPole-v1", **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: envs.make("cartpole"), ValueError, "Did you mean 'CartPole-v1'"),
+        (lambda: envs.make(gymnax.make("CartPole-v1")[0]), TypeError, "use envs.from_gymnax"),
+        (lambda: cartpole(gravty=1.0), ValueError, "Did you mean 'gravity'"),
+        (lambda: envs.make("DeepSea-bsuite", sise=4), ValueError, "Did you mean 'size'"),
+        (lambda: cartpole(gravity=jnp.ones(3)), ValueError, "envs.per_env"),
+        (lambda: cartpole(info_keys="discount"), TypeError, r"write \('discount',\)"),
+        (lambda: trace(cartpole(info_keys=["discont"])), ValueError, "Did you mean 'discount'"),
+        (lambda: envs.from_gymnax(gymnax.make("CartPole-v1")), TypeError, "got tuple"),
+        (lambda: envs.per_env(cartpole(), gravty=[1.0]), ValueError, "Did you mean 'gravity'"),
+        (lambda: envs.per_env(cartpole(), gravity=1.0), ValueError, "one value per environment"),
+        (lambda: envs.per_env(cartpole(), gravity=[1.0], tau=[1.0, 2.0]), ValueError, "tau"),
+        (lambda: trace(envs.per_env(cartpole(), tau=[1.0] * 3)), ValueError, "for 3 environments"),
+        (lambda: run(cartpole(), always(0.5)), TypeError, "action: expected dtype int32"),
+        (lambda: run(cartpole(), always([1])), ValueError, r"action: expected shape \(\)"),
+    ],
+)
+def test_bad_input_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
