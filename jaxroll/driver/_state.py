@@ -1,11 +1,14 @@
 """Readies a user's state to be carried and donated by one compiled program."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxroll._core.state import is_state
 
 Update = Callable[[Any, jax.Array], tuple[Any, Any]]
 
@@ -20,7 +23,8 @@ def prepare(update: Update, state: Any, key: jax.Array, *, donate: bool, keep: j
 
     def own(leaf: jax.Array) -> jax.Array:
         if not donate or _buffer(leaf) in seen:
-            return jax.device_put(leaf, may_alias=False)
+            home = leaf.sharding if leaf.committed else None
+            return jax.device_put(leaf, home, may_alias=False)
         seen.add(_buffer(leaf))
         return leaf
 
@@ -68,12 +72,19 @@ def _settle_types(update: Update, state: Any, key: jax.Array) -> Any:
         if structure != jax.tree.structure(result[0]):
             raise TypeError(
                 "update must return (state, metrics), with the state's structure unchanged. "
-                f"Expected {structure}, got {jax.tree.structure(result[0])}"
+                f"Expected {_outline(state)}, got {_outline(result[0])}"
             )
         settled = jax.tree.map_with_path(_settle_leaf, state, result[0])
         if all(jax.tree.leaves(jax.tree.map(lambda a, b: a is b, state, settled))):
             return state
         state = settled
+
+
+def _outline(tree: Any) -> str:
+    """Shows a tree with each state as its name and settings, and each array as `*`."""
+    nodes, structure = jax.tree.flatten(tree, is_leaf=is_state)
+    names = (f"{type(x).__name__}({x._title()})" if is_state(x) else "*" for x in nodes)
+    return re.sub(r"\*", lambda _: next(names, "*"), str(structure))
 
 
 def _settle_leaf(path: Any, before: jax.Array, after: jax.ShapeDtypeStruct) -> jax.Array:
