@@ -78,9 +78,8 @@ def from_brax(
                 f"env must be a Brax id, or a Brax or MuJoCo Playground environment, got "
                 f"{type(env).__name__}."
             )
-        while type(env).__name__ in _DROPPED:
-            env = env.env
         identity, label = env, type(_suites.layers(env, "env")[-1]).__name__
+        env = _single(env)
 
     own_limit = None
     for layer in _suites.layers(env, "env"):
@@ -105,3 +104,10 @@ def from_brax(
             )
         dynamics = TimeLimit(dynamics, max_steps)
     return Env(dynamics, None, {})
+
+
+def _single(env: Any) -> Any:
+    """Takes off the wrappers that batch and reset, down to the first that is the user's."""
+    if type(env).__name__ == "EpisodeWrapper":
+        return type(env)(_single(env.env), env.episode_length, env.action_repeat)
+    return _single(env.env) if type(env).__name__ in _DROPPED else env

@@ -17,6 +17,7 @@ SUITE_MARKS = [
     pytest.mark.suites,
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
     pytest.mark.filterwarnings("ignore:Brax System, piplines and environments:UserWarning"),
+    pytest.mark.filterwarnings("ignore:.*precision lowered by casting:UserWarning"),
 ]
 
 

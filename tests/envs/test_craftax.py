@@ -23,8 +23,8 @@ def test_death_is_told_from_the_time_limit():
     assert steps.terminated[0].tolist() == [True, False, True]
     assert steps.truncated[0].tolist() == [False, True, True]
     health = -10  # its place in an observation, where it is divided by 10
-    assert steps.next_obs[0, :, health].tolist() == pytest.approx([0.0, 0.9, 0.0])
-    assert col.obs[:, health].tolist() == pytest.approx([0.9] * 3)
+    assert steps.next_obs[0, :, health].tolist() == pytest.approx([0.0, 0.9, 0.0], abs=1e-3)
+    assert col.obs[:, health].tolist() == pytest.approx([0.9] * 3, abs=1e-3)
 
 
 def test_an_auto_resetting_environment_traces_with_x64():

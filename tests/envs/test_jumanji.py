@@ -82,6 +82,7 @@ def test_the_random_policy_is_uniform_over_the_mask(name, mask, allowed):
     assert scipy.stats.chisquare(counts).pvalue > 1e-3
 
 
+@pytest.mark.filterwarnings("ignore:scatter inputs have incompatible types:FutureWarning")
 def test_every_offline_environment_traces():
     import jumanji
 
