@@ -131,18 +131,16 @@ def our_prioritized(steps, num_envs, capacity, add=False):
     def body(buf, step, key):
         buf = replay.add(buf, step) if add else buf
         batch = replay.sample(buf, key, BATCH, beta=0.4)
-        buf = replay.update_priorities(buf, batch.index, errors(batch.data, batch.weight))
+        buf = replay.update_priorities(buf, batch.index, batch.data.reward + 0.5)
         return buf, (batch.data, batch.weight)
 
     return scanned(body, ours(steps, num_envs, capacity, priority_exponent=0.6), steps)
 
 
-def errors(data, weight):
-    return data.reward + weight
-
-
 def their_weights(probabilities):
-    weight = probabilities**-0.4
+    # Now and then flashbax draws a step of probability 0. A NaN priority from that would make it
+    # draw one cached step for ever, and look fast.
+    weight = jnp.where(probabilities > 0, probabilities**-0.4, 0)
     return weight / weight.max()
 
 
@@ -165,7 +163,7 @@ def prioritized(num_envs=128, capacity=2**20):
         def body(state, _, key):
             batch = buffer.sample(state, key)
             data, weight = batch.experience.first, their_weights(batch.probabilities)
-            return buffer.set_priorities(state, batch.indices, errors(data, weight)), (data, weight)
+            return buffer.set_priorities(state, batch.indices, data.reward + 0.5), (data, weight)
 
         return scanned(body, theirs(buffer, steps, num_envs, capacity), steps)
 

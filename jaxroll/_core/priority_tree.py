@@ -128,25 +128,24 @@ def draw(
         zero, the draws are uniform over the first `filled` times.
     """
     num_envs = forest.shape[1]
-    depth = len(_offsets(length))
-    seeds = jax.random.bits(key, (depth + len(_offsets(num_envs)), 2), jnp.uint32)
+    seeds = jax.random.bits(key, (2, 3), jnp.uint32)
     roots = _sum(forest[-1])
     total = jnp.sum(roots)
     env = jnp.zeros(batch_size, jnp.int32)
     if num_envs > 1:
         over_envs = build(jnp.where(total > 0, roots, 1)[:, None])
-        env = _descend(over_envs, num_envs, env, seeds[depth:], None)
-    time = _descend(forest, length, env, seeds[:depth], filled)
+        env = _descend(over_envs, num_envs, env, seeds[0], None)
+    time = _descend(forest, length, env, seeds[1], filled)
     group = _groups(forest, time >> _SHIFT, env)
     priority = jax.lax.select_n(time & _LAST, *(group[:, i] for i in range(_WAYS)))
     return time, env, priority, total
 
 
 def _descend(
-    forest: jax.Array, length: int, env: jax.Array, seeds: jax.Array, filled: jax.Array | None
+    forest: jax.Array, length: int, env: jax.Array, seed: jax.Array, filled: jax.Array | None
 ) -> jax.Array:
     def level(node: jax.Array, x: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        offset, shift, seed = x
+        offset, shift = x
         groups = _groups(forest, offset + node, env)
         children = [groups[:, i] for i in range(_WAYS)]
         if filled is not None:  # in a tree of zeros, a child weighs as much as it has filled leaves
@@ -154,11 +153,11 @@ def _descend(
             for i in range(_WAYS):
                 under = jnp.clip(filled - (((node << _SHIFT) + i) << shift), 0, 1 << shift)
                 children[i] = jnp.where(weighted, children[i], under.astype(jnp.float32))
-        return (node << _SHIFT) + _choose(children, _uniform(seed, len(node))), None
+        return (node << _SHIFT) + _choose(children, _uniform(seed, shift, len(node))), None
 
     offsets = _offsets(length)
     shifts = _SHIFT * np.arange(len(offsets), dtype=np.int32)
-    return loops.scan(level, jnp.zeros_like(env), (offsets[::-1], shifts[::-1], seeds))[0]
+    return loops.scan(level, jnp.zeros_like(env), (offsets[::-1], shifts[::-1]))[0]
 
 
 def _choose(children: Sequence[jax.Array], uniform: jax.Array) -> jax.Array:
@@ -171,14 +170,14 @@ def _choose(children: Sequence[jax.Array], uniform: jax.Array) -> jax.Array:
     return 2 * far.astype(jnp.int32) + odd.astype(jnp.int32)
 
 
-def _uniform(seed: jax.Array, size: int) -> jax.Array:
-    """Spreads two random words over `size` floats in `[0, 1)`, each of them exactly uniform.
+def _uniform(seed: jax.Array, stream: jax.Array, size: int) -> jax.Array:
+    """Hashes three random words and a counter into `size` floats in `[0, 1)`.
 
     Every level needs new numbers, since one float32 cannot choose among millions of leaves, and
-    `jax.random.uniform` would cost more than the descent. This is MurmurHash3's finalizer, twice.
+    `jax.random.uniform` would cost more than the descent. A round is MurmurHash3's finalizer.
     """
-    x = jnp.arange(size, dtype=jnp.uint32)
-    for i in range(2):
+    x = jnp.arange(size, dtype=jnp.uint32) * 32 + stream.astype(jnp.uint32)
+    for i in range(len(seed)):
         x ^= seed[i]
         x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
         x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)

@@ -37,6 +37,7 @@ def draw(
     check_buffer(buf)
     batch_size = checks.size("batch_size", batch_size)
     beta = checks.scalar("beta", beta, jnp.float32)
+    checks.key(key)
     key = loops.shard_key(key, axis_name)
     if buf._priorities is not None:
         if not replace:

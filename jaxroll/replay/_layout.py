@@ -17,19 +17,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import layout
 
 from jaxroll._core.trees import PyTree, is_key
 
 Blocks = tuple[jax.Array, ...]
 _Leaves = tuple[tuple[tuple[int, ...], Any], ...]  # the shape and dtype of each
 
-# A TPU copies a whole block around a loop unless its width is a multiple of _LANES or at most
-# _NARROW, and its rows take at most _WIDEST_BYTES. tests/tpu holds these to the real compiler.
-_LANES = 128
+# A TPU copies a whole block around a loop unless its width is a multiple of _LANES and its rows
+# take at most _WIDEST_BYTES, or its width is a multiple of _SUBLANES and at most _NARROW.
+# tests/tpu holds these to the real compiler.
+_LANES, _SUBLANES = 128, 8
 _NARROW = 48
 _WIDEST_BYTES = 32768
-_PADDING = 1 / 16  # the share of a row that may be padding
-_LARGE_BYTES = 2048
+_MOST_PADDING = 11  # a wide row may grow by one part in this many
+_SMALL = 32  # leaves narrower than this are kept apart from the rest, to be read alone cheaply
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Layout:
             if padding := row.blocks[-1][2] - row.leaves[-1][2]:
                 parts.append(jnp.zeros((*axes, padding), row.dtype))
             whole = jnp.concatenate(parts, axis=-1)
-            blocks += [whole[..., start:stop] for _, start, stop in row.blocks]
+            blocks += [_row_major(whole[..., start:stop]) for _, start, stop in row.blocks]
         return tuple(blocks)
 
     def unpack(
@@ -123,15 +125,15 @@ class Layout:
 
 @functools.cache
 def _plan(leaves: _Leaves) -> tuple[_Row, ...]:
-    groups: dict[tuple[Any, int | None], list[tuple[int, int, int]]] = {}
+    groups: dict[tuple[Any, int | str], list[tuple[int, int, int]]] = {}
     flags = _flags(leaves)
     for i, (shape, dtype) in enumerate(leaves):
         if i in flags[1:]:
             continue
         stored = np.dtype(np.uint32) if i in flags else _stored_dtype(dtype)
         if width := math.prod(shape + _key_shape(dtype)):
-            alone = i if width * stored.itemsize >= _LARGE_BYTES else None
-            group = groups.setdefault((stored, alone), [])
+            kind = "small" if width < _SMALL else "medium" if width < _LANES * _MOST_PADDING else i
+            group = groups.setdefault((stored, kind), [])
             start = group[-1][2] if group else 0
             group.append((i, start, start + width))
     rows, count = [], 0
@@ -150,10 +152,22 @@ def _flags(leaves: _Leaves) -> list[int]:
 def _cut(width: int, itemsize: int) -> Iterator[tuple[int, int]]:
     """Covers `width` columns with wide blocks, and then with padding or narrow blocks."""
     padding = -width % _LANES
-    aligned = width + padding if padding <= width * _PADDING else width - width % _LANES
-    for first, last, step in ((0, aligned, _WIDEST_BYTES // itemsize), (aligned, width, _NARROW)):
+    wide = width + padding if padding * _MOST_PADDING <= width else width - width % _LANES
+    if width > 3 * _SUBLANES:  # in a shorter row, padding would cost more than the copy
+        width += -width % _SUBLANES
+    for first, last, step in ((0, wide, _WIDEST_BYTES // itemsize), (wide, width, _NARROW)):
         for start in range(first, last, step):
             yield start, min(start + step, last)
+
+
+def _row_major(block: jax.Array) -> jax.Array:
+    """Stops a TPU from laying out the storage like the values that are written into it."""
+    if block.shape[-1] % _LANES:
+        return block
+    order = layout.Layout(major_to_minor=tuple(range(block.ndim)))
+    return jax.lax.platform_dependent(
+        block, tpu=lambda x: layout.with_layout_constraint(x, order), default=lambda x: x
+    )
 
 
 def _stored_dtype(dtype: Any) -> np.dtype:

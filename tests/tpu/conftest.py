@@ -34,7 +34,7 @@ class Compiler:
         return Mesh(np.array(devices[:chips]), (axis_name,))
 
     def place(self, tree, mesh, specs=None):
-        """Describes `tree` as lying on `mesh`. `specs` is a prefix of it; by default, replicated."""
+        """Describes `tree` as lying on `mesh`, by `specs` (a prefix of it) or else replicated."""
 
         def leaves(spec, subtree):
             sharding = NamedSharding(mesh, spec)

@@ -62,7 +62,7 @@ def test_images(tpu, shape):
     assert share(tpu, shape, np.uint8) >= 0.9
 
 
-@pytest.mark.parametrize("width", [17, 27, 50, 105, 376, 600, 1345, 8268])
+@pytest.mark.parametrize("width", [17, 50, 105, 260, 376, 600, 1345, 8268])
 def test_float_vectors(tpu, width):
     assert share(tpu, (width,), np.float32) >= 0.9
 
