@@ -255,7 +255,9 @@ def _next_values(
     def call(loop: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         time, result = loop
         rows = jnp.where(time < 0, length - 1, time)
-        new = jax.lax.stop_gradient(critic(jax.vmap(trees.take, (1, 0))(steps, rows)))
+        last = jax.vmap(trees.take, (1, 0))(steps, rows)
+        with checks.calling("bootstrap is given Transitions [N, ...]: pass their next_obs on."):
+            new = jax.lax.stop_gradient(critic(last))
         if jnp.shape(new) != value.shape[1:]:
             raise ValueError(
                 f"bootstrap: expected shape {value.shape[1:]} for a batch of {num_envs} steps, "
@@ -303,6 +305,7 @@ def sample(
     index = jnp.asarray(index).astype(jnp.int32)
     inside = (index >= 0) & (index < num_minibatches)
     places = jnp.where(inside, index, 0) * size + jnp.arange(size, dtype=jnp.int32)
+    checks.key(key)
     chosen = shuffle.permute(loops.shard_key(key, axis_name), places, total)
     return trees.keep(inside, _gather(buf, chosen, sequence_length))
 
@@ -342,6 +345,7 @@ def minibatches(
     """
     total, size = _sizes(buf, num_minibatches, sequence_length)
     num_epochs = checks.size("num_epochs", num_epochs)
+    checks.key(key)
     keys = key[None] if num_epochs == 1 else jax.random.split(key, num_epochs)
     places = jnp.arange(total, dtype=jnp.int32)
     order = jax.vmap(lambda k: shuffle.permute(loops.shard_key(k, axis_name), places, total))(keys)

@@ -1,8 +1,9 @@
 """Trace-time checks: the one place where a value is compared with an example."""
 
+import contextlib
 import difflib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -43,6 +44,29 @@ def instance(name: str, value: Any, kind: type, hint: str = "") -> None:
     if not isinstance(value, kind):
         message = f"{name} must be of type {kind.__name__}, got {type(value).__name__}. {hint}"
         raise TypeError(message.strip())
+
+
+def key(value: Any, *, batch: bool = False) -> None:
+    """Checks that the argument `key` is one typed or raw PRNG key or, with `batch`, any number."""
+    raw = getattr(value, "dtype", None) == np.uint32 and value.ndim > 0
+    if not (is_key(value) or raw):
+        got = describe(value) if hasattr(value, "dtype") else type(value).__name__
+        raise TypeError(
+            f"key must be a PRNG key such as jax.random.key(0), got {got}. Check the order of the "
+            "arguments."
+        )
+    if not batch and value.ndim > raw:
+        raise ValueError(f"key must be one key, got {describe(value)}. It is split for you.")
+
+
+@contextlib.contextmanager
+def calling(contract: str) -> Iterator[None]:
+    """Notes how a user's function is called on the errors that a wrong signature causes."""
+    try:
+        yield
+    except (TypeError, AttributeError) as error:
+        error.add_note(contract)
+        raise
 
 
 def scalar(name: str, value: Any, dtype: Any) -> jax.Array:

@@ -49,6 +49,7 @@ def collect_episodes(
         (100, 4, 4)
     """
     checks.instance("env", env, Env, ENV_HINT)
+    checks.key(key)
     return _host.where_it_runs(env, _collect_episodes)(
         env,
         _policy.as_pytree(policy),
@@ -120,6 +121,7 @@ def evaluate(
         True
     """
     checks.instance("env", env, Env, ENV_HINT)
+    checks.key(key)
     num_episodes = checks.size("num_episodes", num_episodes)
     if num_envs is None:
         num_envs = env._settings()["num_envs"] or num_episodes

@@ -27,7 +27,9 @@ def act(
 ) -> tuple[PyTree, PyTree, PyTree]:
     """Calls a policy and checks what it returns. `carry` is None unless it is recurrent."""
     names = ("action", "extras") if carry is None else ("action", "extras", "carry")
-    out = policy(params, obs, key) if carry is None else policy(params, obs, key, carry)
+    call = "policy(params, obs, key)" if carry is None else "policy(params, obs, key, carry)"
+    with checks.calling(f"The policy is called as {call}, with obs [{num_envs}, ...]."):
+        out = policy(params, obs, key) if carry is None else policy(params, obs, key, carry)
     if not isinstance(out, tuple) or len(out) != len(names):
         got = f"{len(out)} values" if isinstance(out, tuple) else "one value"
         raise TypeError(

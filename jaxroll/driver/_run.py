@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 import jaxroll
+from jaxroll._core import checks
 from jaxroll.driver import _chunk, _report, _resume, _state, _stopping
 
 # Long enough to make the host's work between chunks negligible, short enough to look live.
@@ -60,7 +61,7 @@ def run(
     donate: bool = False,
     callback: Callable[[Result], object] | None = None,
 ) -> Result:
-    """Repeats `update` in compiled chunks, and team.reports between them.
+    """Repeats `update` in compiled chunks, and reports between them.
 
     Update `i` gets the key `jax.random.fold_in(key, i)`, and all chunks share one compiled
     program, so the result depends neither on their lengths nor on where a run was stopped and
@@ -104,6 +105,7 @@ def run(
         >>> int(result.state), int(result.metrics["before"])
         (2000, 1998)
     """
+    checks.key(key, batch=True)
     start = _count("start", start, 0)
     num_updates = _count("num_updates", num_updates, start)
     if log_every is None:
