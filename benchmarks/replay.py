@@ -131,7 +131,7 @@ def our_prioritized(steps, num_envs, capacity, add=False):
     def body(buf, step, key):
         buf = replay.add(buf, step) if add else buf
         batch = replay.sample(buf, key, BATCH, beta=0.4)
-        buf = replay.update_priorities(buf, batch.index, batch.data.reward + 0.5)
+        buf = replay.update_priorities(buf, batch.index, batch.data.reward + batch.weight)
         return buf, (batch.data, batch.weight)
 
     return scanned(body, ours(steps, num_envs, capacity, priority_exponent=0.6), steps)
@@ -163,7 +163,7 @@ def prioritized(num_envs=128, capacity=2**20):
         def body(state, _, key):
             batch = buffer.sample(state, key)
             data, weight = batch.experience.first, their_weights(batch.probabilities)
-            return buffer.set_priorities(state, batch.indices, data.reward + 0.5), (data, weight)
+            return buffer.set_priorities(state, batch.indices, data.reward + weight), (data, weight)
 
         return scanned(body, theirs(buffer, steps, num_envs, capacity), steps)
 

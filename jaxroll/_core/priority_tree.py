@@ -138,7 +138,8 @@ def draw(
     time = _descend(forest, length, env, seeds[1], filled)
     group = _groups(forest, time >> _SHIFT, env)
     priority = jax.lax.select_n(time & _LAST, *(group[:, i] for i in range(_WAYS)))
-    return time, env, priority, total
+    # An update of these leaves then waits for all the reads above, and needs no copy of the forest.
+    return time + ring.zero_after((priority, total)), env, priority, total
 
 
 def _descend(

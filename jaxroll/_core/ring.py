@@ -21,6 +21,16 @@ def write(storage: PyTree, row: PyTree, index: jax.Array, mask: jax.Array | None
     )
 
 
+def write_columns(
+    storage: jax.Array, part: jax.Array, index: jax.Array, column: int, mask: jax.Array | None
+) -> jax.Array:
+    """`write`, for the `[N, w]` part of a row of `[T, N, W]` storage that starts at `column`."""
+    start, part = (index, jnp.zeros_like(index), jnp.full_like(index, column)), part[None]
+    if mask is not None:
+        part = select(mask, part, jax.lax.dynamic_slice(storage, start, part.shape))
+    return jax.lax.dynamic_update_slice(storage, part, start)
+
+
 def gather(storage: jax.Array, time: jax.Array, env: jax.Array) -> jax.Array:
     """Reads `storage[time, env]` from a `[T, N, W]` array. Indices must be in bounds.
 

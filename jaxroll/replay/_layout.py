@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator
@@ -19,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import layout
 
+from jaxroll._core import ring
 from jaxroll._core.trees import PyTree, is_key
 
 Blocks = tuple[jax.Array, ...]
@@ -71,18 +73,48 @@ class Layout:
 
     def pack(self, tree: PyTree, axes: tuple[int, ...]) -> Blocks:
         """Packs a tree whose leaves have these leading axes."""
-        leaves = self.structure.flatten_up_to(tree)
-        if flags := _flags(self.leaves):
-            bits = (leaves[i].astype(jnp.uint32) << bit for bit, i in enumerate(flags))
-            leaves[flags[0]] = functools.reduce(operator.or_, bits)
         blocks = []
-        for row in _plan(self.leaves):
-            parts = [_encode(leaves[i], row.dtype, (*axes, b - a)) for i, a, b in row.leaves]
+        for row, parts in self._encoded(tree, axes):
             if padding := row.blocks[-1][2] - row.leaves[-1][2]:
                 parts.append(jnp.zeros((*axes, padding), row.dtype))
             whole = jnp.concatenate(parts, axis=-1)
             blocks += [_row_major(whole[..., start:stop]) for _, start, stop in row.blocks]
         return tuple(blocks)
+
+    def write(
+        self, blocks: Blocks, tree: PyTree, index: jax.Array, mask: jax.Array | None
+    ) -> Blocks:
+        """Packs a tree of `[N, ...]` leaves into one row of `[T, N, ...]` blocks."""
+        axes = blocks[0].shape[1:2]
+
+        def in_parts() -> Blocks:  # a CPU concatenates element by element, at a third of the speed
+            new = list(blocks)
+            for row, parts in self._encoded(tree, axes):
+                low = 0
+                for part in _join_short(parts):
+                    high = low + part.shape[1]
+                    for i, start, stop in row.blocks:
+                        if start < high and low < stop:
+                            piece = part[:, max(start - low, 0) : stop - low]
+                            new[i] = ring.write_columns(
+                                new[i], piece, index, max(low - start, 0), mask
+                            )
+                    low = high
+            return tuple(new)
+
+        return jax.lax.platform_dependent(
+            cpu=in_parts, default=lambda: ring.write(blocks, self.pack(tree, axes), index, mask)
+        )
+
+    def _encoded(
+        self, tree: PyTree, axes: tuple[int, ...]
+    ) -> Iterator[tuple[_Row, list[jax.Array]]]:
+        leaves = self.structure.flatten_up_to(tree)
+        if flags := _flags(self.leaves):
+            bits = (leaves[i].astype(jnp.uint32) << bit for bit, i in enumerate(flags))
+            leaves[flags[0]] = functools.reduce(operator.or_, bits)
+        for row in _plan(self.leaves):
+            yield row, [_encode(leaves[i], row.dtype, (*axes, b - a)) for i, a, b in row.leaves]
 
     def unpack(
         self,
@@ -158,6 +190,11 @@ def _cut(width: int, itemsize: int) -> Iterator[tuple[int, int]]:
     for first, last, step in ((0, wide, _WIDEST_BYTES // itemsize), (wide, width, _NARROW)):
         for start in range(first, last, step):
             yield start, min(start + step, last)
+
+
+def _join_short(parts: list[jax.Array]) -> Iterator[jax.Array]:
+    for short, run in itertools.groupby(parts, lambda part: part.shape[-1] < _SUBLANES):
+        yield from [jnp.concatenate(list(run), axis=-1)] if short else run
 
 
 def _row_major(block: jax.Array) -> jax.Array:

@@ -155,7 +155,7 @@ def _add(buf: Replay, step: Any, mask: jax.Array | None, zero: jax.Array) -> Rep
     if priorities is not None:
         forest = priority_tree.write(priorities.forest, buf._length, time, priorities.largest, mask)
         priorities = dataclasses.replace(priorities, forest=forest)
-    blocks = ring.write(buf._blocks, buf._layout.pack(step, (buf._width,)), time, mask)
+    blocks = buf._layout.write(buf._blocks, step, time, mask)
     buf = dataclasses.replace(buf, _blocks=blocks, _frames=frames, _priorities=priorities)
     return _advance(buf, jnp.int32(1) if mask is None else mask.astype(jnp.int32))
 

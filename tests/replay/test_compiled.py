@@ -69,6 +69,15 @@ def test_a_mask_under_vmap_copies_nothing(mode):
     assert_no_copy(jax.vmap(run, (0, None, 0)), bufs, STEP, np.ones((2, 4), bool))
 
 
+def test_an_update_that_ignores_the_weights_copies_nothing():
+    def body(buf, key):
+        batch = replay.sample(buf, key, 32)
+        return replay.update_priorities(buf, batch.index, batch.data.reward), batch.weight
+
+    keys = jax.random.split(KEY, 4)
+    assert_no_copy(lambda buf, keys: jax.lax.scan(body, buf, keys), described("prioritized"), keys)
+
+
 def mesh_and_specs(buf):
     specs = jax.tree.map(lambda a: P() if a < 0 else P(*[None] * a, "d"), buf._env_axes())
     mesh = Mesh(np.array(jax.devices()[:4]), ("d",))

@@ -65,6 +65,8 @@ def test_every_dtype_and_width_comes_back_bit_for_bit(x64):
         )
         buf = pickle.loads(pickle.dumps(holding(items, 3)))
         assert_same(replay.contents(buf).data, items)
+        first = jax.tree.map(lambda x: x[0], items)
+        assert_same(replay.get(replay.add(buf, first), 3).data, first)
 
 
 @pytest.mark.parametrize("options", [{}, {"compact": True}, {"frame_stack": 1}])
