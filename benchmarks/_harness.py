@@ -50,7 +50,9 @@ class _Runner:
         if side.compiled:
             self.state = jax.block_until_ready(jax.tree.map(jnp.array, side.state))
             start = time.perf_counter()
-            self.step = jax.jit(side.step, donate_argnums=0).lower(self.state).compile()
+            # Without keep_unused, old outputs are not donated, and allocation is what gets timed.
+            jitted = jax.jit(side.step, donate_argnums=0, keep_unused=True)
+            self.step = jitted.lower(self.state).compile()
             self.compile_seconds = time.perf_counter() - start
         self.calls = 1
         self.run()

@@ -76,7 +76,9 @@ class Count(struct.PyTreeNode):
         return bool(int(self))
 
     def __eq__(self, other: object) -> Any:
-        return np.asarray(self) == np.asarray(other)
+        if isinstance(other, Count):
+            return (self._high == other._high) & (self._low == other._low)
+        return np.asarray(self) == other
 
     def __format__(self, spec: str) -> str:
         return format(int(self), spec) if spec else repr(self)

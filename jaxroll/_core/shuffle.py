@@ -33,18 +33,17 @@ def permute(key: jax.Array, index: jax.Array, size: int | jax.Array) -> jax.Arra
     start, limit = index.astype(jnp.uint32), jnp.asarray(size).astype(jnp.uint32)
     inside = start < limit
 
-    def step(x: jax.Array) -> jax.Array:
-        return _feistel(round_keys, x, jnp.uint32(rows), jnp.uint32(columns))
+    def moving(first: jax.Array, x: jax.Array) -> jax.Array:
+        return inside & (first | (x >= limit))
 
-    def outside(x: jax.Array) -> jax.Array:
-        return inside & (x >= limit)
+    def walk(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        moved = _feistel(round_keys, carry[1], jnp.uint32(rows), jnp.uint32(columns))
+        return jnp.bool_(False), jnp.where(moving(*carry), moved, carry[1])
 
-    if isinstance(size, int) and rows * columns == size:
-        return jnp.where(inside, step(start), start).astype(jnp.int32)
-    end, _ = loops.while_loop(
-        lambda walk: loops.largest(walk[1].any()),
-        lambda walk: (x := jnp.where(walk[1], step(walk[0]), walk[0]), outside(x)),
-        (start, inside),
+    # The loop stays even if the grid fits: XLA would otherwise recompute the network inside every
+    # gather that reads the result.
+    _, end = loops.while_loop(
+        lambda carry: loops.largest(moving(*carry).any()), walk, (jnp.bool_(True), start)
     )
     return end.astype(jnp.int32)
 

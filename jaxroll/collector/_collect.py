@@ -79,6 +79,7 @@ def init(
         (8, 4)
     """
     checks.instance("env", env, Env, ENV_HINT)
+    checks.key(key)
     if env._on_host:
         arrays = _host.start(env, key, carry, checks.size("num_envs", num_envs))
         return Collector(*arrays, env.name)
@@ -93,7 +94,7 @@ def _init(
     index = jnp.arange(num_envs, dtype=jnp.uint32)
     if axis_name is not None:
         index += jax.lax.axis_index(axis_name).astype(jnp.uint32) * num_envs
-    env_state, obs = env._reset(_resets.env_keys(key, index))
+    env_state, obs = env._reset(_resets.env_keys(jax.random.fold_in(key, 0), index))
     per_env = (obs, env_state, trees.repeat(carry, num_envs), index, jnp.zeros_like(index))
     obs, env_state, carries, index, mismatches = loops.vary_like(per_env, index)
     return Collector(obs, env_state, carries, index, mismatches, trees.strong(carry), env.name)
@@ -138,6 +139,7 @@ def collect(
     """
     checks.instance("col", col, Collector, "collector.init makes one.")
     checks.instance("env", env, Env, ENV_HINT)
+    checks.key(key)
     if reset not in _resets.MODES:
         raise ValueError(f"reset must be one of {_resets.MODES}, got {reset!r}.")
     if env.name != col._env_name:
@@ -166,7 +168,9 @@ def _collect(
     env._require(col.num_envs)
 
     def step(col: Collector, keys: jax.Array) -> tuple[Collector, Transition]:
-        transition, out, carry = advance(col, env, policy, params, keys[0], keys[1])
+        # Shards hold different indices, so their policies draw different numbers from one key.
+        policy_key = _resets.env_keys(keys[0], col._index[:1])[0]
+        transition, out, carry = advance(col, env, policy, params, policy_key, keys[1])
         done, mismatches = transition.done, col._mismatches
         if out.obs is None:
             current = (out.state, out.next_obs)
@@ -178,9 +182,7 @@ def _collect(
         changes = {"_obs": obs, "_env_state": env_state, "_carry": carry, "_mismatches": mismatches}
         return dataclasses.replace(col, **changes), transition
 
-    # Shards hold different indices, so they draw different numbers even from one key.
-    keys = jax.random.split(jax.random.fold_in(key, ~col._index[0]), (num_steps, 3))
-    return loops.scan(step, col, keys)
+    return loops.scan(step, col, jax.random.split(key, (num_steps, 3)))
 
 
 def advance(

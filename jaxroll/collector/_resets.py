@@ -25,8 +25,17 @@ _FEW_ENVS = 32
 
 
 def env_keys(key: jax.Array, index: jax.Array) -> jax.Array:
-    """Returns a key for each environment that does not depend on which others are present."""
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, index)
+    """Returns a key for each environment that does not depend on which others are present.
+
+    Threefry is a cipher whose streams are independent for neighbouring keys, so adding the index
+    does the work of `fold_in` at none of its cost. `key` must come from `split` or `fold_in`:
+    users' own keys are neighbours of each other.
+    """
+    typed = key if trees.is_key(key) else jax.random.wrap_key_data(key)
+    if jax.random.key_impl(typed) != "threefry2x32":
+        return jax.vmap(jax.random.fold_in, (None, 0))(key, index)
+    data = jax.random.key_data(typed)[None] + index[:, None] * jnp.array([[0, 1]], jnp.uint32)
+    return jax.random.wrap_key_data(data, impl="threefry2x32") if typed is key else data
 
 
 def restart(
@@ -55,17 +64,19 @@ def _lazy(
     chunk: int, env: Env, key: jax.Array, index: jax.Array, done: jax.Array, current: PyTree
 ) -> PyTree:
     size = len(done)
-    ended = jnp.cumsum(done, dtype=jnp.int32)
 
     def reset_chunk(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
         first, batch = carry
-        ranks = first + jnp.arange(chunk, dtype=jnp.int32)
-        which = jnp.searchsorted(ended, ranks, side="right", method="scan_unrolled")
+        place = jnp.cumsum(done, dtype=jnp.int32) - 1 - first
+        place = jnp.where(done & (place >= 0), place, chunk)
+        which = trees.put(
+            jnp.full(chunk, size, jnp.int32), place, jnp.arange(size, dtype=jnp.int32)
+        )
         safe = jnp.minimum(which, size - 1)  # `which` is `size` past the last, and is dropped
         fresh = env._subset(safe)._reset(env_keys(key, trees.take(index, safe)))
         return first + chunk, trees.put(batch, which, fresh)
 
-    count = loops.largest(ended[-1])
+    count = loops.largest(done.sum(dtype=jnp.int32))
     return loops.while_loop(lambda c: c[0] < count, reset_chunk, (jnp.int32(0), current))[1]
 
 
