@@ -173,23 +173,6 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, start):
     assert_same_logs(tmp_path / "cut", tmp_path / "whole")
 
 
-@pytest.fixture
-def loopback_only():
-    """The prefix that runs a command in a network namespace with nothing but loopback."""
-    bring_up = (
-        "import fcntl, socket, struct, sys;"
-        "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1));"
-        "print('up', flush=True); sys.stdin.read()"
-    )
-    if not (shutil.which("unshare") and shutil.which("nsenter")):
-        pytest.skip("needs unshare and nsenter")
-    command = ["unshare", "-n", sys.executable, "-c", bring_up]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        if holder.stdout.readline() != b"up\n":
-            pytest.skip("may not make a network namespace")
-        yield ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
-
-
 @pytest.mark.slow
 def test_two_processes_stop_together_and_resume_bit_for_bit(tmp_path, start, loopback_only):
     def pair(name, port, *flags):

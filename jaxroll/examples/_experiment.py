@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll import collector, driver, envs, sharding
+from jaxroll import collector, driver, envs, monitor, sharding
 
 EVAL_EPISODES = 128
 
@@ -48,10 +48,10 @@ class Config:
         """The mesh axis that `update` runs under, if any."""
         return "env" if self.devices > 1 else None
 
-    @property
-    def monitor_capacity(self) -> int:
-        """Room for two updates' episodes, however short they are."""
-        return max(4096, 2 * self.num_envs * self.num_steps)
+    def make_monitor(self) -> monitor.Monitor:
+        """Returns a monitor with room for two updates' episodes, however short they are."""
+        capacity = max(4096, 2 * self.num_envs * self.num_steps // self.devices)
+        return monitor.init(num_envs=self.num_envs, capacity=capacity, shards=self.devices)
 
     def mean_over_devices(self, x: Any) -> Any:
         """Averages over the mesh axis. Applied to a loss, it averages the gradients too."""

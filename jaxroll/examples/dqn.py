@@ -92,7 +92,7 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
             num_envs=config.num_envs,
             priority_exponent=0.6,
         )
-        mon = monitor.init(num_envs=config.num_envs, capacity=config.monitor_capacity)
+        mon = config.make_monitor()
         return State(Learner(params, params, optimizer.init(params)), col, buf, mon, jnp.zeros(()))
 
     def loss(params: Any, target: Any, batch: replay.Sample) -> tuple[jax.Array, jax.Array]:

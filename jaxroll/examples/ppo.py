@@ -160,7 +160,7 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
             Learner(params, optimizer.init(params), normalizer.init(obs[0])),
             col,
             reward_scaler.init(num_envs=config.num_envs),
-            monitor.init(num_envs=config.num_envs, capacity=config.monitor_capacity),
+            config.make_monitor(),
         )
 
     def sgd_step(learner: Learner, batch: rollout.Batch) -> tuple[Learner, jax.Array]:

@@ -91,7 +91,7 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
         return State(
             Learner(params, optimizer.init(params)),
             collector.init(env, env_key, num_envs=config.num_envs, carry=blank),
-            monitor.init(num_envs=config.num_envs, capacity=config.monitor_capacity),
+            config.make_monitor(),
         )
 
     def loss(params: Any, batch: rollout.Batch) -> jax.Array:

@@ -111,7 +111,7 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
         )
         example = collector.example(env, explore, None)
         buf = replay.extend(replay.init(example, capacity=config.capacity, num_envs=size), steps)
-        mon = monitor.init(num_envs=size, capacity=config.monitor_capacity, shards=config.devices)
+        mon = config.make_monitor()
         params = {
             "actor": actor.init(actor_key, col.obs, None),
             "critics": critics.init(critic_key, col.obs, steps.action[0]),

@@ -1,0 +1,151 @@
+"""The examples, run as users run them."""
+
+import importlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import jax
+import pandas as pd
+import pytest
+
+from jaxroll import envs, logs
+
+NAMES = ["ppo", "recurrent_ppo", "dqn", "sac", "pqn"]
+OPTIMIZED = {key: value for key, value in os.environ.items() if key != "XLA_FLAGS"}
+
+
+def start(command, *more, prefix=(), env=None):
+    name, *flags = command.split()
+    args = [*prefix, sys.executable, "-m", f"jaxroll.examples.{name}", *flags, *map(str, more)]
+    return subprocess.Popen(
+        args, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env
+    )
+
+
+def finish(process, code=0):
+    try:
+        out, err = process.communicate(timeout=900)
+    finally:
+        process.kill()
+    assert process.returncode == code, err
+    return out.splitlines()
+
+
+def score(lines):
+    return float(re.fullmatch(r"eval return: (\S+) .*", lines[-1])[1])
+
+
+def episodes(folder):
+    return logs.load_results(folder).drop(columns="t")
+
+
+def main(monkeypatch, command):
+    name, *flags = command.split()
+    module = importlib.import_module(f"jaxroll.examples.{name}")
+    monkeypatch.setattr(sys, "argv", [name, *flags])
+    with jax.numpy_dtype_promotion("standard"), pytest.raises(SystemExit) as stop:
+        module._experiment.main(module.Config, module.build, module.__doc__)
+    return stop.value.code
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_help_lists_the_flags(name, monkeypatch, capsys):
+    assert main(monkeypatch, f"{name} --help") == 0
+    assert {"--env", "--seed", "--num-seeds", "--total-steps"} <= set(
+        capsys.readouterr().out.split()
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("ppo --env cartpole", "Did you mean 'CartPole-v1'"),
+        ("ppo --num-envs 0", "--num-envs must be at least 1"),
+        ("ppo --resume", "needs the --out folder"),
+        ("ppo --devices 2 --num-seeds 2", "Choose one"),
+        ("ppo --devices 64", "JAX has 8"),
+        ("dqn --env Pendulum-v1", "needs discrete actions"),
+        ("sac --env CartPole-v1", "needs continuous actions"),
+    ],
+)
+def test_bad_flags_get_one_clear_line(command, message, monkeypatch, capsys):
+    assert main(monkeypatch, command) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_updates_lower_for_cuda(name):
+    module = importlib.import_module(f"jaxroll.examples.{name}")
+    config, key = module.Config(num_envs=32), jax.random.key(0)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        agent = module.build(config, envs.make(config.env))
+        state = jax.eval_shape(agent.init, key)
+        exported = jax.export.export(jax.jit(agent.update), platforms=["cuda"])(state, key)
+    assert exported.platforms == ("cuda",)
+    assert exported.out_avals[: len(exported.in_avals) - 1] == exported.in_avals[:-1]
+
+
+@pytest.mark.slow
+def test_ppo_solves_cartpole_on_nine_seeds_of_ten(tmp_path):
+    lines = finish(start("ppo --num-seeds 10 --out", tmp_path, env=OPTIMIZED))
+    assert sum(float(x) >= 475 for x in lines[-2].removeprefix("by seed:").split()) >= 9
+    assert len(logs.load_runs(tmp_path)) == 10
+    assert set(logs.load_progress(tmp_path)["run"]) == set(range(10))
+    assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "low", "high"),
+    [
+        ("ppo --env Acrobot-v1", -100, 0),
+        ("ppo --env Pendulum-v1 --gamma 0.95 --num-epochs 10", -200, 0),
+        ("ppo --env MemoryChain-bsuite --total-steps 200000", -0.4, 0.4),
+        ("recurrent_ppo", 0.95, 1),
+        ("dqn", 475, 500),
+        ("sac", -200, 0),
+    ],
+)
+def test_reaches_its_documented_score(command, low, high):
+    assert low <= score(finish(start(command, env=OPTIMIZED))) <= high
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_to_the_same_end(tmp_path):
+    command = "ppo --total-steps 200000 --checkpoint-seconds 1 --out"
+    whole, cut = start(command, tmp_path / "whole"), start(command, tmp_path / "cut")
+    log = tmp_path / "cut" / "monitor.csv"
+    while cut.poll() is None and not (log.exists() and log.stat().st_size > 10_000):
+        time.sleep(0.02)
+    cut.kill()
+    finish(cut, -signal.SIGKILL)
+    assert finish(start(command, tmp_path / "cut", "--resume")) == finish(whole)
+    pd.testing.assert_frame_equal(episodes(tmp_path / "cut"), episodes(tmp_path / "whole"))
+    losses = [logs.load_progress(tmp_path / run)["loss"].tolist() for run in ("cut", "whole")]
+    assert losses[0] == losses[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_two_processes_train_log_and_resume_together(name, tmp_path, loopback_only):
+    def pair(port, steps):
+        command = f"{name} --devices 4 --num-processes 2 --coordinator-address 127.0.0.1:{port}"
+        flags = "--resume", "--out", tmp_path, "--total-steps", steps, "--process-id"
+        processes = [start(command, *flags, rank, prefix=loopback_only) for rank in (0, 1)]
+        try:
+            first, second = (score(finish(process)) for process in processes)
+        finally:
+            processes[1].kill()
+        assert first == second
+        return episodes(tmp_path)
+
+    early, late = pair(7011, 4096), pair(7012, 8192)
+    pd.testing.assert_frame_equal(late[: len(early)], early)
+    assert set(late["env"]) == set(range(16))
+    assert 4096 < late["step"].max() <= 8192
+    # Each environment's episodes follow one another without a gap or a repeat.
+    assert (late.groupby("env")["l"].cumsum() * 16 == late["step"]).all()
