@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxroll._core import loops, meshes
+from jaxroll._core import loops, meshes, trees
 from jaxroll._core.state import is_state
 from jaxroll._core.trees import PyTree
 from jaxroll.monitor import Monitor
@@ -67,7 +67,7 @@ def create(fn: Callable[..., Any], *args: Any, mesh: Mesh, axis_name: _Axes = "e
         4096
     """
     shards = _size(mesh, axis_name)
-    leaves, structure = jax.tree.flatten(args)
+    leaves, structure = jax.tree.leaves(args), trees.structure(args)
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
 
     @jax.jit  # traced once, for the shapes and for the program
@@ -125,10 +125,10 @@ def data_parallel(
         result = update(state, key)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError("update must return a pair, (state, metrics). metrics may be {}.")
-        if (structure := jax.tree.structure(result[0])) != jax.tree.structure(layout):
+        if (structure := trees.structure(result[0])) != trees.structure(layout):
             raise TypeError(
                 "update must return the state with its structure unchanged. "
-                f"Expected {jax.tree.structure(layout)}, got {structure}."
+                f"Expected {trees.structure(layout)}, got {structure}."
             )
         _check_replicated("state", result[0], layout, axis_name)
         _check_replicated("metrics", result[1], specs(result[1], axis_name=()), axis_name)
@@ -162,9 +162,9 @@ def _size(mesh: Mesh | AbstractMesh, axis_name: _Axes) -> int:
 
 def _onto(x: jax.Array | np.ndarray, mesh: Mesh, auto: Mesh) -> jax.Array:
     """Moves an argument to `auto`, which has the devices of `mesh`, keeping its layout there."""
-    sharding = getattr(x, "sharding", None)
+    sharding: Any = getattr(x, "sharding", None)
     on_mesh = isinstance(sharding, NamedSharding) and sharding.mesh == mesh
-    return jax.device_put(x, NamedSharding(auto, sharding.spec if on_mesh else PartitionSpec()))  # type: ignore[union-attr]
+    return jax.device_put(x, NamedSharding(auto, sharding.spec if on_mesh else PartitionSpec()))
 
 
 def _widen(node: Any, shards: int) -> Any:

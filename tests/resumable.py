@@ -60,6 +60,7 @@ def main():
             args.rank,
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
+            heartbeat_timeout_seconds=600,  # for busy machines
         )
         step, state = sharded(jax.make_mesh((4,), ("env",)))
     waiting = args.wait_at is not None

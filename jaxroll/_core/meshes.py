@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
+from jaxroll._core import trees
 from jaxroll._core.state import State, is_state
 from jaxroll._core.trees import AxisName, PyTree
 
@@ -87,11 +88,12 @@ def _result_specs(
         source = next((state for state in given if type(state) is type(node)), None)
         if source is None:
             return None
-        if jax.tree.structure(source) == jax.tree.structure(node):
+        if trees.structure(source) == trees.structure(node):
             return jax.tree.map(_spec, source)
         return env_specs(node, _split_over(source))
 
-    nodes, structure = jax.tree.flatten(result, is_leaf=is_state)
+    structure: Any = jax.tree.structure(result, is_leaf=is_state)
+    nodes = structure.flatten_up_to(result)
     known = [inherited(node) for node in nodes]
     if all(spec is not None for spec in known):
         return structure.unflatten(known)

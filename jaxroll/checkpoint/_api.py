@@ -73,7 +73,8 @@ def restore(path: str | os.PathLike[str], like: T) -> T:
     manifest = _folder.read(path)
     plan = _plan.make(like)
     try:
-        faults = _plan.compare(plan, manifest)
+        if not (faults := _plan.compare(plan, manifest)):
+            _folder.verify(path, manifest)
     except (KeyError, TypeError, AttributeError) as error:
         raise _folder.damaged(path, f"{_folder.MANIFEST} has a bad entry ({error!r})") from None
     if faults:

@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ def exists(path: Path) -> bool:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Returns the manifest, having checked that the files it lists are whole."""
+    """Returns the manifest."""
     if not (path / MANIFEST).exists():
         _refuse_foreign(path)
     if not exists(path):
@@ -48,13 +49,19 @@ def read(path: Path) -> dict[str, Any]:
             raise damaged(path, f"{MANIFEST} has no valid {field!r}")
     if not _ARRAYS.fullmatch(manifest["folder"]):
         raise damaged(path, f"{MANIFEST} has no valid 'folder'")
-    for name, size in manifest["files"].items():
+    return manifest
+
+
+def verify(path: Path, manifest: dict[str, Any]) -> None:
+    """Checks that the files are as they were written. Orbax reads flipped bits without a word."""
+    for name, saved in manifest["files"].items():
         file = path / manifest["folder"] / name
         if not file.is_file():
             raise damaged(path, f"{file} is missing")
-        if file.stat().st_size != size:
-            raise damaged(path, f"{file} has {file.stat().st_size} bytes, not {size}")
-    return manifest
+        if file.stat().st_size != saved["bytes"]:
+            raise damaged(path, f"{file} has {file.stat().st_size} bytes, not {saved['bytes']}")
+        if saved["crc32"] is not None and _checksum(file) not in (None, saved["crc32"]):
+            raise damaged(path, f"{file} fails its checksum")
 
 
 def damaged(path: Path, cause: str) -> ValueError:
@@ -119,12 +126,27 @@ def _store(path: Path, manifest: dict[str, Any]) -> None:
     _sync(path)
 
 
-def _settle(folder: Path) -> dict[str, int]:
-    """Forces everything in a folder onto the disk, and returns the size of each file."""
+def _settle(folder: Path) -> dict[str, Any]:
+    """Forces everything in a folder onto the disk, and describes each file."""
     entries = sorted(folder.rglob("*"))
     for entry in (*entries, folder):
         _sync(entry)
-    return {x.relative_to(folder).as_posix(): x.stat().st_size for x in entries if x.is_file()}
+    return {
+        x.relative_to(folder).as_posix(): {"bytes": x.stat().st_size, "crc32": _checksum(x)}
+        for x in entries
+        if x.is_file()
+    }
+
+
+def _checksum(file: Path) -> int | None:
+    """None with several processes, where no one of them should have to read every shard."""
+    if jax.process_count() > 1:
+        return None
+    value = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def _tidy(path: Path) -> None:

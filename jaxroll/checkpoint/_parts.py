@@ -81,8 +81,9 @@ def read(folder: Path, plan: Plan, entries: dict[str, Any]) -> list[Any]:
             group = plan.groups[number]
             sharding = _piece_sharding(group, plan.leaves[group.places[0]], axis)
             for name, x in group.arrays.items():
+                at = None if entries[name]["python"] else sharding
                 shape = tuple(stop - start if i == axis else n for i, n in enumerate(x.shape))
-                wanted[entries[name]["item"]] = jax.ShapeDtypeStruct(shape, x.dtype), sharding
+                wanted[entries[name]["item"]] = jax.ShapeDtypeStruct(shape, x.dtype), at
         loaded = _load(folder / str(part), wanted)
         for number, axis, start, _ in work:
             group = plan.groups[number]
@@ -187,12 +188,7 @@ def _join(
         whole = so_far[0] if so_far else np.empty_like(likes[0])
         whole[(slice(None),) * axis + (slice(start, start + pieces[0].shape[axis]),)] = pieces[0]
         return [whole]
-    pieces = [
-        jax.random.wrap_key_data(x, dtype=want.dtype)
-        if is_key(want)
-        else x.astype(want.dtype, copy=False)
-        for x, want in zip(pieces, group.arrays.values(), strict=True)
-    ]
+    pieces = [_typed(x, *want) for x, want in zip(pieces, group.arrays.items(), strict=True)]
     if plain and axis is None:
         return pieces
     if axis is not None and so_far is None:
@@ -200,6 +196,19 @@ def _join(
     stored = group.structure.unflatten(pieces)
     homes = tuple(_auto(_sharding(x)) for x in likes)
     return _decode(group.codec, stored, so_far, np.int32(start), axis, homes)
+
+
+def _typed(x: Any, name: str, want: jax.ShapeDtypeStruct) -> Any:
+    if is_key(want):
+        return jax.random.wrap_key_data(x, dtype=want.dtype)
+    if jax.dtypes.canonicalize_dtype(want.dtype) != want.dtype:
+        raise ValueError(f"{name} is {want.dtype}. Restoring it needs jax_enable_x64.")
+    if x.dtype == want.dtype:
+        return x
+    cast = x.astype(want.dtype)  # of what was saved from a Python number
+    if jnp.issubdtype(want.dtype, jnp.integer) and cast.item() != x.item():
+        raise ValueError(f"{name} was saved as {x.item()}, which does not fit {want.dtype}.")
+    return cast
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4, 5), donate_argnums=2)
@@ -221,8 +230,6 @@ def _as_like(x: Any, like: Any) -> Any:
         return x.item()
     if isinstance(like, np.ndarray | np.generic):
         return np.asarray(x, like.dtype)[() if isinstance(like, np.generic) else ...]
-    if not is_key(like) and jax.dtypes.canonicalize_dtype(like.dtype) != like.dtype:
-        raise ValueError(f"Restoring {like.dtype} arrays needs jax_enable_x64.")
     x = jax.device_put(x, _sharding(like))
     if not is_key(like) and like.weak_type:
         x = convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxroll._core import meshes
+from jaxroll._core import meshes, trees
 from jaxroll._core.count import Count
 from jaxroll._core.state import is_state
 from jaxroll._core.trees import PyTree, is_key
@@ -51,7 +51,7 @@ def is_python(leaf: Any) -> bool:
 
 def make(tree: PyTree) -> Plan:
     """Names every leaf of a tree of arrays or `ShapeDtypeStruct`s."""
-    with_paths, structure = jax.tree.flatten_with_path(tree)
+    with_paths, structure = jax.tree.leaves_with_path(tree), trees.structure(tree)
     types = [_type(path, leaf) for path, leaf in with_paths]
     states, env_axes = {}, []
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_state):
@@ -68,7 +68,7 @@ def make(tree: PyTree) -> Plan:
         stored = [types[i] for i in coded.leaves]
         plain = type(coded.codec) is Codec
         stored = stored[0] if plain else jax.eval_shape(coded.codec.encode, stored)
-        parts, stored_structure = jax.tree.flatten(stored)
+        parts, stored_structure = jax.tree.leaves(stored), trees.structure(stored)
         numbered = _walk(name, stored_structure.unflatten(range(len(parts))))
         in_order = sorted((part.leaves[0], name) for name, part in numbered)
         arrays = {name: parts[i] for i, name in in_order}
@@ -85,7 +85,7 @@ def make(tree: PyTree) -> Plan:
 
 
 def compare(plan: Plan, manifest: dict[str, Any]) -> list[str]:
-    """Returns a sentence for each of the first few ways in which a checkpoint is not like `plan`."""
+    """Returns a sentence for each of the first few ways that a checkpoint is unlike `plan`."""
     faults = list(_state_faults(plan, manifest["states"]))
     faults = faults or list(_array_faults(plan, manifest["arrays"]))
     return faults[:_SHOWN] + [f"And {len(faults) - _SHOWN} more."] * (len(faults) > _SHOWN)

@@ -1,0 +1,105 @@
+"""Saving a replay buffer, beside Orbax alone.
+
+`python -m benchmarks.checkpoint [GB]` prints the host memory that saving and restoring a full
+buffer take, each measured in a process of its own. It needs Linux.
+"""
+
+import itertools
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+
+from benchmarks._harness import Side, compare
+from jaxroll import Transition, checkpoint, replay
+
+NUM_ENVS = 16
+FRAME = (84, 84, 4)
+
+
+def empty_buffer(gigabytes):
+    obs = jnp.zeros(FRAME, jnp.uint8)
+    step = Transition(obs, 0, 0.0, False, False, obs)
+    return replay.init(step, capacity=int(gigabytes * 1e9 / (2 * obs.size)), num_envs=NUM_ENVS)
+
+
+def full_buffer(gigabytes):
+    """Observations are random, so that compression saves nothing."""
+
+    def add(i, buf):
+        obs = jax.random.bits(jax.random.key(i, impl="rbg"), (2, NUM_ENVS, *FRAME), jnp.uint8)
+        action, reward, flag = (jnp.zeros(NUM_ENVS, kind) for kind in (int, float, bool))
+        return replay.add(buf, Transition(obs[0], action, reward, flag, flag, obs[1]))
+
+    def fill():
+        buf = empty_buffer(gigabytes)
+        return jax.lax.fori_loop(0, buf.capacity // NUM_ENVS, add, buf)
+
+    return jax.block_until_ready(jax.jit(fill)())
+
+
+def orbax_save(path, buf):
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        checkpointer.save(path, jax.tree.leaves(buf))
+
+
+def save_time():
+    buf, numbers = full_buffer(0.25), itertools.count()
+    with tempfile.TemporaryDirectory() as folder:
+
+        def with_orbax(old):
+            orbax_save(new := Path(folder, str(next(numbers))), buf)
+            if old:
+                shutil.rmtree(old)
+            return new
+
+        ours = Side(lambda _: checkpoint.save(Path(folder, "ours"), buf), None, compiled=False)
+        note = "jaxroll also unpacks rows, computes checksums and syncs to disk"
+        theirs = Side(with_orbax, None, compiled=False)
+        return compare(ours, theirs, peer="Orbax alone", note=note, rounds=3)
+
+
+def rows():
+    yield "checkpoint.save, 250 MB buffer", save_time
+
+
+def resident(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def measure(gigabytes, work, folder):
+    if work == "restore":
+        buf = jax.eval_shape(lambda: empty_buffer(gigabytes))
+    else:
+        buf = full_buffer(gigabytes)
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(buf))
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before, start = resident("VmRSS"), time.perf_counter()
+    function = {"save": checkpoint.save, "restore": checkpoint.restore, "orbax": orbax_save}[work]
+    jax.block_until_ready(function(Path(folder, "orbax" if work == "orbax" else "ours"), buf))
+    seconds = time.perf_counter() - start
+    extra = resident("VmHWM") - before - (size if work == "restore" else 0)
+    name = "Orbax alone, save" if work == "orbax" else f"checkpoint.{work}"
+    print(f"| {name} | {size / 1e6:.0f} MB | {extra / 1e6:.0f} MB | {seconds:.1f} s |", flush=True)
+
+
+def main(gigabytes="2", *task):
+    if task:
+        measure(float(gigabytes), *task)
+        return
+    print("| work | buffer | peak beyond the buffer | time |\n|---|---|---|---|", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for work in ("save", "restore", "orbax"):
+            command = [sys.executable, "-m", "benchmarks.checkpoint", gigabytes, work, folder]
+            subprocess.run(command, check=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

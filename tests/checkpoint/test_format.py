@@ -1,0 +1,56 @@
+import json
+from pathlib import Path
+
+import chex
+import jax
+import pytest
+
+from jaxroll import checkpoint, monitor, replay
+from jaxroll._core.state import State
+from tests.checkpoint import format_1
+
+FIXTURE = Path(__file__).with_name("format-1")
+
+
+@pytest.fixture(scope="module")
+def tree():
+    return jax.jit(format_1.build)() | {"plain": format_1.plain()}
+
+
+def test_the_fixture_holds_every_kind_of_state(tree):
+    def kinds(base):
+        return {kind for child in base.__subclasses__() for kind in (child, *kinds(child))}
+
+    ours = {kind for kind in kinds(State) if kind.__module__.startswith("jaxroll.")}
+    seen = set()
+    jax.tree.leaves(tree, is_leaf=lambda node: bool(seen.add(type(node))))
+    assert seen >= ours
+
+
+def test_format_1_restores_to_what_this_version_would_build(tree):
+    old = checkpoint.restore(FIXTURE, tree)
+    chex.assert_trees_all_equal(old.pop("plain"), format_1.plain())
+    chex.assert_trees_all_close(old, {name: tree[name] for name in old}, atol=1e-5)
+
+    newest = jax.tree.map(lambda x: x[2:], format_1.make_steps())
+    for name in ("prioritized", "stacked"):
+        chex.assert_trees_all_equal(replay.contents(old[name]).data, newest)
+    records = monitor.recent(old["monitor"])
+    assert records.episode_return[records.valid].tolist() == [3, 8, 12]
+    assert old["collector"].obs.tolist() == [2, 6]
+    assert old["collector"].carry.tolist() == [11, 11]
+    assert float(old["normalizer"].mean["x"]) == 3.25
+
+
+def test_this_version_writes_the_names_of_format_1(tree, tmp_path):
+    def described(folder):
+        manifest = json.loads((folder / "jaxroll-checkpoint.json").read_text())
+        arrays = {name: (x["dtype"], x["shape"]) for name, x in manifest["arrays"].items()}
+        return manifest["format"], arrays
+
+    checkpoint.save(tmp_path, tree)
+    version, arrays = described(tmp_path)
+    assert (version, arrays) == described(FIXTURE)
+    assert arrays["prioritized/steps/obs"] == ("uint8", [5, 2, 2])
+    assert not [name for name in arrays if "/_" in name]
+    chex.assert_trees_all_equal(checkpoint.restore(tmp_path, tree), tree)
