@@ -47,7 +47,7 @@ def restart(
         return _always(*args)
     probe = jax.make_jaxpr(lambda: env._subset(index[:1] * 0)._reset(env_keys(key, index[:1])))()
     costly = _work(probe.jaxpr) > _COSTLY
-    lazy = functools.partial(_lazy, max(1, len(done) // (64 if costly else 16)))
+    lazy = functools.partial(_lazy, max(1, len(done) // (128 if costly else 16)))
     if mode == "lazy" or costly:
         return lazy(*args)
     if len(done) < _FEW_ENVS:
