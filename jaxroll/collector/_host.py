@@ -159,7 +159,7 @@ def _act(
     key: jax.Array,
     carry: PyTree,
     initial_carry: PyTree,
-    restart: jax.Array,
+    restart: Any,
 ) -> tuple[PyTree, ...]:
     key, policy_key = jax.random.split(key)
     carry = _policy.restart_carry(restart, initial_carry, carry)
@@ -175,7 +175,7 @@ def _first_real(
     rows: list[tuple[Transition, np.ndarray]], num_steps: int
 ) -> tuple[Transition, list[tuple[Transition, np.ndarray]]]:
     """Stacks each environment's first real steps. Also returns the rows that hold more."""
-    if jax.tree.structure(rows[0][0]) != jax.tree.structure(rows[-1][0]):
+    if trees.structure(rows[0][0]) != trees.structure(rows[-1][0]):
         raise ValueError(
             "Steps left from the last collect have other extras than this policy returns. Keep "
             "the extras alike, or call collector.init again."

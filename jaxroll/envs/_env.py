@@ -137,7 +137,7 @@ class Env(state.State):
 
     def _map(self, function: Callable[..., Any], *batches: PyTree) -> Any:
         """Calls `function(*items, params)` for each environment."""
-        narrow = self._dynamics.is_32_bit and jax.config.jax_enable_x64
+        narrow = self._dynamics.is_32_bit and jax.enable_x64.value
         shared, *mapped = (self._params, self._per_env, *batches)
         if narrow:
             shared, mapped = jax.tree.map(to_32_bits, (shared, mapped))
@@ -156,7 +156,7 @@ class Env(state.State):
         dynamics = self._dynamics
 
         def like(name: str, value: PyTree, example: PyTree) -> PyTree:
-            if dynamics.casts_dtypes and jax.tree.structure(value) == jax.tree.structure(example):
+            if dynamics.casts_dtypes and trees.structure(value) == trees.structure(example):
                 value = jax.tree.map(_cast_within_kind, value, example)
             return checks.conform(f"{self.name}: after a step, {name}", value, example)
 

@@ -59,7 +59,7 @@ class Vector(Dynamics):
 
     @functools.cached_property
     def name(self) -> str:
-        specs = (getattr(self.env, "spec", None), *self._inner_specs)
+        specs: list[Any] = [getattr(self.env, "spec", None), *self._inner_specs]
         ids = [spec.id for spec in specs if isinstance(getattr(spec, "id", None), str)]
         return ids[0] if ids else type(self.env.unwrapped).__name__
 

@@ -167,7 +167,7 @@ def from_gymnax(env: Any, params: PyTree = None, *, info_keys: Iterable[str] = (
 
 def _adapt(env: Any, identity: Any, info_keys: Iterable[str]) -> _Gymnax:
     dynamics = _Gymnax(env, identity, _env.info_key_tuple(info_keys))
-    if not (dynamics.is_32_bit and jax.config.jax_enable_x64):
+    if not (dynamics.is_32_bit and jax.enable_x64.value):
         return dynamics
     with _suites.constructing():  # its constructor made 64-bit tables
         parts = [

@@ -38,7 +38,10 @@ class _Jumanji(Dynamics):
         return state, timestep.observation
 
     def step(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
-        action = action.astype(self.env.action_spec.dtype)
+        spec = self.env.action_spec
+        if np.issubdtype(spec.dtype, np.integer):  # choices are numbered from 0
+            action += spec.minimum
+        action = action.astype(spec.dtype)
 
         def step_in(env: Any) -> tuple[PyTree, Any, jax.Array]:
             # Some steps assign to the state that they are given.
@@ -60,7 +63,8 @@ class _Jumanji(Dynamics):
         low, high = (np.broadcast_to(x, spec.shape) for x in (spec.minimum, spec.maximum))
         if not np.issubdtype(spec.dtype, np.integer):
             return Box(low, high, spec.shape)
-        return Discrete(high.astype(np.int32) + 1 if spec.shape else int(high) + 1)
+        choices = high.astype(np.int32) - low.astype(np.int32) + 1
+        return Discrete(choices if spec.shape else int(choices))
 
     def max_steps(self, params: PyTree) -> int | None:
         return getattr(self.env, "time_limit", None)

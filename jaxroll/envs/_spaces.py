@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import checks
+from jaxroll._core import checks, trees
 from jaxroll._core.trees import PyTree
 
 
@@ -54,7 +54,7 @@ class Box(_Space):
 
 def sample(space: PyTree, key: jax.Array) -> PyTree:
     """Draws one action uniformly."""
-    parts, structure = jax.tree.flatten(space)
+    parts, structure = jax.tree.leaves(space), trees.structure(space)
     keys = [key] if len(parts) == 1 else jax.random.split(key, len(parts))
     return structure.unflatten(map(_sample_part, parts, keys))
 
@@ -68,7 +68,7 @@ def check_action(space: PyTree, action: PyTree) -> None:
         usual = jnp.int32 if discrete else jnp.float32
         return jax.ShapeDtypeStruct(part.shape, given.dtype if fits else usual)
 
-    same = jax.tree.structure(space) == jax.tree.structure(action)
+    same = trees.structure(space) == trees.structure(action)
     wanted = jax.tree.map(expect, space, action) if same else space
     checks.conform("one environment's action", action, wanted)
 
