@@ -142,12 +142,17 @@ def read(store: Frames, age: jax.Array, env: jax.Array, *, successor: bool) -> P
         return select(since == 0, start, frames[0])
 
     def join(first: jax.Array, *later: jax.Array) -> jax.Array:
-        first_frames, parts = jnp.split(first, stack, axis=-1), []
-        for i, part in enumerate(later):
-            for j in range(i + successor, stack):
-                part = jnp.where(align(since == j - i, part.ndim), first_frames[j], part)
-            parts.append(part)
-        return jnp.concatenate(parts, axis=-1)
+        # Selects over whole stacks: a CPU concatenates along the last axis four times as slowly.
+        start = first.reshape(*first.shape[:-1], stack, -1)
+        place = jax.lax.broadcasted_iota(jnp.int32, start.shape, start.ndim - 2)
+        joined = later[0][..., None, :]
+        for i in range(1, stack):
+            joined = jnp.where(place == i, later[i][..., None, :], joined)
+        for shift in range(successor, stack):
+            padding = [(0, 0)] * (start.ndim - 2) + [(0, shift), (0, 0)]
+            from_start = align(since == shift, start.ndim) & (place < stack - shift)
+            joined = jnp.where(from_start, jnp.pad(start[..., shift:, :], padding), joined)
+        return joined.reshape(first.shape)
 
     return jax.tree.map(join, start, *frames)
 

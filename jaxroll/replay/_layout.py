@@ -193,8 +193,9 @@ def _cut(width: int, itemsize: int) -> Iterator[tuple[int, int]]:
 
 
 def _join_short(parts: list[jax.Array]) -> Iterator[jax.Array]:
-    for short, run in itertools.groupby(parts, lambda part: part.shape[-1] < _SUBLANES):
-        yield from [jnp.concatenate(list(run), axis=-1)] if short else run
+    for short, group in itertools.groupby(parts, lambda part: part.shape[-1] < _SUBLANES):
+        run = list(group)
+        yield from [jnp.concatenate(run, axis=-1)] if short else run
 
 
 def _row_major(block: jax.Array) -> jax.Array:
