@@ -18,14 +18,15 @@ from jaxroll import collector, envs
 from tests.envs.support import always, assert_same, numpy_rules, run, trace
 
 OFFLINE = [name for name in gymnax.registered_envs if "MNIST" not in name]
+QUICK = {"CartPole-v1", "Pendulum-v1", "BernoulliBandit-misc", "DiscountingChain-bsuite"}
 
 
-def slow_if_minatar(names):
-    """The MinAtar games take most of a minute to compile."""
-    return [pytest.param(n, marks=[pytest.mark.slow] * ("MinAtar" in n)) for n in names]
+def slow_unless_quick(names):
+    """Compiling all the environments takes minutes."""
+    return [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in names]
 
 
-@pytest.mark.parametrize("name", slow_if_minatar(OFFLINE))
+@pytest.mark.parametrize("name", slow_unless_quick(OFFLINE))
 def test_every_step_is_what_gymnax_gives(name):
     env = envs.make(name, info_keys=("key", "state"), max_steps_in_episode=3)
     with numpy_rules():
@@ -61,7 +62,7 @@ def test_every_environment_traces_with_x64(name):
 
 @pytest.mark.parametrize(
     "name",
-    slow_if_minatar(
+    slow_unless_quick(
         ["Freeway-MinAtar", "DiscountingChain-bsuite", "MetaMaze-misc", "GaussianBandit-misc"]
     ),
 )
