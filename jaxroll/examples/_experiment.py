@@ -155,7 +155,7 @@ def _connect(config: Config) -> jax.sharding.Mesh | None:
     """Joins the other processes, if any, and returns the mesh, if there is to be one."""
     if config.devices == 1:
         return None
-    if jax.config.jax_num_cpu_devices < 0:  # lets a machine with no accelerator stand in
+    if jax.config.values["jax_num_cpu_devices"] < 0:  # lets a CPU stand in for accelerators
         jax.config.update("jax_num_cpu_devices", config.devices // config.num_processes)
     if config.coordinator_address == "auto":
         jax.distributed.initialize()
