@@ -45,8 +45,8 @@ def specs(tree: PyTree, *, axis_name: _Axes = "env") -> PyTree:
 def create(fn: Callable[..., Any], *args: Any, mesh: Mesh, axis_name: _Axes = "env") -> Any:
     """Returns `fn(*args)` laid out as `specs` says. No device ever holds a whole buffer.
 
-    Each monitor gets a window of `capacity` episodes on every device. With several processes, all
-    must make the same call.
+    Each monitor gets a window of `capacity` episodes on every device. Call it outside `jit`. With
+    several processes, all must make the same call.
 
     Args:
         fn: Makes any tree of states and parameters, with `num_envs` counted over all devices.

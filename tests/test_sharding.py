@@ -391,6 +391,18 @@ def test_a_policy_that_closes_over_explicit_arrays_is_told_what_to_do():
         jax.eval_shape(collect, abstract_states(make_mesh()))
 
 
+def test_an_environment_with_arrays_of_its_own_can_be_made_on_a_mesh():
+    mesh = make_mesh()
+    with jax.set_mesh(mesh):
+        env = envs.make("FourRooms-misc")
+        col = sharding.create(lambda: collector.init(env, KEY, num_envs=N), mesh=mesh)
+        random = collector.random_policy(env)
+        _, steps = jax.eval_shape(
+            lambda: collector.collect(col, env, random, None, KEY, num_steps=2)
+        )
+    assert steps.reward.sharding.spec == P(None, "env")
+
+
 def test_public_functions_keep_their_signatures_and_pickle():
     assert list(inspect.signature(replay.add).parameters) == ["buf", "step", "mask", "after"]
     assert replay.add.__doc__.startswith("Stores one time step")

@@ -29,8 +29,8 @@ def load(module: str, extra: str) -> ModuleType:
 
 @contextlib.contextmanager
 def constructing() -> Iterator[None]:
-    """For a suite's constructors. Their arrays outlive a trace, so they must not be tracers."""
-    with jax.core.eval_context(), _env.lenient():
+    """For a suite's constructors. Their arrays outlive traces and meshes, so belong to none."""
+    with jax.core.eval_context(), jax.set_mesh(None), _env.lenient():
         yield
 
 
