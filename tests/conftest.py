@@ -1,8 +1,17 @@
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_is_not_ignored():
+    """A shell starts background jobs with SIGINT ignored, and the driver respects that."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

@@ -78,6 +78,7 @@ def main():
         jax.random.key(0),
         num_updates=60,
         log_every=1,
+        chunk_size=4,  # so that a signal has chunks left to cut off
         out=args.out,
         checkpoint_every=args.every or timedelta(hours=1),
         resume=True,

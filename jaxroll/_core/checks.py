@@ -31,7 +31,7 @@ def near_matches(name: str, known: Iterable[str]) -> str:
 def size(name: str, value: Any, minimum: int = 1) -> int:
     """Checks that an argument is a host integer of at least `minimum`, and returns it."""
     if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{name} sets a shape, so it must be a Python int, not a traced value.")
+        raise TypeError(f"{name} is fixed at compile time: give a Python int, not a traced value.")
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, got {value!r}.")
     if value < minimum:

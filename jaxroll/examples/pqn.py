@@ -1,0 +1,142 @@
+"""PQN: Q(lambda) with LayerNorm, and neither replay nor a target network, for discrete actions.
+
+python -m jaxroll.examples.pqn
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxroll import collector, envs, monitor, rollout
+from jaxroll.examples import _experiment
+from jaxroll.examples._experiment import flag, flatten
+
+__all__: list[str] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(_experiment.Config):
+    """PQN's flags."""
+
+    env: str = "Breakout-MinAtar"
+    total_steps: int = 1_500_000
+    num_envs: int = 64
+    num_steps: int = 16
+    learning_rate: float = flag(2e-3, "RAdam's step size, which decays linearly to zero")
+    gamma: float = flag(0.99, "discount")
+    lam: float = flag(0.65, "lambda of the Q(lambda) targets")
+    num_epochs: int = flag(1, "passes over each rollout")
+    num_minibatches: int = flag(4, "minibatches in a pass")
+
+
+class Network(nn.Module):
+    """Action values. LayerNorm keeps them stable without a target network."""
+
+    num_actions: int
+
+    @nn.compact
+    def __call__(self, obs: Any) -> jax.Array:
+        """Returns `[B, num_actions]` values."""
+        x = flatten(obs)
+        for _ in range(2):
+            x = nn.relu(nn.LayerNorm()(nn.Dense(128)(x)))
+        return nn.Dense(self.num_actions)(x)
+
+
+class Learner(NamedTuple):
+    """The network and the optimizer's state."""
+
+    params: Any
+    opt_state: Any
+
+
+class State(NamedTuple):
+    """Everything that an update changes."""
+
+    learner: Learner
+    col: collector.Collector
+    mon: monitor.Monitor
+    progress: jax.Array  # from 0 to 1
+
+
+def build(config: Config, env: envs.Env) -> _experiment.Agent:
+    """Returns PQN for `env`."""
+    network, explore = Network(_experiment.num_actions(env)), collector.random_policy(env)
+    decay = config.num_updates * config.num_epochs * config.num_minibatches
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(10.0),
+        optax.radam(optax.linear_schedule(config.learning_rate, 0.0, decay)),
+    )
+
+    def q_values(params: Any, obs: Any) -> Any:
+        return network.apply(params, obs)
+
+    def greedy(learner: Learner, obs: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        q = q_values(learner.params, obs)
+        return q.argmax(-1).astype(jnp.int32), q.max(-1)
+
+    def policy(params: tuple[Learner, jax.Array], obs: Any, key: jax.Array) -> tuple[Any, Any]:
+        learner, epsilon = params
+        coin_key, action_key = jax.random.split(key)
+        (best, value), (random, _) = greedy(learner, obs, key), explore(None, obs, action_key)
+        action = jnp.where(jax.random.bernoulli(coin_key, epsilon, best.shape), random, best)
+        return action, {"value": value}
+
+    def init(key: jax.Array) -> State:
+        env_key, network_key = jax.random.split(key)
+        col = collector.init(env, env_key, num_envs=config.num_envs)
+        params = network.init(network_key, col.obs)
+        mon = config.make_monitor()
+        return State(Learner(params, optimizer.init(params)), col, mon, jnp.zeros(()))
+
+    def loss(params: Any, batch: rollout.Batch) -> jax.Array:
+        q = q_values(params, batch.steps.obs)
+        taken = jnp.take_along_axis(q, batch.steps.action[:, None], axis=1)[:, 0]
+        return config.mean_over_devices(optax.l2_loss(taken, batch.target).mean())
+
+    def sgd_step(learner: Learner, batch: rollout.Batch) -> tuple[Learner, jax.Array]:
+        value, grads = jax.value_and_grad(loss)(learner.params, batch)
+        updates, opt_state = optimizer.update(grads, learner.opt_state)
+        return Learner(optax.apply_updates(learner.params, updates), opt_state), value
+
+    def update(state: State, key: jax.Array) -> tuple[State, dict[str, Any]]:
+        collect_key, batch_key = jax.random.split(key)
+        epsilon = jnp.maximum(0.02, 1 - 10 * state.progress)
+        col, steps = collector.collect(
+            state.col,
+            env,
+            policy,
+            (state.learner, epsilon),
+            collect_key,
+            num_steps=config.num_steps,
+        )
+        # With max Q as the value, the rollout's targets are Peng's Q(lambda) returns.
+        buf = rollout.finish(
+            rollout.from_steps(steps),
+            steps.extras["value"],
+            lambda last: q_values(state.learner.params, last.next_obs).max(-1),
+            gamma=config.gamma,
+            lam=config.lam,
+        )
+        batches = rollout.minibatches(
+            buf,
+            batch_key,
+            num_minibatches=config.num_minibatches,
+            num_epochs=config.num_epochs,
+            axis_name=config.axis_name,
+        )
+        learner, losses = jax.lax.scan(sgd_step, state.learner, batches)
+        mon = monitor.extend(state.mon, steps)
+        summary = monitor.summary(mon, axis_name=config.axis_name)
+        state = State(learner, col, mon, state.progress + 1 / config.num_updates)
+        return state, {"loss": losses.mean(), "epsilon": epsilon, **summary}
+
+    return _experiment.Agent(init, update, greedy)
+
+
+if __name__ == "__main__":
+    _experiment.main(Config, build, __doc__)

@@ -1,0 +1,56 @@
+"""The notebooks run from top to bottom. Their own assertions check what their prose claims."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def test_the_notebooks_are_found():
+    assert len(NOTEBOOKS) >= 5
+
+
+@each_notebook
+def test_is_saved_with_clean_outputs(path):
+    cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+    cells = [cell for cell in cells if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not any(output["output_type"] == "error" for output in outputs)
+    assert not any("Warning" in "".join(output.get("text", "")) for output in outputs)
+    assert path.stat().st_size < 400_000
+
+
+@pytest.mark.slow
+@each_notebook
+def test_runs(path, tmp_path):
+    import nbclient
+    import nbformat
+    from jupyter_client.kernelspec import KernelSpecManager
+    from jupyter_client.manager import AsyncKernelManager
+
+    # An installed "python3" kernel may belong to another interpreter.
+    kernels = tmp_path / "kernels"
+    (kernels / "current").mkdir(parents=True)
+    argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    spec = {"argv": argv, "display_name": "current", "language": "python"}
+    (kernels / "current" / "kernel.json").write_text(json.dumps(spec))
+    manager = AsyncKernelManager(
+        kernel_name="current", kernel_spec_manager=KernelSpecManager(kernel_dirs=[str(kernels)])
+    )
+    # The tests turn XLA's optimizations off, which makes training slow.
+    env = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    env.pop("MPLBACKEND", None)
+
+    notebook = nbformat.read(path, as_version=4)
+    client = nbclient.NotebookClient(notebook, manager, timeout=600, startup_timeout=300)
+    client.execute(cwd=str(tmp_path), env=env, cleanup_kc=True)
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
