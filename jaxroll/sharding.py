@@ -87,7 +87,7 @@ def create(fn: Callable[..., Any], *args: Any, mesh: Mesh, axis_name: _Axes = "e
     def place(x: jax.Array, spec: PartitionSpec) -> jax.Array:
         # Spelled as jit spells its results, or a second call would compile again.
         padding = [None] * (x.ndim - len(spec)) if mesh.explicit_axes else []
-        return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*spec, *padding)))
+        return meshes.put(x, NamedSharding(mesh, PartitionSpec(*spec, *padding)))
 
     return jax.tree.map(place, tree, layout)
 
@@ -164,7 +164,7 @@ def _onto(x: jax.Array | np.ndarray, mesh: Mesh, auto: Mesh) -> jax.Array:
     """Moves an argument to `auto`, which has the devices of `mesh`, keeping its layout there."""
     sharding: Any = getattr(x, "sharding", None)
     on_mesh = isinstance(sharding, NamedSharding) and sharding.mesh == mesh
-    return jax.device_put(x, NamedSharding(auto, sharding.spec if on_mesh else PartitionSpec()))
+    return meshes.put(x, NamedSharding(auto, sharding.spec if on_mesh else PartitionSpec()))
 
 
 def _widen(node: Any, shards: int) -> Any:

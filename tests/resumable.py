@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll import Transition, driver, monitor, replay, sharding
+from jaxroll import Transition, checkpoint, driver, monitor, replay, sharding
 
 NUM_ENVS = 8
 
@@ -42,6 +42,22 @@ def sharded(mesh):
     return sharding.data_parallel(lambda s, key: update(s, key, "env"), state, mesh=mesh), state
 
 
+def check_local_arguments(mesh, folder):
+    """Keys and committed arrays that each process made for itself can go onto the whole mesh."""
+    key, ones = jax.random.key(7), jax.device_put(np.ones(3), jax.local_devices()[0])
+
+    def draw(key, scale):
+        return scale * jax.random.uniform(key, (3,)), key
+
+    drawn, made = sharding.create(draw, key, ones, mesh=mesh)
+    np.testing.assert_array_equal(drawn, jax.random.uniform(key, (3,)))
+    state = {"drawn": drawn, "keys": [key, made], "count": 0}
+    result = driver.run(lambda s, _: (s, {}), state, key, num_updates=1, progress=False)
+    checkpoint.save(folder, result.state)
+    for restored in checkpoint.restore(folder, result.state)["keys"]:
+        np.testing.assert_array_equal(jax.random.key_data(restored), [0, 7])
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("out")
@@ -62,7 +78,9 @@ def main():
             coordinator_bind_address=address,
             heartbeat_timeout_seconds=600,  # for busy machines
         )
-        step, state = sharded(jax.make_mesh((4,), ("env",)))
+        mesh = jax.make_mesh((4,), ("env",))
+        check_local_arguments(mesh, f"{args.out}-keys")
+        step, state = sharded(mesh)
     waiting = args.wait_at is not None
 
     def report(result):

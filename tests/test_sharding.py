@@ -1,7 +1,6 @@
 import contextlib
 import dataclasses
 import inspect
-import pickle
 import re
 
 import chex
@@ -403,7 +402,6 @@ def test_an_environment_with_arrays_of_its_own_can_be_made_on_a_mesh():
     assert steps.reward.sharding.spec == P(None, "env")
 
 
-def test_public_functions_keep_their_signatures_and_pickle():
+def test_public_functions_keep_their_signatures():
     assert list(inspect.signature(replay.add).parameters) == ["buf", "step", "mask", "after"]
     assert replay.add.__doc__.startswith("Stores one time step")
-    assert int(pickle.loads(pickle.dumps(replay.add))(replay.init(0, capacity=2), 1).size) == 1

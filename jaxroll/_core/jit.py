@@ -29,8 +29,6 @@ def jit(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
             fixed = {name: given.pop(name) for name in static if name in given}
             return meshes.call_in_auto(functools.partial(function, **fixed), dict(given), mesh)
 
-        jitted = jax.jit(traced, static_argnames=static)
-        traced.__qualname__ += ".__wrapped__"  # where pickle will find it
-        return cast(Callable[P, R], jitted)
+        return cast(Callable[P, R], jax.jit(traced, static_argnames=static))
 
     return decorate

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+import numpy as np
+from jax.extend.core.primitives import convert_element_type_p
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec, Sharding
 
 from jaxroll._core import trees
 from jaxroll._core.state import State, is_state
@@ -30,6 +32,25 @@ def env_specs(state: State, axis_name: AxisName) -> Any:
         return PartitionSpec() if axis < 0 else PartitionSpec(*[None] * (runs + axis), axis_name)
 
     return jax.tree.map(spec, state._env_axes())
+
+
+def put(x: Any, sharding: Sharding | None, *, may_alias: bool | None = None) -> jax.Array:
+    """`jax.device_put`, which alone cannot spread a key or a committed array over processes."""
+    if sharding is None or sharding.is_fully_addressable or not isinstance(x, jax.Array):
+        return jax.device_put(x, sharding, may_alias=may_alias)
+    if trees.is_key(x):
+        with jax.set_mesh(None):
+            data = put(jax.random.key_data(x), sharding, may_alias=may_alias)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    if not x.is_fully_addressable:
+        return jax.device_put(x, sharding, may_alias=may_alias)
+    spread = jax.device_put(np.asarray(x), sharding)
+    return weaken(spread) if x.weak_type else spread
+
+
+def weaken(x: jax.Array) -> jax.Array:
+    """Gives an array the weak type of a Python scalar, and leaves it where it is."""
+    return convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
 def explicit_mesh(tree: PyTree) -> AbstractMesh | None:

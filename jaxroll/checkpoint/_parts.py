@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
+from jaxroll._core import meshes
 from jaxroll._core.trees import is_key
 from jaxroll.checkpoint import _folder
 from jaxroll.checkpoint._forms import Codec
@@ -230,10 +230,8 @@ def _as_like(x: Any, like: Any) -> Any:
         return x.item()
     if isinstance(like, np.ndarray | np.generic):
         return np.asarray(x, like.dtype)[() if isinstance(like, np.generic) else ...]
-    x = jax.device_put(x, _sharding(like))
-    if not is_key(like) and like.weak_type:
-        x = convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
-    return x
+    x = meshes.put(x, _sharding(like))
+    return meshes.weaken(x) if not is_key(like) and like.weak_type else x
 
 
 def _sharding(like: Any) -> Sharding | None:
@@ -262,4 +260,4 @@ def _auto(sharding: Any) -> Any:
 def _to_auto(leaf: Any) -> Any:
     sharding = getattr(leaf, "sharding", None)
     explicit = isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes
-    return jax.device_put(leaf, _auto(sharding), may_alias=True) if explicit else leaf
+    return meshes.put(leaf, _auto(sharding), may_alias=True) if explicit else leaf

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxroll._core import meshes
 from jaxroll._core.state import is_state
 
 Update = Callable[[Any, jax.Array], tuple[Any, Any]]
@@ -24,7 +25,7 @@ def prepare(update: Update, state: Any, key: jax.Array, *, donate: bool, keep: j
     def own(leaf: jax.Array) -> jax.Array:
         if not donate or _buffer(leaf) in seen:
             home = leaf.sharding if leaf.committed else None
-            return jax.device_put(leaf, home, may_alias=False)
+            return meshes.put(leaf, home, may_alias=False)
         seen.add(_buffer(leaf))
         return leaf
 
@@ -59,7 +60,7 @@ def _place(state: Any) -> Any:
         home = next((leaf.sharding for leaf in jax.tree.leaves(state) if leaf.committed), None)
     if home is None:
         return state
-    return jax.tree.map(lambda leaf: leaf if leaf.committed else jax.device_put(leaf, home), state)
+    return jax.tree.map(lambda leaf: leaf if leaf.committed else meshes.put(leaf, home), state)
 
 
 def _settle_types(update: Update, state: Any, key: jax.Array) -> Any:
