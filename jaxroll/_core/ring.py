@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core.trees import PyTree, is_key, select
+from jaxroll._core.trees import PyTree, is_key, put, select
 
 
 def write(storage: PyTree, row: PyTree, index: jax.Array, mask: jax.Array | None = None) -> PyTree:
@@ -29,6 +29,19 @@ def write_columns(
     if mask is not None:
         part = select(mask, part, jax.lax.dynamic_slice(storage, start, part.shape))
     return jax.lax.dynamic_update_slice(storage, part, start)
+
+
+def write_many(storage: PyTree, rows: PyTree, time: jax.Array) -> PyTree:
+    """Writes `[K, N, W]` rows into `[T, N, W]` storage. A time past the end drops its row."""
+
+    def by_environment() -> PyTree:  # given whole rows, a TPU may pad N to 128 in a copy of it all
+        width = jax.tree.leaves(rows)[0].shape[1]
+        times = jnp.broadcast_to(time[:, None], (len(time), width))
+        return jax.vmap(put, in_axes=1, out_axes=1)(storage, times, rows)
+
+    if not jax.tree.leaves(storage):
+        return storage
+    return jax.lax.platform_dependent(tpu=by_environment, default=lambda: put(storage, time, rows))
 
 
 def gather(storage: jax.Array, time: jax.Array, env: jax.Array) -> jax.Array:

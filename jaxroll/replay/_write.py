@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxroll._core import checks, count, loops, priority_tree, ring
 from jaxroll._core.jit import jit
-from jaxroll._core.trees import PyTree, put
+from jaxroll._core.trees import PyTree
 from jaxroll.replay import _frames, _index
 from jaxroll.replay._state import Replay, check_buffer, without_observations
 
@@ -85,7 +85,7 @@ def extend(
     kept = wanted & (rank[-1] - rank < buf._length)
     time = (buf._head + rank - 1) % buf._length + zero
     rows = buf._layout.pack(steps, (total, buf._width))
-    blocks = put(buf._blocks, jnp.where(kept, time, buf._length), rows)
+    blocks = ring.write_many(buf._blocks, rows, jnp.where(kept, time, buf._length))
     if (priorities := buf._priorities) is not None:
         forest = priority_tree.write_many(
             priorities.forest, buf._length, time, priorities.largest, kept

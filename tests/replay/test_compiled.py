@@ -78,6 +78,45 @@ def test_an_update_that_ignores_the_weights_copies_nothing():
     assert_no_copy(lambda buf, keys: jax.lax.scan(body, buf, keys), described("prioritized"), keys)
 
 
+def exercise(mode):
+    def run(obs):
+        steps = jax.tree.map(lambda x: np.stack([x] * 25), STEP)
+        steps = steps.replace(obs=obs, next_obs=obs, reward=obs[..., 0], terminated=obs[..., 0] > 150)
+        room = {"episode_capacity": 160} if mode in ("compact", "stacked") else {}
+        buf = replay.init(EXAMPLE, capacity=160, num_envs=8, **MODES[mode], **room)
+        buf = replay.extend(buf, steps, mask=np.arange(25) % 7 != 3)
+        for i, mask in enumerate([True, np.False_, np.True_]):
+            buf = replay.add(buf, jax.tree.map(lambda x, i=i: x[i], steps), mask=mask)
+        if "priority_exponent" in MODES[mode]:
+            batch = replay.sample(buf, KEY, 32)
+            buf = replay.update_priorities(buf, batch.index, batch.data.reward)
+        return buf, DRAWS[mode](buf, KEY, 32)
+
+    return run, np.arange(200, dtype=np.float32).reshape(25, 8, 1).repeat(16, 2)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_lowers_for_cuda(mode):
+    run, obs = exercise(mode)
+    flat = jax.jit(lambda obs: jax.tree.leaves(run(obs)))
+    assert jax.export.export(flat, platforms=["cuda"])(obs).platforms == ("cuda",)
+
+
+@pytest.mark.parametrize("mode", ["prioritized", "stacked"])
+def test_the_branches_for_a_tpu_give_the_same_values(mode, monkeypatch):
+    def on_tpu(*args, default, **branches):
+        return branches.get("tpu", default)(*args)
+
+    run, obs = exercise(mode)
+    expected = jax.jit(run)(obs)
+    jax.clear_caches()
+    with monkeypatch.context() as patch:
+        patch.setattr(jax.lax, "platform_dependent", on_tpu)
+        found = jax.jit(run)(obs)
+    jax.clear_caches()
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
 def mesh_and_specs(buf):
     specs = jax.tree.map(lambda a: P() if a < 0 else P(*[None] * a, "d"), buf._env_axes())
     mesh = Mesh(np.array(jax.devices()[:4]), ("d",))

@@ -91,3 +91,10 @@ def test_every_mode(tpu, chips, options):
 @pytest.mark.parametrize("options", [{"priority_exponent": 0.6}, {"compact": True}], ids=str)
 def test_extend(tpu, options):
     assert share(tpu, (64, 64, 3), np.uint8, many=True, **options) >= 0.9
+
+
+@pytest.mark.parametrize("num_envs", [16, 128])
+@pytest.mark.parametrize(("width", "least"), [(4, 0.35), (17, 0.9), (376, 0.9)])
+def test_extend_with_vectors(tpu, width, least, num_envs):
+    """The narrowest rows are copied once, but never padded to a whole lane of environments."""
+    assert share(tpu, (width,), np.float32, many=True, num_envs=num_envs) >= least
