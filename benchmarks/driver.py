@@ -19,7 +19,7 @@ from jaxroll import Transition, driver, monitor
 
 NUM_ENVS = 16
 SECONDS = 1.5
-ROUNDS = 5
+ROUNDS = 21
 
 
 def make_update(layers):

@@ -43,7 +43,7 @@ def read_ten_million():
         write_sb3_log(large, 10)
         write_sb3_log(small, 1)
         ours, theirs = reader(logs.load_results, large), reader(logs.load_results, small, 10)
-        return compare(ours, theirs, peer="itself, on 1M rows ten times", rounds=3)
+        return compare(ours, theirs, peer="itself, on 1M rows ten times", rounds=7)
 
 
 def stream(every):

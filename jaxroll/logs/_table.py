@@ -196,7 +196,8 @@ def _read_clean(source: Source, layout: _Layout) -> pd.DataFrame | None:
         return None
     # pandas raises on a long row, fills a short one with NaN, starts a row at a stray CR, and
     # joins lines at a stray quote.
-    lines = np.count_nonzero(np.frombuffer(data, np.uint8, offset=offset) == ord("\n"))
+    blocks = np.array_split(np.frombuffer(data, np.uint8, offset=offset), 1 + (len(data) >> 18))
+    lines = sum(np.count_nonzero(block == ord("\n")) for block in blocks)  # faster than bytes.count
     if frame.shape != (lines, len(layout.names)) or frame.iloc[:, -1].hasnans:
         return None
     for name, kind in layout.required.items():
