@@ -49,6 +49,7 @@ class _Runner:
         self.step, self.state, self.compile_seconds = side.step, side.state, None
         if side.compiled:
             self.state = jax.block_until_ready(jax.tree.map(jnp.array, side.state))
+            jax.clear_caches()  # making the state may have traced the same functions
             start = time.perf_counter()
             # Without keep_unused, old outputs are not donated, and allocation is what gets timed.
             jitted = jax.jit(side.step, donate_argnums=0, keep_unused=True)

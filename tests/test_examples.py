@@ -102,12 +102,13 @@ def test_ppo_solves_cartpole_on_nine_seeds_of_ten(tmp_path):
 @pytest.mark.parametrize(
     ("command", "low", "high"),
     [
-        ("ppo --env Acrobot-v1", -100, 0),
-        ("ppo --env Pendulum-v1 --gamma 0.95 --num-epochs 10", -200, 0),
+        ("ppo --env Acrobot-v1 --total-steps 500000", -100, 0),
+        ("ppo --env Pendulum-v1 --total-steps 500000 --gamma 0.95 --num-epochs 10", -200, 0),
         ("ppo --env MemoryChain-bsuite --total-steps 200000", -0.4, 0.4),
         ("recurrent_ppo", 0.95, 1),
         ("dqn", 475, 500),
         ("sac", -200, 0),
+        ("pqn", 10, 1000),
     ],
 )
 def test_reaches_its_documented_score(command, low, high):

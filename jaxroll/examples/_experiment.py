@@ -27,7 +27,7 @@ class Config:
     env: str = flag("CartPole-v1", "a gymnax id")
     seed: int = flag(0, "seeds the whole run")
     num_seeds: int = flag(1, "independent runs, vmapped")
-    total_steps: int = flag(500_000, "environment steps of each run, rounded up to whole updates")
+    total_steps: int = flag(100_000, "environment steps of each run, rounded up to whole updates")
     num_envs: int = flag(16, "environments stepped together, over all devices")
     num_steps: int = flag(128, "steps of each environment in one update")
     out: str = flag("", "a folder for logs, checkpoints and a learning curve")

@@ -1,8 +1,8 @@
 """Proximal policy optimization, for discrete and continuous actions.
 
 python -m jaxroll.examples.ppo
-python -m jaxroll.examples.ppo --env Acrobot-v1
-python -m jaxroll.examples.ppo --env Pendulum-v1 --gamma 0.95 --num-epochs 10
+python -m jaxroll.examples.ppo --env Acrobot-v1 --total-steps 500000
+python -m jaxroll.examples.ppo --env Pendulum-v1 --total-steps 500000 --gamma 0.95 --num-epochs 10
 """
 
 import dataclasses
