@@ -15,13 +15,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import loops, ring
+from jaxroll._core import bits, loops, ring
 
 _SHIFT = 2
 _WAYS = 1 << _SHIFT
 _LAST = _WAYS - 1
 # Summing a whole level beats a gather and a scatter up to this many groups for each update.
-_DENSE_GROUPS = 4
+_DENSE_GROUPS = 16
 
 
 def init(length: int, num_envs: int) -> jax.Array:
@@ -134,27 +134,23 @@ def draw(
     env = jnp.zeros(batch_size, jnp.int32)
     if num_envs > 1:
         over_envs = build(jnp.where(total > 0, roots, 1)[:, None])
-        env = _descend(over_envs, num_envs, env, seeds[0], None)
-    time = _descend(forest, length, env, seeds[1], filled)
+        env = _descend(over_envs, num_envs, env, seeds[0])
+    spare = jnp.stack([bits.words(seeds[1], stream, batch_size) for stream in (0, 1)])
+    time = jnp.where(total > 0, _descend(forest, length, env, seeds[1]), bits.below(spare, filled))
     group = _groups(forest, time >> _SHIFT, env)
     priority = jax.lax.select_n(time & _LAST, *(group[:, i] for i in range(_WAYS)))
     # An update of these leaves then waits for all the reads above, and needs no copy of the forest.
     return time + ring.zero_after((priority, total)), env, priority, total
 
 
-def _descend(
-    forest: jax.Array, length: int, env: jax.Array, seed: jax.Array, filled: jax.Array | None
-) -> jax.Array:
+def _descend(forest: jax.Array, length: int, env: jax.Array, seed: jax.Array) -> jax.Array:
     def level(node: jax.Array, x: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         offset, shift = x
         groups = _groups(forest, offset + node, env)
         children = [groups[:, i] for i in range(_WAYS)]
-        if filled is not None:  # in a tree of zeros, a child weighs as much as it has filled leaves
-            weighted = _sum(groups) > 0
-            for i in range(_WAYS):
-                under = jnp.clip(filled - (((node << _SHIFT) + i) << shift), 0, 1 << shift)
-                children[i] = jnp.where(weighted, children[i], under.astype(jnp.float32))
-        return (node << _SHIFT) + _choose(children, _uniform(seed, shift, len(node))), None
+        # Every level needs new numbers, since one float32 cannot choose among millions of leaves.
+        uniform = bits.uniform(bits.words(seed, shift, len(node)))
+        return (node << _SHIFT) + _choose(children, uniform), None
 
     offsets = _offsets(length)
     shifts = _SHIFT * np.arange(len(offsets), dtype=np.int32)
@@ -169,20 +165,6 @@ def _choose(children: Sequence[jax.Array], uniform: jax.Array) -> jax.Array:
     far = (target >= a + b) & (c + d > 0)
     odd = jnp.where(far, (target >= a + b + c) & (d > 0), (target >= a) & (b > 0))
     return 2 * far.astype(jnp.int32) + odd.astype(jnp.int32)
-
-
-def _uniform(seed: jax.Array, stream: jax.Array, size: int) -> jax.Array:
-    """Hashes three random words and a counter into `size` floats in `[0, 1)`.
-
-    Every level needs new numbers, since one float32 cannot choose among millions of leaves, and
-    `jax.random.uniform` would cost more than the descent. A round is MurmurHash3's finalizer.
-    """
-    x = jnp.arange(size, dtype=jnp.uint32) * 32 + stream.astype(jnp.uint32)
-    for i in range(len(seed)):
-        x ^= seed[i]
-        x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-        x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return (x >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 
 
 def _groups(forest: jax.Array, group: jax.Array, env: jax.Array) -> jax.Array:

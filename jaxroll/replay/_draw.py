@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxroll._core import checks, loops, priority_tree
+from jaxroll._core.bits import below
 from jaxroll._core.shuffle import permute
 from jaxroll._core.trees import AxisName
 from jaxroll.replay import _index
@@ -53,22 +54,6 @@ def draw(
         number = permute(key, jnp.where(found, position, 0), jnp.maximum(choices, 1))
     rows = jax.lax.div(number, np.int32(buf._width))
     return Starts(rows + window, number - rows * buf._width, found, found.astype(jnp.float32))
-
-
-def below(bits: jax.Array, limit: jax.Array) -> jax.Array:
-    """Scales two rows of random words into `[0, limit)`, with a bias under 2**-33."""
-    high, low = bits[0], bits[1]
-    factor = limit.astype(jnp.uint32)
-    middle = high * factor
-    carry = middle + _high_word(low, factor) < middle
-    return (_high_word(high, factor) + carry.astype(jnp.uint32)).astype(jnp.int32)
-
-
-def _high_word(a: jax.Array, b: jax.Array) -> jax.Array:
-    """The upper half of a 64-bit product. `lax.mulhi` does not compile in a sharded program."""
-    a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
-    middle = a1 * b0 + (a0 * b0 >> 16)
-    return a1 * b1 + (middle >> 16) + ((a0 * b1 + (middle & 0xFFFF)) >> 16)
 
 
 def _prioritized(

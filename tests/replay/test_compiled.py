@@ -81,7 +81,9 @@ def test_an_update_that_ignores_the_weights_copies_nothing():
 def exercise(mode):
     def run(obs):
         steps = jax.tree.map(lambda x: np.stack([x] * 25), STEP)
-        steps = steps.replace(obs=obs, next_obs=obs, reward=obs[..., 0], terminated=obs[..., 0] > 150)
+        steps = steps.replace(
+            obs=obs, next_obs=obs, reward=obs[..., 0], terminated=obs[..., 0] > 150
+        )
         room = {"episode_capacity": 160} if mode in ("compact", "stacked") else {}
         buf = replay.init(EXAMPLE, capacity=160, num_envs=8, **MODES[mode], **room)
         buf = replay.extend(buf, steps, mask=np.arange(25) % 7 != 3)

@@ -9,7 +9,7 @@ from scipy import stats
 import jaxroll
 from jaxroll import Transition, replay
 from jaxroll._core import priority_tree
-from jaxroll.replay._draw import below
+from jaxroll._core.bits import below
 
 KEY = jax.random.key(0)
 DRAWS = 60_000
