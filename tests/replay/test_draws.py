@@ -129,9 +129,11 @@ def test_updating_a_sample_of_an_empty_buffer_is_no_fault():
     assert not np.asarray(buf._priorities.forest).any()
 
 
-def test_the_tree_does_not_drift():
+# Small batches update several levels node by node; large ones sum whole levels.
+@pytest.mark.parametrize("shape", [(20_000, 100), (5000, 2)])
+def test_the_tree_does_not_drift(shape):
     rng = np.random.default_rng(0)
-    index = rng.integers(0, 15_000, (20_000, 100))
+    index = rng.integers(0, 15_000, shape)
     priority = np.exp(rng.uniform(-15, 15, index.shape))
     buf = numbered(5000, length=5000, priority_exponent=1.0)
     buf, _ = jax.lax.scan(
