@@ -62,6 +62,9 @@ def _summary(args: argparse.Namespace) -> None:
     rows = []
     for folder in args.folders:
         for name, episodes in logs.load_runs(folder, strict=args.strict).items():
+            if "complete" in episodes and (cut := episodes["complete"].isin([False]).sum()):
+                message = f"{Path(folder, name)} counts {cut} episode(s) that were cut off"
+                warnings.warn(message, stacklevel=1)
             last = episodes.tail(args.last)
             rows.append(
                 {
@@ -93,7 +96,8 @@ def _plot(args: argparse.Namespace) -> None:
             plot.learning_curve(runs, label=label, ax=ax, **options)
         except ValueError as error:
             raise ValueError(f"{folder}: {error}") from None
-    out = Path(args.out if Path(args.out).suffix else args.out + ".png")
+    known = Path(args.out).suffix[1:].lower() in figure.canvas.get_supported_filetypes()
+    out = Path(args.out if known else args.out + ".png").expanduser()
     out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(out, dpi=150)
     print(f"Wrote {out}")

@@ -140,6 +140,8 @@ def _points(frame: pd.DataFrame, x: str, y: str) -> tuple[np.ndarray, np.ndarray
     else:
         xs = _column(frame, "l").cumsum()
     ys = _column(frame, y)
+    if "complete" in frame and (cut := frame["complete"].isin([False]).sum()):
+        warnings.warn(f"The curve counts {cut} episode(s) that were cut off", stacklevel=2)
     finite = np.isfinite(ys)
     if not finite.all():
         warnings.warn(f"Left out {np.sum(~finite)} episode(s) with no finite {y!r}", stacklevel=2)

@@ -43,3 +43,12 @@ def test_faults_are_messages(folder, capsys):
     ]:
         assert main(list(map(str, args))) == status
         assert message in capsys.readouterr().err
+
+
+def test_episodes_that_were_cut_off_are_pointed_out(tmp_path, capsys):
+    rows = "r,l,t,complete\n1,1,1,True\n2,2,2,False\n"
+    (tmp_path / "monitor.csv").write_text('#{"t_start": 0}\n' + rows)
+    for command in (["summary"], ["plot", "-o", str(tmp_path / "lr0.001")]):
+        assert main([*command, str(tmp_path)]) == 0
+        assert "1 episode(s) that were cut off" in capsys.readouterr().err
+    assert (tmp_path / "lr0.001.png").exists()

@@ -188,3 +188,48 @@ def test_a_partly_sharded_state_keeps_its_sharding_and_compiles_once():
     done = subprocess.run([sys.executable, "-c", SHARDED], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     assert done.stderr.count("Compiling jit(chunk)") == 2
+
+
+@pytest.mark.parametrize("outputs", [["csv"], ["jsonl"], []])
+def test_continuing_twice_from_one_state_is_refused(tmp_path, outputs):
+    options = {"out": tmp_path, "outputs": outputs}
+    half = run(play, new_game(), num_updates=10, **options).state
+    run(play, half, start=10, num_updates=20, **options)
+    with pytest.raises(FileExistsError, match="beyond update 10"):
+        run(play, half, start=10, num_updates=20, **options)
+    assert len(logs.load_results(tmp_path)) == len(returns_by_hand(jax.random.key(0), 20))
+
+
+def test_an_update_that_drains_is_told(tmp_path):
+    def update(state, key):
+        return {"monitor": monitor.drain(play(state, key)[0]["monitor"])[0]}, {}
+
+    with pytest.warns(UserWarning, match="episodes that update drains") as seen:
+        run(update, new_game(), num_updates=20, chunk_size=2, out=tmp_path)
+    assert len(seen) == 1
+
+
+def test_logging_may_begin_after_the_monitor_has_overflowed(tmp_path):
+    half = run(play, new_game(), num_updates=20).state
+    with pytest.warns(UserWarning, match="from before this call"):
+        run(play, half, start=20, num_updates=30, out=tmp_path)
+    before, expected = (returns_by_hand(jax.random.key(0), n) for n in (20, 30))
+    found = logs.load_results(tmp_path)["r"]
+    np.testing.assert_allclose(found, expected[len(before) - 8 :], rtol=1e-6)
+
+
+def test_several_monitors_are_all_named(tmp_path, capsys):
+    def update(state, key):
+        return {**state, "train": play({"monitor": state["train"]}, key)[0]["monitor"]}, {}
+
+    state = dict.fromkeys(["train", "eval"], new_game()["monitor"])
+    run(update, state, num_updates=10, out=tmp_path, progress=True)
+    sizes = {name: len(episodes) for name, episodes in logs.load_runs(tmp_path).items()}
+    assert sizes == {"eval": 0, "train": len(returns_by_hand(jax.random.key(0), 10))}
+    assert "train return" in capsys.readouterr().err
+    assert (tmp_path / "learning_curve.png").exists()
+
+
+def test_a_host_integer_is_never_wrapped():
+    with pytest.raises(ValueError, match=r"state\['n'\] does not fit in int32"):
+        run(lambda state, _: (state, {}), {"n": np.int64(2**40 + 7)}, num_updates=1)

@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 
 from jaxroll import envs, logs
+from jaxroll.examples import _experiment, ppo
 
 NAMES = ["ppo", "recurrent_ppo", "dqn", "sac", "pqn"]
 OPTIMIZED = {key: value for key, value in os.environ.items() if key != "XLA_FLAGS"}
@@ -75,6 +76,18 @@ def test_help_lists_the_flags(name, monkeypatch, capsys):
 def test_bad_flags_get_one_clear_line(command, message, monkeypatch, capsys):
     assert main(monkeypatch, command) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_folder_holds_a_run_to_its_flags(tmp_path, monkeypatch, capsys):
+    _experiment._keep_flags(ppo.Config(out=str(tmp_path)))
+    (tmp_path / "checkpoint").mkdir()
+    _experiment._keep_flags(ppo.Config(out=str(tmp_path), resume=True, total_steps=10**6))
+    for flags, message in [
+        ("", "Pass --resume"),
+        ("--resume --gamma 0.5", "--gamma 0.99, not 0.5"),
+    ]:
+        assert main(monkeypatch, f"ppo --out {tmp_path} {flags}") == 2
+        assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -130,6 +130,45 @@ def test_a_run_is_neither_overwritten_nor_resumed_wrongly(tmp_path):
     assert (tmp_path / "progress.csv").read_bytes() == before
 
 
+def test_start_does_not_replace_a_later_checkpoint(tmp_path):
+    options = {"checkpoint_every": 100, "outputs": []}
+    state = run(tmp_path, count, {"n": 0}, **options).state
+    with pytest.raises(FileExistsError, match="resume=True"):
+        run(tmp_path, count, {"n": 1}, start=1, **options)
+    with pytest.raises(ValueError, match="another key"):
+        run(tmp_path, count, state, jax.random.key(1), start=30, num_updates=40, **options)
+    assert saved(tmp_path) == 30
+    run(tmp_path, count, state, start=30, num_updates=40, **options)
+    assert saved(tmp_path) == 40
+
+
+def test_a_run_that_failed_before_its_first_row_can_be_started_again(tmp_path):
+    with pytest.raises(ValueError, match="cannot be named 'step'"):
+        run(tmp_path, lambda s, _: (s, {"step": 1}), {"n": 0}, checkpoint_every=100)
+    run(tmp_path, count, {"n": 0}, checkpoint_every=100)
+    assert saved(tmp_path) == 30
+
+
+def test_logs_may_come_and_go_between_resumes(tmp_path):
+    def resume(num_updates, *outputs):
+        run(tmp_path, count, {"n": 0}, resume=True, num_updates=num_updates, outputs=outputs)
+
+    def steps(name):
+        return logs.load_progress(tmp_path / name)["step"].tolist()
+
+    resume(2, "csv")
+    resume(4, "jsonl")
+    resume(6, "csv", "jsonl")
+    assert (steps("progress.csv"), steps("progress.jsonl")) == ([1, 2, 5, 6], [3, 4, 5, 6])
+    (tmp_path / "progress.csv").write_text("step,n\n1,0\n")
+    with pytest.raises(ValueError, match="had 4 rows at the checkpoint, and has 1"):
+        resume(8, "csv")
+    (tmp_path / "progress.csv").unlink()
+    with pytest.warns(UserWarning, match="had 4 rows"):
+        resume(8, "csv")
+    assert steps("progress.csv") == [7, 8]
+
+
 @pytest.fixture
 def start(tmp_path):
     """Starts the run as a program, and kills whatever is left of it afterwards."""

@@ -18,6 +18,8 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
+from jaxroll._core import paths
+
 FORMAT = 1
 MANIFEST = "jaxroll-checkpoint.json"
 _DRAFT = MANIFEST + ".draft"
@@ -27,9 +29,7 @@ _FIELDS = {"folder": str, "files": dict, "states": dict, "arrays": dict, "notes"
 
 def locate(path: str | os.PathLike[str]) -> Path:
     """Returns the absolute path, which Orbax needs."""
-    if "://" in os.fspath(path):
-        raise ValueError(f"{path} is a URL. Mount the storage, and give a path on the mount.")
-    return Path(path).expanduser().resolve()
+    return paths.local(path).resolve()
 
 
 def exists(path: Path) -> bool:
@@ -100,7 +100,9 @@ def replacing(path: Path, manifest: dict[str, Any]) -> Iterator[Path]:
 
 def _refuse_foreign(path: Path) -> None:
     if path.is_file() or (path.is_dir() and any(x.name != _DRAFT for x in path.iterdir())):
-        raise ValueError(f"{path} is not a jaxroll checkpoint: that is a folder with a {MANIFEST}.")
+        inner = path / "checkpoint"
+        hint = f" Did you mean {inner}?" if (inner / MANIFEST).is_file() else ""
+        raise ValueError(f"{path} is not a jaxroll checkpoint: it has no {MANIFEST}.{hint}")
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -4,9 +4,12 @@ Unpacking a buffer's rows copies them, and so does writing. Done part by part, n
 for a second buffer.
 """
 
+import contextlib
 import functools
 import math
+import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -104,9 +107,24 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False))
 
 
+@contextlib.contextmanager
+def _plain_name(path: Path) -> Iterator[Path]:
+    """Yields `path`, or a way to it by a link if Orbax would take it for a pattern of names."""
+    if not set(path.as_posix()) & set("[*?\\"):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        link = Path(folder, "arrays")
+        link.symlink_to(path.parent, target_is_directory=True)
+        yield link / path.name
+
+
 def _save(path: Path, arrays: dict[str, Any]) -> None:
-    with _checkpointer() as checkpointer:
-        checkpointer.save(path, arrays)
+    with _plain_name(path) as plain, _checkpointer() as checkpointer:
+        checkpointer.save(plain, arrays)
+    # Orbax only logs this failure, and the previous checkpoint is about to be deleted.
+    if jax.process_index() == 0 and not (path / "manifest.ocdbt").is_file():
+        raise OSError(f"Orbax wrote no index of the arrays in {path}. Save to another folder.")
 
 
 def _load(path: Path, wanted: dict[str, tuple[Any, Sharding | None]]) -> dict[str, Any]:
@@ -125,9 +143,9 @@ def _load(path: Path, wanted: dict[str, tuple[Any, Sharding | None]]) -> dict[st
     loaded = {}
     if options:
         try:
-            with _checkpointer() as checkpointer:
+            with _plain_name(path) as plain, _checkpointer() as checkpointer:
                 args = ocp.args.PyTreeRestore(dict.fromkeys(options, 0), restore_args=options)
-                loaded = checkpointer.restore(path, args=args)
+                loaded = checkpointer.restore(plain, args=args)
         except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax raises many types, plain Exception among them
@@ -184,7 +202,10 @@ def _join(
     plain = type(group.codec) is Codec
     if plain and not isinstance(likes[0], jax.Array | jax.ShapeDtypeStruct):
         if axis is None:
-            return pieces
+            python = is_python(likes[0])
+            return (
+                pieces if python else [_cast(pieces[0], next(iter(group.arrays)), likes[0].dtype)]
+            )
         whole = so_far[0] if so_far else np.empty_like(likes[0])
         whole[(slice(None),) * axis + (slice(start, start + pieces[0].shape[axis]),)] = pieces[0]
         return [whole]
@@ -203,11 +224,16 @@ def _typed(x: Any, name: str, want: jax.ShapeDtypeStruct) -> Any:
         return jax.random.wrap_key_data(x, dtype=want.dtype)
     if jax.dtypes.canonicalize_dtype(want.dtype) != want.dtype:
         raise ValueError(f"{name} is {want.dtype}. Restoring it needs jax_enable_x64.")
-    if x.dtype == want.dtype:
+    return _cast(x, name, want.dtype)
+
+
+def _cast(x: Any, name: str, dtype: Any) -> Any:
+    """Gives a dtype to what was saved from a Python number."""
+    if x.dtype == dtype:
         return x
-    cast = x.astype(want.dtype)  # of what was saved from a Python number
-    if jnp.issubdtype(want.dtype, jnp.integer) and cast.item() != x.item():
-        raise ValueError(f"{name} was saved as {x.item()}, which does not fit {want.dtype}.")
+    cast = x.astype(dtype)
+    if jnp.issubdtype(dtype, jnp.integer) and not np.array_equal(cast, x):
+        raise ValueError(f"{name} was saved as {x}, which does not fit {dtype}.")
     return cast
 
 

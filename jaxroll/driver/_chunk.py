@@ -24,7 +24,10 @@ class Output(NamedTuple):
     done: Any  # Updates finished, over the whole run.
     rows: Any  # Metrics [rows, ...] of the latest update in each logging interval it touched.
     summaries: list[dict[str, Any]]  # For each monitor.
-    records: list[Records]  # For each monitor, if draining.
+    # The rest has an entry for each monitor, if draining.
+    records: list[Records]
+    too_old: list[Any]  # Whether episodes from before the run had left the monitor undrained.
+    taken: list[Any]  # Whether `update` drained or replaced the monitor itself.
 
 
 def _is_monitor(node: object) -> bool:
@@ -38,6 +41,10 @@ def monitors(state: Any) -> dict[str, monitor.Monitor]:
         for path, node in jax.tree.leaves_with_path(state, is_leaf=_is_monitor)
         if _is_monitor(node)
     }
+
+
+def _map_monitors(function: Callable[[monitor.Monitor], monitor.Monitor], state: Any) -> Any:
+    return jax.tree.map(lambda x: function(x) if _is_monitor(x) else x, state, is_leaf=_is_monitor)
 
 
 def runs_shape(mon: monitor.Monitor) -> tuple[int, ...]:
@@ -114,20 +121,26 @@ def build(
 
             return jax.lax.while_loop(lambda carry: (carry[0] < end) & carry[1], step, carry)
 
+        logged = monitors(state).values() if drain else ()
+        too_old = [jnp.any(mon._overflow.to_float() > 0) for mon in logged]
+        if drain:
+            state = _map_monitors(monitor.Monitor._without_overflow, state)
+        marks = [mon._without_overflow()._drained for mon in logged]
         rows = jax.tree.map(_empty_rows, metrics)
         carry = (start, jnp.bool_(True), state, rows, waiting(state))
         done, _, state, rows, _ = jax.lax.while_loop(lambda c: (c[0] < stop) & c[1], block, carry)
         summaries = [_over_runs(monitor.summary, mon) for mon in monitors(state).values()]
-        records = []
+        records: list[Records] = []
+        taken: list[jax.Array] = []
 
-        def drained(node: Any) -> Any:
-            if drain and _is_monitor(node):
-                node, new = _over_runs(monitor.drain, node)
-                records.append(new)
-            return node
+        def drained(mon: monitor.Monitor) -> monitor.Monitor:
+            taken.append(jnp.any(mon._drained != marks[len(taken)]))
+            mon, new = _over_runs(monitor.drain, mon)
+            records.append(new)
+            return mon
 
-        state = jax.tree.map(drained, state, is_leaf=_is_monitor)
-        return state, Output(done, rows, summaries, records)
+        state = _map_monitors(drained, state) if drain else state
+        return state, Output(done, rows, summaries, records, too_old, taken)
 
     # The output is replicated, so that the first process can read all of it.
     shardings = _state.shardings(state), _state.replicated(state)

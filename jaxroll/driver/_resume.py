@@ -30,6 +30,15 @@ class Checkpoints:
         """Tells whether there is a run to resume."""
         return _folder.exists(self._path)
 
+    def refuse_replacing(self, start: int) -> None:
+        """Lets a run that is not resuming save only over its own past, or an untrained state."""
+        saved = _folder.read(self._path)["notes"].get("num_updates")
+        if saved != 0 and (start == 0 or self.progress()[0] > start):
+            raise FileExistsError(
+                f"{self._path.parent} holds the checkpoint of an earlier run. Pass resume=True to "
+                "continue it, or use another folder."
+            )
+
     def progress(self) -> tuple[int, dict[str, Any]]:
         """Returns the saved run's number of updates, and the position of its logs."""
         notes = _folder.read(self._path)["notes"]

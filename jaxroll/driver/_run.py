@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 import jaxroll
-from jaxroll._core import checks
+from jaxroll._core import checks, paths
 from jaxroll.driver import _chunk, _report, _resume, _state, _stopping
 
 # Long enough to make the host's work between chunks negligible, short enough to look live.
@@ -92,8 +92,8 @@ def run(
         callback: Called after every chunk. The state it is given is valid only during the call.
 
     Raises:
-        FileExistsError: If `start` is 0 and `out` already holds rows or a checkpoint that is
-            not being resumed.
+        FileExistsError: If `out` holds rows or a checkpoint from after `start`, and is not being
+            resumed.
         SystemExit: With status 143, once the checkpoint that SIGTERM asks for is saved.
         TypeError: If `update` changes the structure, a shape or a dtype of the state.
 
@@ -115,7 +115,7 @@ def run(
     if outputs is None:
         outputs = [] if out is None else ["csv"]
 
-    folder = None if out is None else Path(out)
+    folder = None if out is None else paths.local(out)
     saves = _checkpoints(folder, key, checkpoint_every, resume)
     team = _stopping.Team(state)
     if saves is not None and team.alone and jax.process_count() > 1:
@@ -124,11 +124,8 @@ def run(
     if saves is not None and saves.exists():
         if resume:
             start, position = saves.progress()
-        elif start == 0:
-            raise FileExistsError(
-                f"{out} holds the checkpoint of an earlier run. Pass resume=True to continue it, "
-                "or use another folder."
-            )
+        else:
+            saves.refuse_replacing(start)
     if start > num_updates:
         raise ValueError(f"The run in {out} has done {start} updates; num_updates is {num_updates}")
 
@@ -152,10 +149,10 @@ def run(
             )
             if position is not None and team.reports:
                 logs.rewind(position)
-            elif start == 0:
-                logs.refuse_old_rows()
+            elif position is None:
+                logs.refuse_rows_after(start, state)
         bar = (
-            _report.Bar(stack, start=start, total=num_updates)
+            _report.Bar(stack, list(_chunk.monitors(state)), start=start, total=num_updates)
             if progress and team.reports
             else None
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxroll._core import meshes
@@ -54,13 +55,25 @@ def _mesh(tree: Any) -> Any:
 
 def _place(state: Any) -> Any:
     """Puts every leaf where a chunk will leave it. A leaf that moved would force a compilation."""
-    state = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.array(x), state)
+    state = jax.tree.map_with_path(_to_array, state)
     home: jax.sharding.Sharding | None = replicated(state)
     if home is None:
         home = next((leaf.sharding for leaf in jax.tree.leaves(state) if leaf.committed), None)
     if home is None:
         return state
     return jax.tree.map(lambda leaf: leaf if leaf.committed else meshes.put(leaf, home), state)
+
+
+def _to_array(path: Any, leaf: Any) -> jax.Array:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    array = jnp.array(leaf)
+    if jnp.issubdtype(array.dtype, jnp.integer) and not np.array_equal(array, leaf):
+        raise ValueError(
+            f"state{jax.tree_util.keystr(path)} does not fit in {array.dtype}. Use a "
+            "jaxroll.Count, or jax_enable_x64."
+        )
+    return array
 
 
 def _settle_types(update: Update, state: Any, key: jax.Array) -> Any:

@@ -2,8 +2,10 @@
 
 import argparse
 import dataclasses
+import json
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -13,6 +15,9 @@ import numpy as np
 from jaxroll import collector, driver, envs, monitor, sharding
 
 EVAL_EPISODES = 128
+# The flags in which a resumed run may differ from the one that it continues.
+MAY_CHANGE = {"total_steps", "out", "resume", "checkpoint_seconds"}
+MAY_CHANGE |= {"coordinator_address", "num_processes", "process_id"}
 
 
 def flag(default: Any, help: str) -> Any:
@@ -79,6 +84,8 @@ def main(config_type: type[C], build: Callable[[C, envs.Env], Agent], doc: str |
         mesh = _connect(config)
         env = envs.make(config.env)
         agent = build(config, env)
+        if config.out:
+            _keep_flags(config)
         init_key, train_key, eval_key = jax.random.split(jax.random.key(config.seed), 3)
         if mesh is not None:
             state = sharding.create(agent.init, init_key, mesh=mesh)
@@ -149,6 +156,24 @@ def _check(config: Config) -> None:
         raise ValueError("--num-processes needs --coordinator-address.")
     if config.coordinator_address and config.devices < max(2, config.num_processes):
         raise ValueError("With several processes, --devices counts the devices of them all.")
+
+
+def _keep_flags(config: Config) -> None:
+    """Records a new run's flags, and holds a resumed one to them."""
+    out = Path(config.out).expanduser()
+    file = out / "flags.json"
+    flags = {name: value for name, value in vars(config).items() if name not in MAY_CHANGE}
+    if not (file.exists() and (out / "checkpoint").exists()):
+        if jax.process_index() == 0 and ":/" not in config.out:  # the driver refuses a URL
+            out.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(flags, indent=2) + "\n")
+    elif not config.resume:
+        raise ValueError(f"{out} holds an earlier run. Pass --resume, or choose another --out.")
+    else:
+        for name, value in json.loads(file.read_text()).items():
+            if flags.get(name, value) != value:
+                option = "--" + name.replace("_", "-")
+                raise ValueError(f"The run in {out} has {option} {value}, not {flags[name]}.")
 
 
 def _connect(config: Config) -> jax.sharding.Mesh | None:

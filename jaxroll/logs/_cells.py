@@ -9,7 +9,7 @@ _NOT_TAKEN_AS_TEXT = re.compile(
     r"'*\s*(?:[=+\-@\t]|(?:true|false|nan|inf|infinity|\.?\d[\d.,\s]*+(?:e[+-]?\d+)?)\s*$)",
     re.IGNORECASE,
 )
-_NEEDS_QUOTES = re.compile(r'[,;"\t]|^\s|\s$')
+_NEEDS_QUOTES = re.compile(r'[,;|"\t]|^\s|\s$')
 # With these replaced a row is always one line, so a torn row can be told from a whole one.
 _TO_SYMBOLS = str.maketrans("\0\n\r", "␀␊␍")
 _FROM_SYMBOLS = str.maketrans("␀␊␍", "\0\n\r")

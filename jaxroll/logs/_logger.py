@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxroll._core import paths
 from jaxroll._core.count import Count
 from jaxroll.logs import _flatten, _outputs
 from jaxroll.logs._files import CsvFile, LineFile
@@ -99,7 +100,7 @@ class Logger(Sink):
             on_error.callback(self.close)
             # Files come first, so that they have the row even if a user's function raises.
             self._outputs = [
-                self._open(name, Path(directory or ""))
+                self._open(name, paths.local(directory or ""))
                 for name in reversed(_BUILT_IN)
                 if name in outputs
             ]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from jaxroll._core import paths
 from jaxroll.logs import _table
 from jaxroll.logs._source import Source
 
@@ -36,7 +37,7 @@ def load_progress(path: str | os.PathLike[str], *, strict: bool = False) -> pd.D
            step  loss
         0     1   0.5
     """
-    path = Path(path)
+    path = paths.local(path)
     if path.is_dir():
         found = [path / name for name in _NAMES if (path / name).is_file()]
         if not found:

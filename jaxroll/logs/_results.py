@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from jaxroll._core import paths
 from jaxroll.logs import _table
 from jaxroll.logs._source import Source
 
 _SUFFIXES = ("monitor.csv", "monitor.json")
+_NUMBERED = re.compile(r"(.*\.)?([0-9]+)\.monitor\.csv")
 _COLUMNS = {"r": _table.NUMBER, "l": _table.WHOLE, "t": _table.FINITE}
 # Not json.loads: a spreadsheet splits the header into cells, quotes them and doubles the quotes.
 _T_START = re.compile(r"""t_start["'“”]*\s*:\s*(-?[0-9]+(?:[.,][0-9]+)?(?:[eE][+-]?[0-9]+)?)""")
@@ -38,7 +40,7 @@ def get_monitor_files(path: str | os.PathLike[str]) -> list[str]:
         ...     [Path(file).name for file in logs.get_monitor_files(folder)]
         ['0.monitor.csv', '1.monitor.csv']
     """
-    path = Path(path)
+    path = paths.local(path)
     if not path.is_dir():
         return [str(path)] if path.is_file() else []
     return sorted(str(p) for p in path.iterdir() if p.name.endswith(_SUFFIXES) and p.is_file())
@@ -70,7 +72,7 @@ def load_results(path: str | os.PathLike[str], *, strict: bool = False) -> pd.Da
     """
     files = get_monitor_files(path)
     if not files:
-        raise _nothing_at(Path(path))
+        raise _nothing_at(paths.local(path))
     return _merge([_read(Path(file), strict) for file in files], by_time=True)
 
 
@@ -99,20 +101,30 @@ def load_runs(path: str | os.PathLike[str], *, strict: bool = False) -> dict[str
         ...     list(logs.load_runs(folder))
         ['a', 'b']
     """
-    root = Path(path)
+    root = paths.local(path)
     runs: dict[str, list[tuple[float, pd.DataFrame]]] = {}
     for folder in _log_folders(root):
         name = folder.relative_to(root)
-        for file in get_monitor_files(folder):
-            t_start, frame = _read(Path(file), strict)
-            if "run" not in frame or frame.empty:
-                runs.setdefault(name.as_posix(), []).append((t_start, frame))
-                continue
-            for run, rows in frame.groupby("run", dropna=False):
-                runs.setdefault((name / str(run)).as_posix(), []).append((t_start, rows))
+        found = {Path(file).name: _read(Path(file), strict) for file in get_monitor_files(folder)}
+        has_runs = any("run" in frame for _, frame in found.values())
+        for file, (t_start, frame) in found.items():
+            for run, rows in _runs_of(file, frame) if has_runs else [("", frame)]:
+                runs.setdefault((name / run).as_posix(), []).append((t_start, rows))
     if not runs:
         raise _nothing_at(root)
-    return {name: _merge(logs, by_time=len(logs) > 1) for name, logs in runs.items()}
+    names = sorted(runs, key=lambda name: re.sub(r"[0-9]+", lambda n: n[0].zfill(20), name))
+    return {name: _merge(runs[name], by_time=len(runs[name]) > 1) for name in names}
+
+
+def _runs_of(file: str, frame: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """Names the runs in a log as `MonitorWriter` names their files: `3`, or `ppo.3`."""
+    numbered = _NUMBERED.fullmatch(file)
+    prefix, number = numbered.groups("") if numbered else ("", "")
+    if frame.empty:  # and so has no `run` column yet
+        return [(prefix + number, frame)]
+    if "run" not in frame:
+        return [("", frame)]
+    return [(f"{prefix}{run}", rows) for run, rows in frame.groupby("run", dropna=False)]
 
 
 def _log_folders(root: Path) -> list[Path]:

@@ -82,6 +82,11 @@ class Source:
         """Notes a row that is left out."""
         self._damage.append((line, reason))
 
+    @property
+    def num_dropped(self) -> int:
+        """How many whole lines have been left out."""
+        return len(self._damage)
+
     def report(self, *, strict: bool) -> None:
         """Warns of the rows left out, or raises ValueError if `strict`."""
         if self.torn:

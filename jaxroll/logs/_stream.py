@@ -1,5 +1,6 @@
 """Sends metrics and episode records to the host from inside compiled code."""
 
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxroll._core import loops
 from jaxroll._core.count import Count
 from jaxroll._core.records import Records
 from jaxroll.logs._logger import Logger
@@ -51,7 +53,7 @@ def stream(
     """
     if not isinstance(every, int) or every < 1:
         raise ValueError(f"every must be a positive Python integer, got {every!r}")
-    due = _scalar("when", when, jnp.bool_)
+    due = jnp.asarray(_scalar("when", when, jnp.bool_))
     if isinstance(sink, MonitorWriter) and isinstance(value, Records):
         if every != 1:
             raise ValueError("every= would lose episodes. Drain the monitor less often instead.")
@@ -69,18 +71,30 @@ def stream(
         _scalar("run", run, jnp.integer)
     sink._streamed = True
     leaves, structure = jax.tree.flatten((value, step, run))
-    # Text cannot cross a device, so it waits on the host.
-    text = [leaf if isinstance(leaf, str) else None for leaf in leaves]
-    arrays = [None if isinstance(leaf, str) else jnp.asarray(leaf) for leaf in leaves]
-    deliver = functools.partial(_deliver, sink, structure, text)
-    _sender(deliver, ordered)(due, jax.lax.stop_gradient(arrays))
+    # Host values wait there: text cannot cross a device, and 64-bit numbers would be cut to 32.
+    waiting = [None if isinstance(x, jax.Array) else copy.copy(x) for x in leaves]
+    arrays = [x if isinstance(x, jax.Array) else None for x in leaves]
+    deliver = functools.partial(_deliver, sink, structure, waiting)
+    _sender(deliver, ordered)(_once_over_shards(due, arrays), jax.lax.stop_gradient(arrays))
 
 
-def _scalar(name: str, value: Any, kind: type) -> jax.Array:
-    array = jnp.asarray(value) if isinstance(value, int | np.generic | np.ndarray) else value
-    if not isinstance(array, jax.Array) or array.ndim or not jnp.issubdtype(array.dtype, kind):
+def _scalar(name: str, value: Any, kind: type) -> Any:
+    array = np.asarray(value) if isinstance(value, int | np.generic) else value
+    is_array = isinstance(array, jax.Array | np.ndarray)
+    if not is_array or array.ndim or not jnp.issubdtype(array.dtype, kind):
         raise TypeError(f"{name} must be one {kind.__name__}, got {value!r}")
     return array
+
+
+def _once_over_shards(due: jax.Array, arrays: Any) -> jax.Array:
+    """Inside `shard_map`, leaves what all shards hold alike to the first of them."""
+    differing = frozenset().union(*map(loops.varying, jax.tree.leaves((due, arrays))))
+    for axis in jax.sharding.get_abstract_mesh().manual_axes:
+        index = jax.lax.axis_index(axis)
+        # Under check_vma=False nothing is known to vary, not even the index.
+        if axis in loops.varying(index) - differing:
+            due &= index == 0
+    return due
 
 
 def _sender(deliver: Any, ordered: bool) -> Any:
@@ -103,13 +117,13 @@ def _sender(deliver: Any, ordered: bool) -> Any:
 
 
 def _deliver(
-    sink: Logger | MonitorWriter, structure: Any, text: list[str | None], due: Any, arrays: Any
+    sink: Logger | MonitorWriter, structure: Any, waiting: list[Any], due: Any, arrays: Any
 ) -> None:
     due, arrays = jax.tree.map(np.asarray, (due, arrays))
     for number, index in enumerate(np.ndindex(due.shape)):
         if not due[index]:
             continue
-        leaves = [t if x is None else x[index] for t, x in zip(text, arrays, strict=True)]
+        leaves = [t if x is None else x[index] for t, x in zip(waiting, arrays, strict=True)]
         value, step, run = jax.tree.unflatten(structure, leaves)
         if run is None and due.ndim:
             run = number

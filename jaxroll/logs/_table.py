@@ -24,6 +24,7 @@ _MISSING = ["", "nan", "NaN", "-nan"]
 _FINITE = r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?"
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]*,[0-9]+(?:[eE][+-]?[0-9]+)?")
 _DECIMAL_POINT = re.compile(r"[+-]?[0-9]*\.[0-9]+(?:[eE][+-]?[0-9]+)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _NUMBER_LIKE = re.compile(r"-?[0-9]+(?:[,\xa0\u202f][0-9]{3})*(?:\.[0-9]+)?(?:e[+-]?[0-9]+)?")
 _CELL = re.compile(r'"((?:[^"]|"")*+)"')
 
@@ -90,10 +91,16 @@ def read_csv(source: Source, required: Mapping[str, Kind]) -> pd.DataFrame:
     frame = _read_clean(source, layout)
     if frame is not None:
         lines: Sequence[int] = range(source.line, source.line + len(frame))
-    elif rows := dict(_respelled_rows(source, layout)):
-        frame, lines = _parse(io.StringIO("".join(rows.values()))), list(rows)
     else:
-        return empty({name: required.get(name, NUMBER) for name in layout.names})
+        rows = dict(_respelled_rows(source, layout))
+        if len(layout.names) == 1 and source.num_dropped > len(rows):
+            raise source.error(
+                source.line - 1,
+                f"expected column names, found {line[:80]!r}; remove what stands above them",
+            )
+        if not rows:
+            return empty({name: required.get(name, NUMBER) for name in layout.names})
+        frame, lines = _parse(io.StringIO("".join(rows.values()))), list(rows)
     frame.columns = pd.Index(layout.names)
     for name in layout.names:
         if name in required:
@@ -268,14 +275,17 @@ def _respelled_rows(source: Source, layout: _Layout) -> Iterator[tuple[int, str]
     # Elsewhere in a comma-separated file, "1,5" in quotes is more likely text than a number.
     candidates = numeric if layout.delimiter == "," else range(len(layout.names))
     marks: dict[str, tuple[int, str]] = {}
+    certain = False  # that the mark is a decimal one
     for number, cells in _sound_rows(source, layout):
         for i in candidates:
             cell = cells[i].strip()
             if "," in cell and _DECIMAL_COMMA.fullmatch(cell):
                 marks.setdefault(",", (number, cell))
                 cells[i] = cell.replace(",", ".")
-            elif "." not in marks and _DECIMAL_POINT.fullmatch(cell):
-                marks["."] = (number, cell)
+                certain = certain or not _THOUSANDS.fullmatch(cell)
+            elif not (certain and "." in marks) and _DECIMAL_POINT.fullmatch(cell):
+                marks.setdefault(".", (number, cell))
+                certain = certain or layout.delimiter != ";" or not _THOUSANDS.fullmatch(cell)
         if len(marks) > 1:
             raise source.error(
                 marks[","][0],
@@ -286,3 +296,9 @@ def _respelled_rows(source: Source, layout: _Layout) -> Iterator[tuple[int, str]
         for i in numeric:
             cells[i] = cells[i].strip().lower().replace(",", ".").removeprefix("+")
         yield number, '"' + '","'.join([cell.replace('"', '""') for cell in cells]) + '"\n'
+    for number, cell in () if certain else marks.values():
+        raise source.error(
+            number,
+            f"{cell!r} may have a decimal mark or a thousands separator, and no other cell tells "
+            "which; save the file without thousands separators, or with other than 3 decimals",
+        )

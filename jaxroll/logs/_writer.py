@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxroll._core import paths
 from jaxroll._core.records import Records
 from jaxroll.logs import _cells, _flatten, _records
 from jaxroll.logs._files import CsvFile
@@ -124,7 +125,7 @@ class _Log:
 def _file_path(path: str | os.PathLike[str], run: int | None) -> Path:
     name = _NAME if run is None else f"{run}.{_NAME}"
     is_folder = os.fspath(path).endswith(("/", os.sep))
-    path = Path(path)
+    path = paths.local(path)
     if is_folder or path.is_dir():
         return path / name
     if run is None and path.name.endswith(_NAME):

@@ -70,6 +70,16 @@ class Monitor(state.State):
             waiting._high - (waiting._low < taken).astype(jnp.uint32), waiting._low - taken
         )
 
+    @property
+    def _drained(self) -> jax.Array:
+        """The episodes that drains have dealt with, modulo 2**32."""
+        return self._episodes._low - self._undrained._low
+
+    def _without_overflow(self) -> "Monitor":
+        """Gives up the undrained episodes that no longer fit, without counting them as lost."""
+        waiting = Count(jnp.zeros_like(self._undrained._high), self._drainable.astype(jnp.uint32))
+        return dataclasses.replace(self, _undrained=waiting)
+
     def _with_shards(self, shards: int) -> "Monitor":
         """Adds empty windows after a monitor's only one, which keeps any episodes it has."""
 

@@ -305,3 +305,9 @@ def test_a_first_save_that_was_killed_does_not_block_the_next(tmp_path):
     with pytest.raises(FileNotFoundError, match="no save to it has finished"):
         checkpoint.restore(tmp_path, 0)
     assert round_trip(tmp_path, 4) == 4
+
+
+@pytest.mark.parametrize(("value", "like"), [(2**40, np.int32(0)), (300, np.uint8(0))])
+def test_a_python_integer_is_not_wrapped_into_a_numpy_one(tmp_path, value, like):
+    with pytest.raises(ValueError, match=f"saved as {value}, which does not fit"):
+        round_trip(tmp_path, {"a": value}, {"a": like})

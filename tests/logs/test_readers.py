@@ -158,6 +158,8 @@ def test_a_file_cut_anywhere_gives_only_whole_episodes(tmp_path):
         (HEADER + "\n1,2,3\n", "line 2: expected the columns r, l, t"),
         (HEADER + "\nr,l,t,r\n", "repeated"),
         (HEADER + '\nr,l,t\n"1,234",5,0.5\n', "line 3.*thousands"),
+        (HEADER + '\nr,l,t\n987,200,12\n"1,234",200,13\n', "line 4.*thousands"),
+        (HEADER + "\nr;l;t\n1.234;200;12\n", "line 3.*thousands"),
         (b"PK\3\4rest", "workbook"),
         pytest.param(PLAIN + "1" * (2**20 + 1) + "\n", "line 6.*1048576 bytes", id="long"),
     ],
@@ -188,7 +190,7 @@ def test_runs_are_folders_or_run_columns(tmp_path):
         save(tmp_path / "b", f"{HEADER}\nr,l,t,run\n1,1,1,{run}\n", f"{run}.monitor.csv")
     save(tmp_path / "b", f"{HEADER}\nr,l,t\n", "2.monitor.csv")
     sizes = {name: len(frame) for name, frame in logs.load_runs(tmp_path).items()}
-    assert sizes == {"a": 6, "b/0": 1, "b/1": 1, "b": 0}
+    assert sizes == {"a": 6, "b/0": 1, "b/1": 1, "b/2": 0}
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -237,3 +239,23 @@ def test_a_column_of_numbers_does_not_become_text_silently(tmp_path, cell):
 def test_missing_progress(tmp_path):
     with pytest.raises(FileNotFoundError, match="No progress table"):
         logs.load_progress(tmp_path)
+
+
+def test_a_name_full_of_pipes_is_not_taken_for_delimiters(tmp_path):
+    with logs.Logger(tmp_path, outputs=["csv"]) as logger:
+        logger.log({"|grad|": 1.5}, 1)
+    assert logs.load_progress(tmp_path).to_dict("list") == {"step": [1], "|grad|": [1.5]}
+
+
+def test_a_title_above_a_progress_table_is_blamed(tmp_path):
+    (tmp_path / "progress.csv").write_text("My run\n\nstep,loss\n1,0.5\n")
+    with pytest.raises(ValueError, match="line 1: expected column names, found 'My run'"):
+        logs.load_progress(tmp_path)
+
+
+def test_runs_keep_their_prefix_and_number_even_when_empty(tmp_path):
+    for name, rows in [("a.2", "1,1,1,2\n"), ("a.10", ""), ("b.2", "5,1,1,2\n6,1,2,2\n")]:
+        table = "r,l,t,run\n" + rows if rows else "r,l,t\n"
+        (tmp_path / f"{name}.monitor.csv").write_text(f"{HEADER}\n{table}")
+    runs = [(name, frame["r"].tolist()) for name, frame in logs.load_runs(tmp_path).items()]
+    assert runs == [("a.2", [1]), ("a.10", []), ("b.2", [5, 6])]

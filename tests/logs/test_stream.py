@@ -76,3 +76,28 @@ def test_bad_calls_fail_at_trace_time(tmp_path, records_of):
             logs.stream(logger, {"a": 1})
         with pytest.raises(ValueError, match="every"):
             logs.stream(logger, {"a": 1}, 0, every=0)
+
+
+def test_host_numbers_keep_all_their_bits():
+    def program(logger):
+        metrics = {"x": np.int64(2**33 + 1), "y": 0.1 + 0.2}
+        jax.jit(lambda: logs.stream(logger, metrics, np.int64(2**32 + 5), every=3))()
+
+    assert streamed(program) == [(2**32 + 5, {"x": 2**33 + 1, "y": 0.1 + 0.2})]
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shards_write_what_they_share_once(check_vma):
+    def program(logger):
+        def shard(x):
+            logs.stream(logger, {"x": jax.lax.psum(x[0], "d")}, 0, ordered=False)
+            logs.stream(logger, {"x": x[0]}, 1, ordered=False)
+            return x
+
+        mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+        specs = {"in_specs": jax.P("d"), "out_specs": jax.P("d")}
+        run = jax.jit(jax.shard_map(shard, mesh=mesh, check_vma=check_vma, **specs))
+        run(jnp.arange(4)).block_until_ready()
+
+    rows = sorted((step, row["x"]) for step, row in streamed(program))
+    assert rows == [(0, 6)] * (1 if check_vma else 4) + [(1, i) for i in range(4)]

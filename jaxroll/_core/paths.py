@@ -1,0 +1,14 @@
+"""The one reading of a path that a user gives."""
+
+import os
+import re
+from pathlib import Path
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # one slash, since Path drops the second
+
+
+def local(path: str | os.PathLike[str]) -> Path:
+    """Expands `~`, and refuses a URL, which would otherwise become a folder named `gs:`."""
+    if _URL.match(os.fspath(path)):
+        raise ValueError(f"{path} is a URL. Mount the storage, and give a path on the mount.")
+    return Path(path).expanduser()
