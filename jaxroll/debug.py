@@ -1,5 +1,6 @@
 """Finding the whole-buffer copies that a compiler can slip into a training step."""
 
+import functools
 import math
 import re
 import warnings
@@ -49,6 +50,10 @@ def assert_in_place(fn: Callable[..., Any], *args: PyTree) -> None:
         >>> buf = replay.init(0.0, capacity=10_000)
         >>> debug.assert_in_place(lambda buf: replay.add(buf, 1.0), buf)
     """
+    keywords: dict[str, Any] = {}
+    if isinstance(fn, functools.partial) and hasattr(fn.func, "lower"):
+        args, keywords = (*fn.args, *args), fn.keywords
+        fn = fn.func
     buffers = _buffers(args)
     if not buffers:
         raise ValueError("assert_in_place found no array in args: pass the arguments of fn.")
@@ -57,7 +62,7 @@ def assert_in_place(fn: Callable[..., Any], *args: PyTree) -> None:
         jitted = jax.jit(fn, donate_argnums=tuple(range(len(args))))
     with warnings.catch_warnings():  # about small arguments; those that matter are reported below
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-        lowered = jitted.lower(*args)
+        lowered = jitted.lower(*args, **keywords)
     compiled = lowered.compile()
     memory, program = compiled.memory_analysis(), compiled.as_text()
     if memory is None or program is None:
@@ -67,8 +72,10 @@ def assert_in_place(fn: Callable[..., Any], *args: PyTree) -> None:
     buffers = [(name, x) for name, x in buffers if _bytes(x) >= _SHARE * largest]
     returned = {(x.shape, x.dtype) for x in jax.tree.leaves(lowered.out_info)}
     updated = [(name, x) for name, x in buffers if (x.shape, x.dtype) in returned]
-    if memory.alias_size_in_bytes < sum(_bytes(x) for _, x in updated):
-        name, x = max(updated, key=lambda item: _bytes(item[1]))
+    donated = {(x.shape, x.dtype) for x in jax.tree.leaves(lowered.args_info) if x.donated}
+    kept = [(name, x) for name, x in updated if (x.shape, x.dtype) not in donated]
+    if kept or memory.alias_size_in_bytes < sum(_bytes(x) for _, x in updated):
+        name, x = max(kept or updated, key=lambda item: _bytes(item[1]))
         raise AssertionError(f"{_label(name, x)} is copied on every call. {_DONATE}")
 
     made = {

@@ -23,6 +23,7 @@ class Episodes(state.State):
     _mask: jax.Array = state.per_env(1)
     _length: jax.Array = state.per_env(0)
     _complete: jax.Array = state.per_env(0)
+    _mismatches: jax.Array = state.per_env(0)  # counted by the collector
     _batched: bool = state.static()
 
     @property
@@ -98,6 +99,9 @@ class Episodes(state.State):
             "num_envs": self._length.shape[-1] if self._batched else None,
         }
 
+    def _faults(self) -> dict[str, jax.Array]:
+        return {transition.MISMATCH: self._mismatches}
+
     def _fill(self) -> tuple[Any, int]:
         return self._length, self._settings()["max_steps"]
 
@@ -114,6 +118,7 @@ def _init(example: Transition, *, max_steps: int, num_envs: int | None) -> Episo
         jnp.zeros((max_steps, *envs), bool),
         jnp.zeros(envs, jnp.int32),
         jnp.zeros(envs, bool),
+        jnp.zeros(envs, jnp.uint32),
         num_envs is not None,
     )
 
@@ -159,6 +164,7 @@ def add(batch: Episodes, step: Transition) -> Episodes:
         ring.write(batch._mask, running, time, running),
         batch._length + running.astype(jnp.int32),
         batch._complete | (running & step.done),
+        batch._mismatches,
         batch._batched,
     )
 

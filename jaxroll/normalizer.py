@@ -35,7 +35,7 @@ def init(example: PyTree) -> Normalizer:
 def update(
     state: Normalizer, x: PyTree, mask: jax.Array | None = None, *, axis_name: AxisName = None
 ) -> Normalizer:
-    """Adds samples. One that holds NaN or inf is left out and counted for `jaxroll.check`.
+    """Adds samples. One with NaN, inf or a huge value is left out, and `jaxroll.check` says so.
 
     Args:
         state: The normalizer.

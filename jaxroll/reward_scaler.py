@@ -37,9 +37,7 @@ class RewardScaler(State):
         return {"num_envs": self._return.shape[runs] if self._batched else None}
 
     def _faults(self) -> dict[str, Any]:
-        return {
-            "returns were NaN or inf and were left out of the scale.": self._statistics._refused
-        }
+        return {"returns were NaN, inf or huge, and were left out.": self._statistics._refused}
 
     def _contents(self) -> dict[str, Any]:
         return {"return": self._return, **self._statistics._contents()}

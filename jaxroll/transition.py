@@ -11,6 +11,12 @@ from jaxroll._core.trees import PyTree
 
 __all__ = ["Transition"]
 
+# The fault of a state whose steps came from an environment that reports two successors.
+MISMATCH = (
+    "steps had an info['final_observation'] unlike their observation, so next_obs is wrong. A "
+    "wrapper that changes observations must change that entry too."
+)
+
 
 class Transition(struct.PyTreeNode):
     """One step, or a batch of them: every leaf has the same leading axes, usually `[T, N]`.

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,3 +71,16 @@ def test_a_buffer_gathered_onto_every_device():
 
     with pytest.raises(AssertionError, match="every device"):
         debug.assert_in_place(gather, x)
+
+
+def test_donating_something_else_is_not_enough():
+    step = jax.jit(lambda big, buf: (big + 1, replay.add(buf, ITEM)), donate_argnums=0)
+    with pytest.raises(AssertionError, match="Donate the argument"):
+        debug.assert_in_place(step, jax.ShapeDtypeStruct((10**7,), jnp.float32), BUF)
+
+
+def test_a_partial_keeps_the_donation_of_its_jitted_function():
+    with pytest.raises(AssertionError, match="Donate the argument"):
+        debug.assert_in_place(functools.partial(replay.add, step=ITEM), BUF)
+    donating = jax.jit(replay.add, donate_argnums=0)
+    debug.assert_in_place(functools.partial(donating, step=ITEM), BUF)

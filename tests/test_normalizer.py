@@ -63,7 +63,7 @@ def test_a_new_normalizer_changes_nothing_but_clips():
 def test_non_finite_samples_are_left_out_and_reported():
     state = normalizer.update(normalizer.init(np.zeros(2)), np.array([[1, 2], [np.inf, 9]]))
     assert state.mean.tolist() == [1, 2]
-    with pytest.raises(jaxroll.FaultError, match="1 samples held NaN or inf"):
+    with pytest.raises(jaxroll.FaultError, match="1 samples held NaN"):
         jaxroll.check(state)
 
 
@@ -75,3 +75,10 @@ def test_bad_arguments_are_named():
         normalizer.update(state, {"x": np.zeros((4, 3))}, np.ones((4, 3), bool))
     with pytest.raises(ValueError, match=r"b.mean\['x'\]"):
         normalizer.merge(state, normalizer.init({"x": 0.0}))
+
+
+def test_a_sample_whose_square_overflows_is_refused():
+    state = normalizer.update(normalizer.init(0.0), jnp.array([1.0, 3.0, 1e20]))
+    assert (state.mean, state.std) == (2, 1)
+    with pytest.raises(jaxroll.FaultError, match=r"1 samples held .* a huge value"):
+        jaxroll.check(state)

@@ -77,3 +77,14 @@ def test_a_named_axis_pools_unequal_parts():
 def test_a_mask_on_trailing_axes_is_refused():
     with pytest.raises(ValueError, match="mask: expected leading axes"):
         stats.moments(np.zeros((5, 4)), np.ones(4, bool))
+
+
+@pytest.mark.parametrize("size", [41, 47, 1000])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_constant_data_has_no_spread_at_any_size(size, weighted):
+    mask = jnp.linspace(0.1, 3, size) if weighted else None
+    for value in (0.1, 1.7, 1234567.0):
+        x = jnp.full(size, value)
+        assert stats.moments(x, mask) == (np.float32(value), 0)
+        assert not stats.standardize(x, mask).any()
+        assert abs(jax.grad(lambda x: stats.standardize(x, mask)[0])(x)).max() <= 1

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,8 @@ class Count(struct.PyTreeNode):
     """An unsigned 64-bit integer, or an array of them, held as two 32-bit words.
 
     On the host, `int(count)` gives a scalar and `np.asarray(count)` an int64 array. Inside
-    compiled code, `count.to_float()` gives a rounded value for schedules.
+    compiled code, `count.to_float()` gives a rounded value for schedules. Sums and comparisons
+    with Counts and Python integers are exact in both places.
 
     Example:
         >>> from jaxroll import Count
@@ -75,10 +78,43 @@ class Count(struct.PyTreeNode):
     def __bool__(self) -> bool:
         return bool(int(self))
 
-    def __eq__(self, other: object) -> Any:
+    def _compare(self, other: Any, relation: Callable[[Any, Any], Any]) -> Any:
+        if isinstance(other, int | np.integer) and other >= 0:
+            other = Count.of(int(other))
         if isinstance(other, Count):
-            return (self._high == other._high) & (self._low == other._low)
-        return np.asarray(self) == other
+            tie = self._high == other._high
+            return jnp.where(
+                tie, relation(self._low, other._low), relation(self._high, other._high)
+            )
+        return relation(np.asarray(self), other)
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare(other, operator.eq)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare(other, operator.ne)
+
+    def __lt__(self, other: Any) -> Any:
+        return self._compare(other, operator.lt)
+
+    def __le__(self, other: Any) -> Any:
+        return self._compare(other, operator.le)
+
+    def __gt__(self, other: Any) -> Any:
+        return self._compare(other, operator.gt)
+
+    def __ge__(self, other: Any) -> Any:
+        return self._compare(other, operator.ge)
+
+    def _refuse(self, other: Any) -> NoReturn:
+        raise TypeError(
+            "A Count can only be added to and compared. Use int(count) on the host, or "
+            "count.to_float() under jit."
+        )
+
+    __radd__ = __add__
+    __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = _refuse
 
     def __format__(self, spec: str) -> str:
         return format(int(self), spec) if spec else repr(self)

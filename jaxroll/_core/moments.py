@@ -35,10 +35,13 @@ def of_batch(
     # Deviations from a rough mean are small, so their sums lose little.
     rough = jax.lax.stop_gradient(total(weight * x) / mass)
     finite = jnp.isfinite(rough)
-    deviation = jnp.where(used, x - rough, 0)
-    offset = total(weight * deviation) / mass
-    variance = total(weight * jnp.where(used, deviation - offset, 0) ** 2) / mass
+    offset = total(weight * jnp.where(used, x - rough, 0)) / mass
     mean, error = _two_sum(rough, offset)
+    # Constant data equals its rounded mean, so deviations from that leave no false variance.
+    centre = jax.lax.stop_gradient(mean)
+    squares = total(weight * jnp.where(used, x - centre, 0) ** 2) / mass
+    variance = squares - ((rough - centre) + offset) ** 2
+    variance, error = (jnp.where(variance <= 0, 0, y) for y in (variance, error))
     return Moments(jnp.where(finite, mean, rough), error, variance, jnp.zeros_like(variance))
 
 
@@ -70,7 +73,7 @@ class Running(state.State):
         return self._count
 
     def _faults(self) -> dict[str, jax.Array]:
-        return {"samples held NaN or inf and were left out of the statistics.": self._refused}
+        return {"samples held NaN, inf or a huge value, and were left out.": self._refused}
 
     def _contents(self) -> dict[str, PyTree]:
         variance = map_moments(lambda m: m.variance, self._moments)
@@ -97,7 +100,8 @@ def summarize(like: Running, x: PyTree, mask: jax.Array, axis_name: AxisName) ->
     x = jax.tree.map(lambda y, m: jax.lax.stop_gradient(y).astype(m.dtype), x, like.mean)
     used = mask
     for y in jax.tree.leaves(x):
-        used &= jnp.isfinite(y).all(tuple(range(mask.ndim, y.ndim)))
+        largest = float(jnp.finfo(y.dtype).max) ** 0.5 / 2**15  # 2**30 squares have a finite sum
+        used &= (jnp.abs(y) <= largest).all(tuple(range(mask.ndim, y.ndim)))
     counts = used.sum(dtype=jnp.uint32), (mask & ~used).sum(dtype=jnp.uint32)
     size, refused = counts if axis_name is None else jax.lax.psum(counts, axis_name)
 

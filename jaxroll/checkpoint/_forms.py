@@ -142,6 +142,7 @@ def _episodes(batch: Episodes) -> Form:
         "mask": batch._mask,
         "length": batch._length,
         "complete": batch._complete,
+        "mismatches": batch._mismatches,
     }
 
 

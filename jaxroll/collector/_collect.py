@@ -13,7 +13,7 @@ from jaxroll.collector import _host, _policy, _resets
 from jaxroll.collector._policy import Policy
 from jaxroll.envs import Env
 from jaxroll.envs._env import Outcome
-from jaxroll.transition import Transition
+from jaxroll.transition import MISMATCH, Transition
 
 ENV_HINT = "Make one with envs.make or an envs.from_* function."
 
@@ -51,12 +51,7 @@ class Collector(state.State):
         return {"env": self._env_name, "num_envs": self.num_envs}
 
     def _faults(self) -> dict[str, Any]:
-        return {
-            "steps had an info['final_observation'] unlike their observation, so next_obs is "
-            "wrong. A wrapper that changes observations must change that entry too.": (
-                self._mismatches
-            )
-        }
+        return {MISMATCH: self._mismatches}
 
 
 def init(
@@ -177,7 +172,7 @@ def _collect(
             env_state, obs = _resets.restart(reset, env, keys[2], col._index, done, current)
         else:
             env_state, obs = out.state, out.obs
-            mismatches = count.saturating_add(mismatches, ~done & _differs(obs, out.next_obs))
+            mismatches = count.saturating_add(mismatches, mismatched(out))
         carry = _policy.restart_carry(done, col._initial_carry, carry)
         changes = {"_obs": obs, "_env_state": env_state, "_carry": carry, "_mismatches": mismatches}
         return dataclasses.replace(col, **changes), transition
@@ -204,10 +199,13 @@ def advance(
     return transition, out, carry
 
 
-def example(env: Env, policy: Policy, params: PyTree, *, carry: PyTree = None) -> Transition:
+def example(
+    env: Env, policy: Policy, params: PyTree, *, carry: PyTree = None, num_envs: int | None = None
+) -> Transition:
     """Returns zeros shaped like one step of one environment, to initialise buffers with.
 
-    The environment and the policy are only traced, not run.
+    The environment and the policy are only traced, not run. Give `num_envs` if the policy works
+    with only one size of batch.
 
     Example:
         >>> from jaxroll import collector, envs
@@ -221,17 +219,20 @@ def example(env: Env, policy: Policy, params: PyTree, *, carry: PyTree = None) -
 
     def one_step() -> Transition:
         key = jax.random.key(0)
-        col = init(env, key, num_envs=env._settings()["num_envs"] or 2, carry=carry)
+        col = init(env, key, num_envs=num_envs or env._settings()["num_envs"] or 2, carry=carry)
         return advance(col, env, policy, params, key, key)[0]
 
     return trees.zeros(checks.spec(jax.eval_shape(one_step), skip=1))
 
 
-def _differs(a: PyTree, b: PyTree) -> jax.Array:
+def mismatched(out: Outcome) -> jax.Array:
+    """Tells where an environment that resets itself gave two observations within an episode."""
+
     def rows(x: jax.Array, y: jax.Array) -> jax.Array:
         unequal = x != y
         if jax.dtypes.issubdtype(x.dtype, jnp.floating):  # one formula may round in two ways
             unequal = ~jnp.isclose(x, y, rtol=1e-3, atol=1e-5, equal_nan=True)
         return unequal.reshape(len(x), -1).any(1)
 
-    return jax.tree.reduce(jnp.logical_or, jax.tree.map(rows, a, b))
+    differs = jax.tree.reduce(jnp.logical_or, jax.tree.map(rows, out.obs, out.next_obs))
+    return differs & ~(out.terminated | out.truncated)

@@ -72,7 +72,7 @@ def _collect_episodes(
     num_episodes: int,
     max_steps: int,
 ) -> episodes.Episodes:
-    example = _collect.example(env, policy, params, carry=carry)
+    example = _collect.example(env, policy, params, carry=carry, num_envs=num_episodes)
     batch = episodes.init(example, max_steps=max_steps, num_envs=num_episodes)
     index = jnp.arange(num_episodes, dtype=jnp.uint32)
     return _run(
@@ -153,7 +153,7 @@ def _evaluate(
     num_episodes: int,
     num_envs: int,
 ) -> Records:
-    example = _collect.example(env, policy, params, carry=carry)
+    example = _collect.example(env, policy, params, carry=carry, num_envs=num_envs)
     dtype = trees.wide_float(example.reward)
     false = jnp.zeros(num_envs, bool)
 
@@ -222,6 +222,11 @@ def _run(
         transition, out, carry = _collect.advance(col, env, policy, params, *keys)
         obs = out.next_obs if out.obs is None else out.obs
         col = dataclasses.replace(col, _obs=obs, _env_state=out.state, _carry=carry)
+        if out.obs is not None and isinstance(result, episodes.Episodes):
+            wrong = result._mismatches + (_collect.mismatched(out) & ~ended(result)).astype(
+                "uint32"
+            )
+            result = dataclasses.replace(result, _mismatches=wrong)
         return time + 1, col, add(result, transition)
 
     return loops.while_loop(more, step, (jnp.int32(0), col, result))[2]

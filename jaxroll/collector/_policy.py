@@ -1,5 +1,6 @@
 """Calling policies, and the rule for their carries."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +17,23 @@ Policy = Callable[..., tuple[Any, ...]]
 
 
 def as_pytree(policy: Policy) -> Partial:
-    """Makes a policy an argument that `jit` accepts, compiled once per function."""
+    """Makes a policy an argument that `jit` accepts, compiled once per function.
+
+    A module that is a pytree of arrays, or a method of one, goes in as data. As a constant, it
+    would keep the weights that it was first compiled with.
+    """
     if not callable(policy):
         raise TypeError(f"policy must be a function, got {type(policy).__name__}.")
-    return policy if isinstance(policy, Partial) else Partial(policy)
+    if isinstance(policy, Partial):
+        return policy
+    if inspect.ismethod(policy) and _holds_arrays(policy.__self__):
+        return Partial(policy.__func__, policy.__self__)
+    return Partial(type(policy).__call__, policy) if _holds_arrays(policy) else Partial(policy)
+
+
+def _holds_arrays(tree: Any) -> bool:
+    leaves = [x for x in jax.tree.leaves(tree) if not isinstance(x, int | float)]
+    return bool(leaves) and all(isinstance(x, jax.Array | np.ndarray | np.generic) for x in leaves)
 
 
 def act(

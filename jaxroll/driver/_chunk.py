@@ -148,8 +148,10 @@ def build(
 
 
 def _empty_rows(metric: jax.ShapeDtypeStruct) -> jax.Array:
-    # Broadcasting, unlike zeros of the whole shape, keeps an explicit sharding.
-    return jax.lax.broadcast(jnp.zeros_like(metric), (MAX_ROWS,))
+    sharding: Any = metric.sharding
+    explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
+    zeros = jnp.zeros(metric.shape, metric.dtype, out_sharding=sharding if explicit else None)
+    return jax.lax.broadcast(zeros, (MAX_ROWS,))
 
 
 def _at(array: jax.Array, index: jax.Array) -> jax.Array:

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from jaxroll._core import checks
+from jaxroll._core import checks, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs._env import Dynamics, Env, Outcome, TimeLimit
-from jaxroll.envs._spaces import Box, Discrete
+from jaxroll.envs._spaces import Box, Discrete, check_part
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +36,11 @@ class _Functions(Dynamics):
         state, obs, reward, terminated, info = _call(
             self.step_function, (key, state, action), params, "step", results
         )
+        if not jax.tree_util.treedef_is_leaf(trees.structure(reward)):
+            raise TypeError(
+                f"step's reward must be one array, got {type(reward).__name__}. Stack the rewards "
+                "of several agents or objectives."
+            )
         return Outcome(state, obs, reward, terminated, False, info)
 
     def action_space(self, params: PyTree) -> PyTree:
@@ -81,6 +86,8 @@ def from_functions(
         raise TypeError(
             f"action_space must be made of envs.Discrete and envs.Box, got {action_space!r}."
         )
+    for part in parts:
+        check_part(part)
     dynamics: Dynamics = _Functions(reset, step, name, tuple(parts), structure)
     if max_steps is not None:
         dynamics = TimeLimit(dynamics, checks.size("max_steps", max_steps))
@@ -90,7 +97,9 @@ def from_functions(
 def _call(
     function: Callable[..., Any], args: tuple, params: PyTree, name: str, results: tuple[str, ...]
 ) -> Any:
-    out = function(*args) if params is None else function(*args, params)
+    names = ("key", "state", "action")[: len(args)] + (() if params is None else ("params",))
+    with checks.calling(f"{name} is called as {name}({', '.join(names)}), for one environment."):
+        out = function(*args) if params is None else function(*args, params)
     if not isinstance(out, tuple) or len(out) != len(results):
         got = f"{len(out)} values" if isinstance(out, tuple) else type(out).__name__
         raise TypeError(f"{name} must return ({', '.join(results)}), got {got}.")

@@ -249,6 +249,15 @@ def from_gymnasium(vector_env: Any, *, info_keys: Iterable[str] = ()) -> Env:
             "policy, wrap the single environments, or use another autoreset_mode.",
             stacklevel=2,
         )
+    layer = vector_env
+    while type(dynamics) is _SameStep and isinstance(layer, vector.VectorWrapper):
+        if not type(layer).__module__.startswith("gymnasium."):
+            warnings.warn(
+                f"With same-step autoreset, an episode's last next_obs is info['final_obs']. If "
+                f"{type(layer).__name__} changes observations, it must change that entry too.",
+                stacklevel=2,
+            )
+        layer = layer.env
     return Env(dynamics, None, {})
 
 

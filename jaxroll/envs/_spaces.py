@@ -37,6 +37,10 @@ class Discrete(_Space):
 
     n: Any
 
+    def __post_init__(self) -> None:
+        if isinstance(self.n, list | tuple):
+            object.__setattr__(self, "n", np.array(self.n))
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one action."""
@@ -50,6 +54,21 @@ class Box(_Space):
     low: Any
     high: Any
     shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(np.ravel(self.shape).tolist()))
+
+
+def check_part(part: Discrete | Box) -> None:
+    """Checks that a user's space holds at least one action."""
+    values = [_on_host(x) for x in vars(part).values()]
+    if any(isinstance(x, jax.core.Tracer) for x in values):
+        return
+    if isinstance(part, Discrete):
+        if values[0].dtype.kind not in "iu" or (values[0] < 1).any():
+            raise ValueError(f"action_space: n must be an integer of at least 1, got {part}.")
+    elif not (values[0] <= values[1]).all():
+        raise ValueError(f"action_space: low must be at most high, got {part}.")
 
 
 def sample(space: PyTree, key: jax.Array) -> PyTree:

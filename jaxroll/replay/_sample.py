@@ -112,8 +112,10 @@ def sample_n_step(
         return jnp.sum(terms, axis=0)
 
     terminated = jnp.any(inside & window.terminated, axis=0)
+    names = (f.name for f in dataclasses.fields(example) if f.metadata.get("pytree_node", True))
+    first = tuple(name for name in names if name not in ("reward", "next_obs", *_FLAGS))
     data = dataclasses.replace(
-        read(buf, starts.age, starts.env, ("obs", "action", "extras", "info")),
+        read(buf, starts.age, starts.env, first),
         reward=jax.tree.map(discounted, window.reward),
         terminated=terminated,
         truncated=jnp.any(inside & window.truncated, axis=0),

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from jaxroll import collector, envs, episodes
 from tests.support import assert_trees_close, at, stop_with_chance, walk
@@ -90,3 +91,32 @@ def test_max_steps_defaults_to_each_environment_s_limit():
     assert records.complete.all() and records.truncated.all()
     with pytest.raises(ValueError, match="needs max_steps"):
         collector.evaluate(walk(None), stop_with_chance, 0.1, KEY, num_episodes=1)
+
+
+def test_a_policy_may_need_its_own_batch_size():
+    def policy(sides, obs, key):
+        return jnp.where(sides > obs[:, 0], 1, 0), None
+
+    env, sides = envs.make("CartPole-v1"), jnp.array([-9.0, 9.0, 9.0])
+    batch = collector.collect_episodes(env, policy, sides, KEY, num_episodes=3, max_steps=2)
+    assert batch.action.tolist() == [[0, 1, 1]] * 2
+    assert collector.evaluate(env, policy, sides, KEY, num_episodes=5, num_envs=3).complete.all()
+    assert collector.example(env, policy, sides, num_envs=3).action.shape == ()
+
+
+class Pusher(nnx.Module):
+    def __init__(self):
+        self.side = nnx.Param(jnp.int32(0))
+
+    def __call__(self, params, obs, key):
+        return jnp.full(len(obs), self.side[...]), None
+
+
+@pytest.mark.parametrize("method", [False, True])
+def test_a_module_as_the_policy_acts_with_its_current_weights(method):
+    env, module = envs.make("CartPole-v1"), Pusher()
+    for side in (0, 1):
+        module.side[...] = jnp.int32(side)
+        policy = module.__call__ if method else module
+        batch = collector.collect_episodes(env, policy, None, KEY, num_episodes=2, max_steps=1)
+        assert batch.action.tolist() == [[side, side]]

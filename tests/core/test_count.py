@@ -1,3 +1,5 @@
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,3 +47,17 @@ def test_refuses_what_is_not_a_count(bad):
 
 def test_fault_counters_never_wrap_to_zero():
     assert count.saturating_add(jnp.uint32(2**32 - 2), jnp.int32(2)) == np.uint32(2**32 - 1)
+
+
+@given(values, values)
+def test_compares_as_python_does(a, b):
+    relations = [getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")]
+    for other in (a, b):
+        found = jax.jit(lambda x, n=other: [f(x, n) for f in relations])(Count.of(a))
+        assert list(map(bool, found)) == [f(a, other) for f in relations]
+
+
+def test_other_arithmetic_says_what_to_do():
+    assert int(1 + Count.of(2)) == 3
+    with pytest.raises(TypeError, match="to_float"):
+        Count.of(2) / 2

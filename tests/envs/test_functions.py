@@ -81,3 +81,33 @@ def replacing(index, value):
 def test_bad_input_is_named(make, error, message):
     with pytest.raises(error, match=message):
         trace(make())
+
+
+def standing(reward=0.0, **options):
+    def step(key, state, action):
+        return state, 0.0, reward, False, None
+
+    return envs.from_functions(lambda key: (0, 0.0), step, **options)
+
+
+@pytest.mark.parametrize(
+    ("space", "shape"), [(envs.Discrete([2, 3]), (2,)), (envs.Box(-1, 1, 3), (3,))]
+)
+def test_spaces_take_lists_and_a_bare_size(space, shape):
+    env = standing(action_space=space)
+    assert collector.example(env, collector.random_policy(env), None).action.shape == shape
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"action_space": envs.Discrete(0)}, "at least 1"),
+        ({"action_space": envs.Discrete(2.5)}, "an integer"),
+        ({"action_space": envs.Box(1, -1, (1,))}, "at most high"),
+        ({"params": 1.0}, r"reset\(key, params\)"),
+        ({"reward": {"a": 0.0}}, "reward must be one array"),
+    ],
+)
+def test_mistakes_in_the_definition_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        collector.example(standing(**options), lambda _, obs, key: (obs, None), None)

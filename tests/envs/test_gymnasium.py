@@ -236,3 +236,11 @@ class Talking(Echo):
 def test_bad_input_is_named(make, info_keys, error, message):
     with pytest.raises(error, match=message):
         run(envs.from_gymnasium(make(), info_keys=info_keys))
+
+
+def test_a_wrapper_of_ones_own_with_same_step_resets_is_warned_of():
+    class Mine(VectorWrapper):
+        pass
+
+    with pytest.warns(UserWarning, match="If Mine changes observations"):
+        envs.from_gymnasium(VectorWrapper(Mine(counting("SameStep"))))

@@ -125,6 +125,10 @@ def test_a_wrapper_that_forgets_the_final_observation_is_reported():
     col, _ = run(envs.from_gymnax(Shifted(cartpole)), num_steps=2)
     with pytest.raises(jaxroll.FaultError, match=r"6 steps had an info\['final_observation'\]"):
         jaxroll.check(col)
+    shifted, key = envs.from_gymnax(Shifted(cartpole)), jax.random.key(0)
+    batch = collector.collect_episodes(shifted, always(0), None, key, num_episodes=3, max_steps=99)
+    with pytest.raises(jaxroll.FaultError, match=f"{batch.length.sum() - 3} steps had"):
+        jaxroll.check(batch)
     with pytest.raises(ValueError, match="info has no 'final_observation'"):
         trace(envs.from_gymnax(NoInfo(cartpole)))
 

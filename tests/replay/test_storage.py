@@ -237,3 +237,11 @@ def test_bad_calls(call, message):
     buf = replay.init({"x": np.zeros(4)}, capacity=8, num_envs=4, priority_exponent=1.0)
     with pytest.raises((ValueError, TypeError), match=message):
         call(buf)
+
+
+def test_n_step_keeps_the_fields_of_a_subclass():
+    class Scored(Transition):
+        score: jax.Array = None
+
+    steps = Scored(**vars(episode([0], [1], [1], [0], [0])), score=np.float32([-0.5]))
+    assert replay.sample_n_step(holding(steps), KEY, 1, n=2, gamma=0.9).data.score == -0.5
