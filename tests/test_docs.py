@@ -31,7 +31,7 @@ def test_code_blocks_run(page, blocks, tmp_path, monkeypatch):
         for block in blocks:
             exec(compile(block, str(page), "exec"), namespace)
     if page.name == "README.md":
-        assert namespace["result"].metrics["return_mean"] > 150
+        assert namespace["result"].metrics["return_mean"] > 400
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

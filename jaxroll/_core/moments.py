@@ -35,13 +35,13 @@ def of_batch(
     # Deviations from a rough mean are small, so their sums lose little.
     rough = jax.lax.stop_gradient(total(weight * x) / mass)
     finite = jnp.isfinite(rough)
-    offset = total(weight * jnp.where(used, x - rough, 0)) / mass
+    deviation = jnp.where(used, x - rough, 0)
+    offset = total(weight * deviation) / mass
+    variance = total(weight * jnp.where(used, deviation - offset, 0) ** 2) / mass
     mean, error = _two_sum(rough, offset)
-    # Constant data equals its rounded mean, so deviations from that leave no false variance.
-    centre = jax.lax.stop_gradient(mean)
-    squares = total(weight * jnp.where(used, x - centre, 0) ** 2) / mass
-    variance = squares - ((rough - centre) + offset) ** 2
-    variance, error = (jnp.where(variance <= 0, 0, y) for y in (variance, error))
+    # Rounding in `offset` would leave constant data a tiny variance, to be divided by.
+    varies = total((used & ~(x - mean == 0)).astype(x.dtype)) > 0
+    variance, error = (jnp.where(varies, y, 0) for y in (variance, error))
     return Moments(jnp.where(finite, mean, rough), error, variance, jnp.zeros_like(variance))
 
 

@@ -150,8 +150,8 @@ def build(
 def _empty_rows(metric: jax.ShapeDtypeStruct) -> jax.Array:
     sharding: Any = metric.sharding
     explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
-    zeros = jnp.zeros(metric.shape, metric.dtype, out_sharding=sharding if explicit else None)
-    return jax.lax.broadcast(zeros, (MAX_ROWS,))
+    zeros = jnp.zeros(metric.shape, metric.dtype)
+    return jax.lax.broadcast(jax.reshard(zeros, sharding) if explicit else zeros, (MAX_ROWS,))
 
 
 def _at(array: jax.Array, index: jax.Array) -> jax.Array:
