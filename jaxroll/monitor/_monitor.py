@@ -77,7 +77,8 @@ class Monitor(state.State):
 
     def _without_overflow(self) -> "Monitor":
         """Gives up the undrained episodes that no longer fit, without counting them as lost."""
-        waiting = Count(jnp.zeros_like(self._undrained._high), self._drainable.astype(jnp.uint32))
+        kept = self._drainable.astype(jnp.uint32)
+        waiting = Count(kept * 0, kept)  # zeros_like can drop an Explicit sharding
         return dataclasses.replace(self, _undrained=waiting)
 
     def _with_shards(self, shards: int) -> "Monitor":
