@@ -17,7 +17,7 @@ pytestmark = pytest.mark.tpu
 )
 def test_updates_compile_and_move_only_small_things(tpu, name, chips, topology):
     module = importlib.import_module(f"jaxroll.examples.{name}")
-    options = {"capacity": 2**23 * chips} if name != "ppo" else {}
+    options = {"capacity": 2**22 * chips} if name != "ppo" else {}
     config = module.Config(devices=chips, num_envs=32 * chips, **options)
     mesh = tpu.mesh(chips, topology=topology, axis_name="env")
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
