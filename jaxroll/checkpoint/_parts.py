@@ -202,10 +202,8 @@ def _join(
     plain = type(group.codec) is Codec
     if plain and not isinstance(likes[0], jax.Array | jax.ShapeDtypeStruct):
         if axis is None:
-            python = is_python(likes[0])
-            return (
-                pieces if python else [_cast(pieces[0], next(iter(group.arrays)), likes[0].dtype)]
-            )
+            [name] = group.arrays
+            return pieces if is_python(likes[0]) else [_cast(pieces[0], name, likes[0].dtype)]
         whole = so_far[0] if so_far else np.empty_like(likes[0])
         whole[(slice(None),) * axis + (slice(start, start + pieces[0].shape[axis]),)] = pieces[0]
         return [whole]

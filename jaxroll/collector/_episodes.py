@@ -223,10 +223,9 @@ def _run(
         obs = out.next_obs if out.obs is None else out.obs
         col = dataclasses.replace(col, _obs=obs, _env_state=out.state, _carry=carry)
         if out.obs is not None and isinstance(result, episodes.Episodes):
-            wrong = result._mismatches + (_collect.mismatched(out) & ~ended(result)).astype(
-                "uint32"
-            )
-            result = dataclasses.replace(result, _mismatches=wrong)
+            wrong = _collect.mismatched(out) & ~result.complete
+            mismatches = count.saturating_add(result._mismatches, wrong)
+            result = dataclasses.replace(result, _mismatches=mismatches)
         return time + 1, col, add(result, transition)
 
     return loops.while_loop(more, step, (jnp.int32(0), col, result))[2]

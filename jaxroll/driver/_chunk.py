@@ -71,11 +71,6 @@ def key_shape(key: jax.Array) -> tuple[int, ...]:
     return key.shape if is_key(key) else key.shape[:-1]
 
 
-def _waiting(state: Any) -> list[jax.Array]:
-    """Returns the number of undrained episodes in each monitor, in its fullest run and shard."""
-    return [mon._drainable.max() for mon in monitors(state).values()]
-
-
 def _has_room(state: Any, before: list[jax.Array], after: list[jax.Array]) -> jax.Array:
     """Whether every monitor can safely take the episodes of one more update."""
     room = jnp.bool_(True)
@@ -103,7 +98,13 @@ def build(
             "update's metrics hold Records. Keep the Monitor in the state, undrained: with out=, "
             "the driver drains it and writes every episode."
         )
-    waiting = _waiting if drain else lambda state: []
+
+    def logged(state: Any) -> list[monitor.Monitor]:
+        return list(monitors(state).values()) if drain else []
+
+    def waiting(state: Any) -> list[jax.Array]:
+        """The number of undrained episodes in each monitor, in its fullest run and shard."""
+        return [mon._drainable.max() for mon in logged(state)]
 
     def chunk(state: Any, key: jax.Array, start: jax.Array, stop: jax.Array) -> tuple[Any, Output]:
         def block(carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -121,20 +122,18 @@ def build(
 
             return jax.lax.while_loop(lambda carry: (carry[0] < end) & carry[1], step, carry)
 
-        logged = monitors(state).values() if drain else ()
-        too_old = [jnp.any(mon._overflow.to_float() > 0) for mon in logged]
-        if drain:
-            state = _map_monitors(monitor.Monitor._without_overflow, state)
-        marks = [mon._without_overflow()._drained for mon in logged]
+        too_old = [jnp.any(mon._overflow.to_float() > 0) for mon in logged(state)]
+        state = _map_monitors(monitor.Monitor._without_overflow, state) if drain else state
+        at_start = logged(state)
         rows = jax.tree.map(_empty_rows, metrics)
         carry = (start, jnp.bool_(True), state, rows, waiting(state))
         done, _, state, rows, _ = jax.lax.while_loop(lambda c: (c[0] < stop) & c[1], block, carry)
         summaries = [_over_runs(monitor.summary, mon) for mon in monitors(state).values()]
+        pairs = zip(at_start, logged(state), strict=True)
+        taken = [jnp.any(old._drained != new._drained) for old, new in pairs]
         records: list[Records] = []
-        taken: list[jax.Array] = []
 
         def drained(mon: monitor.Monitor) -> monitor.Monitor:
-            taken.append(jnp.any(mon._drained != marks[len(taken)]))
             mon, new = _over_runs(monitor.drain, mon)
             records.append(new)
             return mon

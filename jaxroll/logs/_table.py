@@ -296,7 +296,8 @@ def _respelled_rows(source: Source, layout: _Layout) -> Iterator[tuple[int, str]
         for i in numeric:
             cells[i] = cells[i].strip().lower().replace(",", ".").removeprefix("+")
         yield number, '"' + '","'.join([cell.replace('"', '""') for cell in cells]) + '"\n'
-    for number, cell in () if certain else marks.values():
+    if marks and not certain:
+        [(number, cell)] = marks.values()
         raise source.error(
             number,
             f"{cell!r} may have a decimal mark or a thousands separator, and no other cell tells "

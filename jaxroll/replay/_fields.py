@@ -20,7 +20,7 @@ def choose(tree: PyTree, fields: Fields) -> PyTree:
     if fields is None:
         return tree
     names = (fields,) if isinstance(fields, str) else fields
-    if (children := _children(tree)) is None:
+    if (children := named_children(tree)) is None:
         raise TypeError(
             "fields needs an example that is a dict, a dataclass or a named tuple, "
             f"got {type(tree).__name__}."
@@ -73,7 +73,7 @@ def _repack(buf: Replay, layout: Layout) -> Replay:
 def _merge(where: str, old: PyTree, new: PyTree) -> PyTree:
     if old is None or new is None:
         return new if old is None else old
-    ours, theirs = _children(old), _children(new)
+    ours, theirs = named_children(old), named_children(new)
     if ours is None or theirs is None:
         if Layout.of(old) != Layout.of(new):
             raise ValueError(
@@ -89,7 +89,7 @@ def _merge(where: str, old: PyTree, new: PyTree) -> PyTree:
     return _rebuild(old, ours)
 
 
-def _children(tree: PyTree) -> dict[Any, PyTree] | None:
+def named_children(tree: PyTree) -> dict[Any, PyTree] | None:
     """The named children of a node, or None if its children have no names."""
     if isinstance(tree, Mapping):
         return dict(tree)

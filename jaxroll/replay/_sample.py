@@ -11,7 +11,7 @@ from jaxroll._core.jit import jit
 from jaxroll._core.trees import AxisName, PyTree, align, keep, wide_float
 from jaxroll.replay import _index
 from jaxroll.replay._draw import Starts, draw
-from jaxroll.replay._fields import Fields, choose
+from jaxroll.replay._fields import Fields, choose, named_children
 from jaxroll.replay._read import Sample, read, readable
 from jaxroll.replay._state import Replay, check_buffer
 from jaxroll.transition import Transition
@@ -112,7 +112,7 @@ def sample_n_step(
         return jnp.sum(terms, axis=0)
 
     terminated = jnp.any(inside & window.terminated, axis=0)
-    names = (f.name for f in dataclasses.fields(example) if f.metadata.get("pytree_node", True))
+    names = named_children(example) or {}
     first = tuple(name for name in names if name not in ("reward", "next_obs", *_FLAGS))
     data = dataclasses.replace(
         read(buf, starts.age, starts.env, first),
