@@ -68,7 +68,7 @@ def lambda_returns(
     """
     x = _prepare(reward, next_value, terminated, truncated, gamma, stop_gradient)
     lam = x.scalar("lam", lam)
-    own = x.reward + x.gamma * jnp.where(x.cut, 1, 1 - lam) * x.next_value
+    own = x.reward + _times(x.gamma * jnp.where(x.cut, 1, 1 - lam), x.next_value)
     return _backward(own, x.gamma * lam, x.cut)
 
 
@@ -147,12 +147,12 @@ def vtrace(
     x = _prepare(reward, next_value, terminated, truncated, gamma, stop_gradient, value, log_ratio)
     delta, decay = x.one_step - x.value, x.gamma * x.scalar("lam", lam)
     error = _backward(
-        x.ratio(x.scalar("clip_rho", clip_rho)) * delta,
-        decay * x.ratio(x.scalar("clip_c", clip_c)),
+        _times(x.ratio(x.scalar("clip_rho", clip_rho)), delta),
+        _times(decay, x.ratio(x.scalar("clip_c", clip_c))),
         x.cut,
     )
     advantage = _backup(delta, decay, x.cut, _following(error))
-    return x.value + error, x.ratio(x.scalar("clip_pg_rho", clip_pg_rho)) * advantage
+    return x.value + error, _times(x.ratio(x.scalar("clip_pg_rho", clip_pg_rho)), advantage)
 
 
 @jit("stop_gradient")
@@ -177,12 +177,24 @@ def retrace(
     """
     x = _prepare(reward, next_value, terminated, truncated, gamma, stop_gradient, value, log_ratio)
     x = x._replace(log_ratio=jnp.where(x.cut, 0, _following(x.log_ratio)))
-    decay = x.gamma * x.scalar("lam", lam) * x.ratio(1.0)
+    decay = _times(x.gamma * x.scalar("lam", lam), x.ratio(1.0))
     return _backward(_backup(x.one_step, -decay, x.cut, _following(x.value)), decay, x.cut)
 
 
 def _backup(own: jax.Array, decay: jax.Array, cut: jax.Array, later: jax.Array) -> jax.Array:
-    return own + decay * jnp.where(cut, 0, later)
+    return own + _times(decay, jnp.where(cut, 0, later))
+
+
+@jax.custom_jvp
+def _times(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a * b`, but a NaN in a result that goes unused stays out of shared gradients, as gamma's."""
+    return a * b
+
+
+@_times.defjvp
+def _times_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    a, b = (jnp.where(jnp.isfinite(x), x, 0) for x in primals)
+    return _times(*primals), tangents[0] * b + a * tangents[1]
 
 
 def _backward(own: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
@@ -213,18 +225,20 @@ class _Inputs(NamedTuple):
 
     @property
     def one_step(self) -> jax.Array:
-        return self.reward + self.gamma * self.next_value
+        return self.reward + _times(self.gamma, self.next_value)
 
     @property
     def reward_and_bootstrap(self) -> jax.Array:
-        return self.reward + self.gamma * jnp.where(self.cut, self.next_value, 0)
+        return self.reward + _times(self.gamma, jnp.where(self.cut, self.next_value, 0))
 
     def scalar(self, name: str, value: ArrayLike) -> jax.Array:
         result = checks.scalar(name, value, self.reward.dtype)
         return jax.lax.stop_gradient(result) if self.stop_gradient else result
 
     def ratio(self, clip: ArrayLike) -> jax.Array:
-        return jnp.exp(jnp.minimum(self.log_ratio, jnp.log(clip)))
+        unknown = jnp.isnan(self.log_ratio)
+        ratio = jnp.exp(jnp.minimum(jnp.where(unknown, 0, self.log_ratio), jnp.log(clip)))
+        return jnp.where(unknown, jnp.nan, ratio)
 
 
 def _prepare(

@@ -1,12 +1,14 @@
 import functools
 import warnings
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.test_util import check_grads
 
 from jaxroll import returns
 from tests.support import random_steps
@@ -124,13 +126,30 @@ def test_nothing_leaks_from_the_next_episode(name, flag):
 
     @jax.jit
     @jax.value_and_grad
-    def first_episode(floats):
-        return estimate(name, floats | flags, stop_gradient=False)[:4].sum()
+    def first_episode(inputs):
+        floats, settings = inputs
+        return estimate(name, floats | flags, **settings, stop_gradient=False)[:4].sum()
 
-    (expected, clean_grads), (actual, grads) = first_episode(clean), first_episode(dirty)
-    assert actual == expected
-    for key in clean:
-        np.testing.assert_array_equal(grads[key][:4], clean_grads[key][:4])
+    settings = {"gamma": 0.9, "lam": 0.8}
+    if name == "vtrace":
+        settings |= {"clip_rho": 1.1, "clip_c": 0.9, "clip_pg_rho": 1.2}
+    expected = first_episode((clean, settings))
+    assert expected[1][1]["gamma"] != 0
+    chex.assert_trees_all_equal(first_episode((dirty, settings)), expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_gradients_match_finite_differences(name):
+    floats = data(4)
+    flags = {key: floats.pop(key) for key in ("terminated", "truncated")}
+
+    @jax.jit
+    def result(floats, gamma, lam):
+        return estimate(name, floats | flags, gamma, lam, stop_gradient=False)
+
+    with jax.enable_x64():
+        floats = jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), floats)
+        check_grads(result, (floats, 0.9, 0.8), order=1, eps=1e-6)
 
 
 def test_bfloat16_rewards_accumulate_in_float32():
