@@ -118,11 +118,21 @@ def _load(path: Path) -> dict[str, Any]:
             f"The checkpoint at {path} has format {version}, and this jaxroll reads up to format "
             f"{FORMAT}. Upgrade jaxroll."
         )
+    if manifest.get("crc32") != _seal(manifest):
+        raise damaged(path, f"{MANIFEST} fails its checksum")
     return manifest
 
 
+def _seal(manifest: dict[str, Any]) -> int:
+    """A checksum of the other fields' values, however their text is laid out."""
+    fields = {name: value for name, value in manifest.items() if name != "crc32"}
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
 def _store(path: Path, manifest: dict[str, Any]) -> None:
-    (path / _DRAFT).write_text(json.dumps({"format": FORMAT, **manifest}) + "\n", encoding="utf-8")
+    manifest = json.loads(json.dumps({"format": FORMAT, **manifest}))  # as `_load` will see it
+    manifest["crc32"] = _seal(manifest)
+    (path / _DRAFT).write_text(json.dumps(manifest) + "\n", encoding="utf-8")
     _sync(path / _DRAFT)
     (path / _DRAFT).replace(path / MANIFEST)
     _sync(path)

@@ -26,6 +26,7 @@ from jaxroll import (
     reward_scaler,
     rollout,
 )
+from jaxroll.checkpoint import _folder
 
 T, N = 7, 2
 
@@ -99,7 +100,7 @@ def main(folder):
     manifest = json.loads(file.read_text())
     (folder / manifest["folder"] / name).write_bytes(b"")
     manifest["files"][name] = {"bytes": 0, "crc32": 0}
-    file.write_text(json.dumps(manifest) + "\n")
+    _folder._store(folder, manifest)
 
 
 if __name__ == "__main__":

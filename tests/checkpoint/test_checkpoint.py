@@ -237,18 +237,23 @@ def test_damage_and_newer_formats_get_clear_errors(tmp_path):
         file.write_bytes(whole)
 
     manifest = json.loads((tmp_path / MANIFEST).read_text())
+    for changes in ({"notes": {"num_updates": 7}}, {"folder": None}, {"crc32": None}):
+        (tmp_path / MANIFEST).write_text(json.dumps(manifest | changes))
+        with pytest.raises(ValueError, match="json fails its checksum"):
+            checkpoint.restore(tmp_path, tree)
     for changes, message in [
         ({"arrays": {"x": {}}}, "bad entry"),
         ({"folder": ".."}, "no valid 'folder'"),
         ({"format": 2}, "format 2.* Upgrade"),
     ]:
-        (tmp_path / MANIFEST).write_text(json.dumps(manifest | changes))
+        _folder._store(tmp_path, manifest | changes)
         with pytest.raises(ValueError, match=message):
             checkpoint.restore(tmp_path, tree)
     with pytest.raises(ValueError, match="format 2"):
         checkpoint.save(tmp_path, tree)
 
-    (tmp_path / MANIFEST).write_text(json.dumps(manifest))
+    (tmp_path / MANIFEST).write_text(json.dumps(manifest, indent=2, sort_keys=True), newline="\r\n")
+    np.testing.assert_array_equal(checkpoint.restore(tmp_path, tree)["x"], tree["x"])
     largest = max(tmp_path.rglob("d/*"), key=lambda x: x.stat().st_size)
     data = bytearray(largest.read_bytes())
     data[len(data) // 2] ^= 1
@@ -300,7 +305,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
 
 
 def test_a_first_save_that_was_killed_does_not_block_the_next(tmp_path):
-    (tmp_path / MANIFEST).write_text('{"format": 1, "folder": null}')
+    _folder._store(tmp_path, {"folder": None})
     (tmp_path / "jaxroll-arrays-0/0").mkdir(parents=True)
     with pytest.raises(FileNotFoundError, match="no save to it has finished"):
         checkpoint.restore(tmp_path, 0)
