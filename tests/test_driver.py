@@ -136,8 +136,27 @@ def test_episodes_that_overflow_the_monitor_are_not_lost_silently(tmp_path):
 def test_faults_stop_the_run():
     step = Transition(0.0, 0, 1.0, False, False, 0.0)
     buf = rollout.init(step, num_steps=3)
-    with pytest.raises(FaultError, match="after 4 updates"):
+    with pytest.raises(FaultError, match="after 4 updates") as caught:
         run(lambda b, _: (rollout.add(b, step), {}), buf, num_updates=9, chunk_size=2)
+    assert caught.value.result.state.size == 3
+
+
+@pytest.mark.parametrize("culprit", ["outputs", "callback"])
+def test_an_error_between_chunks_carries_the_state(culprit):
+    calls = []
+
+    def fail(*_):
+        calls.append(None)
+        if len(calls) == 2:
+            raise OSError("No space left on device")
+
+    options = {"outputs": [fail]} if culprit == "outputs" else {"callback": fail}
+    with pytest.raises(OSError, match="state after 6 updates") as caught:
+        run(walk, jnp.float32(0), num_updates=9, chunk_size=3, log_every=3, **options)
+    kept = caught.value.result
+    assert kept.metrics["x"] == kept.state
+    rest = run(walk, kept.state, start=kept.num_updates, num_updates=9)
+    assert rest.state == run(walk, jnp.float32(0), num_updates=9).state
 
 
 def test_ctrl_c_returns_a_whole_state(capsys):

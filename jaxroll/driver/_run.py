@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,7 @@ def run(
     Update `i` gets the key `jax.random.fold_in(key, i)`, and all chunks share one compiled
     program, so the result depends neither on their lengths nor on where a run was stopped and
     continued. Ctrl-C returns the state at the end of the current chunk; a second one raises.
+    An error between chunks, from a check, a log or `callback`, has the `Result` as its `result`.
 
     With several processes, all make the same call and stop at the same update. The first writes
     the logs of all environments and shows the progress bar.
@@ -137,7 +138,7 @@ def run(
     chunk = _chunk.build(update, state, first_key, log_every=log_every, drain=out is not None)
     result = Result(state, start, None, interrupted=False)
 
-    with contextlib.ExitStack() as stack:
+    with _keeping(lambda: result), contextlib.ExitStack() as stack:
         with team.together():
             logs = _report.Logs(
                 stack,
@@ -169,12 +170,14 @@ def run(
             output = jax.device_get(output)
             done = int(output.done)
             length = chunk_size or _next_length(done - begin, time.perf_counter() - clock)
+            last_slot = (done - 1) // log_every - interval
+            rows = [jax.tree.map(operator.itemgetter(i), output.rows) for i in range(last_slot + 1)]
+            result = Result(state, done, rows[-1], interrupted=False)
 
             with team.together():
                 if team.reports:
                     logs.write_episodes(output)
-                for slot in range((done - 1) // log_every - interval + 1):
-                    metrics = jax.tree.map(operator.itemgetter(slot), output.rows)
+                for slot, metrics in enumerate(rows):
                     if (step := min((interval + slot + 1) * log_every, num_updates)) <= done:
                         logs.write_metrics(metrics, step)
                 if bar is not None:
@@ -185,7 +188,7 @@ def run(
             vote = team.agree(_stopping.Vote(length, max(signals, default=0), due))
             if saves is not None and (vote.save or vote.signal or done == num_updates):
                 saves.save(state, done, logs.settle())
-            result = Result(state, done, metrics, bool(vote.signal) and done < num_updates)
+            result = Result(state, done, rows[-1], bool(vote.signal) and done < num_updates)
             if callback is not None:
                 callback(result)
         terminated = team.largest(max(signals, default=0))[0] == signal.SIGTERM
@@ -196,6 +199,23 @@ def run(
     if terminated:
         raise SystemExit(128 + signal.SIGTERM)
     return result
+
+
+@contextlib.contextmanager
+def _keeping(latest: Callable[[], Result]) -> Iterator[None]:
+    """Puts the latest whole state on an error, so that a full disk does not cost the training."""
+    try:
+        yield
+    except Exception as error:
+        result = latest()
+        whole = not any(x.is_deleted() for x in jax.tree.leaves(result.state))
+        if whole and result.metrics is not None and not hasattr(error, "result"):
+            vars(error)["result"] = result
+            error.add_note(
+                f"The state after {result.num_updates} updates is in this error's `result.state`. "
+                "In a notebook, the error is `sys.last_value`."
+            )
+        raise
 
 
 def _checkpoints(
