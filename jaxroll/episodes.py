@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxroll import transition
 from jaxroll._core import checks, ring, state, trees
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, storing
 from jaxroll._core.trees import PyTree
 from jaxroll.transition import Transition
 
@@ -147,13 +147,16 @@ def init(example: Transition, *, max_steps: int, num_envs: int | None = None) ->
     )
 
 
-@jit()
+def _stored(batch: Episodes) -> Transition:
+    return dataclasses.replace(batch._steps, obs=batch._obs, next_obs=batch._obs)
+
+
+@storing(Episodes, _stored)
 def add(batch: Episodes, step: Transition) -> Episodes:
     """Adds one step `[N, ...]`. Environments whose episode has ended or is full ignore it."""
     checks.instance("batch", batch, Episodes)
     skip = 1 + batch._batched
-    obs = checks.spec(batch._obs, skip=skip)
-    example = dataclasses.replace(checks.spec(batch._steps, skip=skip), obs=obs, next_obs=obs)
+    example = checks.spec(_stored(batch), skip=skip)
     step = checks.conform("step", step, example, batch._mask.shape[1:skip])
     running = ~batch._complete & (batch._length < len(batch._mask))
     time = batch._length.max()  # all running episodes have this length

@@ -1,5 +1,7 @@
 """Masked and weighted statistics of a batch."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -12,7 +14,7 @@ from jaxroll._core.trees import AxisName, PyTree
 
 __all__ = ["moments", "standardize"]
 
-Axis = int | tuple[int, ...] | None
+Axis = int | Sequence[int] | None
 
 
 @jit("axis", "axis_name")

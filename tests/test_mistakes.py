@@ -2,9 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from jaxroll import Transition, collector, driver, envs, monitor, replay, rollout
+from jaxroll import Transition, collector, driver, envs, episodes, monitor, replay, rollout, stats
 
 KEY = jax.random.key(0)
 ENV = envs.make("CartPole-v1")
@@ -66,3 +67,55 @@ def test_a_policy_without_params():
 def test_a_bootstrap_that_expects_observations(critic):
     with pytest.raises((TypeError, AttributeError), match="pass their next_obs"):
         finished(critic)
+
+
+def with_info(x):
+    return Transition(0.0, 0, 0.0, True, False, 0.0, info={"x": x})
+
+
+def in_time(step):
+    return jax.tree.map(lambda x: np.asarray(x)[None], step)
+
+
+STORES = {
+    "replay.add": lambda like, step: replay.add(replay.init(like, capacity=2), step=step),
+    "replay.extend": lambda like, step: replay.extend(replay.init(like, capacity=2), in_time(step)),
+    "rollout.add": lambda like, step: rollout.add(rollout.init(like, num_steps=2), step),
+    "episodes.add": lambda like, step: episodes.add(episodes.init(like, max_steps=2), step),
+    "monitor.add": lambda like, step: monitor.add(monitor.init(example=like), step),
+    "monitor.extend": lambda like, step: monitor.extend(monitor.init(example=like), in_time(step)),
+}
+
+
+@pytest.mark.parametrize("store", STORES.values(), ids=STORES)
+@pytest.mark.parametrize(
+    ("dtype", "number"),
+    [
+        ("uint8", 256),
+        ("uint8", -1),
+        ("int32", np.int64(2**31)),
+        ("int32", 2**62),
+        ("float16", 7e4),
+        ("float16", 70_000),
+        ("bfloat16", 1e39),
+        ("float32", np.float64(-1e39)),
+    ],
+)
+def test_a_host_number_is_never_wrapped(store, dtype, number):
+    with pytest.raises(ValueError, match=rf"info\['x'\]: .* does not fit in {dtype}"):
+        store(with_info(jnp.zeros((), dtype)), with_info(number))
+
+
+def test_host_numbers_at_the_limits_are_kept():
+    with pytest.raises(ValueError, match="2147483648 does not fit in int32"):
+        rollout.from_steps(in_time(with_info(2**31)))
+    values = {"uint8": 255, "int32": np.int64(-(2**31)), "float16": 65504.0, "float32": -np.inf}
+    buf = replay.init({dtype: jnp.zeros((), dtype) for dtype in values}, capacity=1)
+    stored = replay.get(replay.add(buf, values), 0).data
+    assert {dtype: x.item() for dtype, x in stored.items()} == values
+
+
+def test_lists_serve_as_tuples():
+    buf = replay.add(replay.init({"a": 0, "b": 0, "c": 0}, capacity=1), {"a": 1, "b": 2, "c": 3})
+    assert replay.sample(buf, KEY, 1, fields=["a", "c"]).data == {"a": 1, "c": 3}
+    assert stats.moments(jnp.arange(8.0).reshape(2, 2, 2), axis=[0, 2])[0].tolist() == [2.5, 4.5]

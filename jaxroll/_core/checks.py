@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -132,11 +132,41 @@ def conform(name: str, value: PyTree, example: PyTree, axes: tuple[int, ...] = (
                 "Convert it yourself if the change is intended."
             )
         if type(x) is int and jnp.issubdtype(want.dtype, jnp.integer):
-            if not np.iinfo(want.dtype).min <= x <= np.iinfo(want.dtype).max:
-                raise ValueError(f"{where}: {x} does not fit in {want.dtype}.")
-            x = np.asarray(x, want.dtype)
+            x = np.asarray(fitting(where, x, want.dtype), want.dtype)
         leaves.append(x if is_key(x) else jnp.asarray(x).astype(want.dtype))
     return structure(example).unflatten(leaves)
+
+
+def fitting(where: str, x: Any, dtype: Any) -> Any:
+    """Returns a host number or array, unless a cast to `dtype` would wrap it or make it inf."""
+    x = np.asarray(x)
+    if jax.dtypes.issubdtype(dtype, jnp.integer) and x.dtype.kind in "iuO":
+        outside = (x < jnp.iinfo(dtype).min) | (x > jnp.iinfo(dtype).max)
+    elif jax.dtypes.issubdtype(dtype, jnp.floating) and x.dtype.kind in "iuf":
+        with np.errstate(over="ignore"):
+            outside = np.isfinite(x) & ~np.isfinite(x.astype(dtype))
+    else:
+        return x
+    if np.any(outside):
+        raise ValueError(f"{where}: {x[outside].flat[0]} does not fit in {np.dtype(dtype)}.")
+    return x
+
+
+def host_numbers(name: str, value: PyTree, example: Callable[[], PyTree]) -> None:
+    """Checks the range of the Python numbers and 64-bit NumPy arrays in `value`.
+
+    Each must fit the leaf of `example()` at its path, if there is one. Call it outside `jit`, which
+    narrows them unseen.
+    """
+    if any(map(_is_wide, jax.tree.leaves(value))):
+        wanted = dict(jax.tree.leaves_with_path(example()))
+        for path, x in jax.tree.leaves_with_path(value):
+            if _is_wide(x) and path in wanted:
+                fitting(name + jax.tree_util.keystr(path), x, wanted[path].dtype)
+
+
+def _is_wide(x: Any) -> bool:
+    return type(x) in (int, float) or (isinstance(x, np.ndarray | np.generic) and x.itemsize == 8)
 
 
 def _typeof(where: str, x: Any) -> Any:

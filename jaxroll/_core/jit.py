@@ -1,4 +1,4 @@
-"""The decorator on every public pure function."""
+"""The decorators on public pure functions."""
 
 import functools
 import inspect
@@ -7,7 +7,8 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 
-from jaxroll._core import meshes
+from jaxroll._core import checks, meshes
+from jaxroll._core.trees import PyTree
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -16,7 +17,8 @@ R = TypeVar("R")
 def jit(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Compiles a function and keeps its signature. `static` names the arguments not traced.
 
-    Arguments on a mesh with Explicit axes are handled while tracing, so calls cost nothing extra.
+    A static keyword given as a list is passed on as a tuple. Arguments on a mesh with Explicit axes
+    are handled while tracing, so calls cost nothing extra.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -29,6 +31,38 @@ def jit(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
             fixed = {name: given.pop(name) for name in static if name in given}
             return meshes.call_in_auto(functools.partial(function, **fixed), dict(given), mesh)
 
-        return cast(Callable[P, R], jax.jit(traced, static_argnames=static))
+        compiled = jax.jit(traced, static_argnames=static)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> R:
+            for name in static:
+                if isinstance(kwargs.get(name), list):
+                    kwargs[name] = tuple(kwargs[name])
+            return compiled(*args, **kwargs)
+
+        return cast(Callable[P, R], call if static else compiled)
+
+    return decorate
+
+
+def storing(
+    kind: type, example: Callable[[Any], PyTree]
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """`jit()` for `function(state, steps)`, refusing host numbers that the state cannot hold.
+
+    `example(state)` has the stored dtypes, at the paths that they have in `steps`.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        compiled, names = jit()(function), list(inspect.signature(function).parameters)[:2]
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            state, steps = (*args, *map(kwargs.get, names[len(args) :]))[:2]
+            if isinstance(state, kind):
+                checks.host_numbers(names[1], steps, lambda: example(state))
+            return compiled(*args, **kwargs)
+
+        return call
 
     return decorate

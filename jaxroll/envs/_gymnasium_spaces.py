@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 from jaxroll.envs._spaces import Box, Discrete
 
@@ -35,6 +36,8 @@ def read(part: Any, batch: Any) -> np.ndarray:
             f"An observation of {batch.dtype}{list(batch.shape[1:])} does not fit the "
             f"environment's single_observation_space, {part}."
         )
+    if batch.dtype != dtype:
+        checks.fitting("An observation", batch, dtype)
     return batch.astype(dtype)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxroll import transition
 from jaxroll._core import checks, count, loops, state, trees
 from jaxroll._core.count import Count
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, storing
 from jaxroll._core.trees import PyTree
 from jaxroll.monitor import _window
 from jaxroll.monitor._window import Windows
@@ -170,13 +170,18 @@ def init(
     )
 
 
-@jit()
+def _stored(mon: Monitor) -> Transition:
+    unread: Any = None
+    return Transition(None, None, mon._return, unread, unread, None, info=mon._recent.rows.info)
+
+
+@storing(Monitor, _stored)
 def add(mon: Monitor, step: Transition) -> Monitor:
     """Records one time step `[N, ...]`."""
     return _record(mon, "step", step, ())
 
 
-@jit()
+@storing(Monitor, _stored)
 def extend(mon: Monitor, steps: Transition) -> Monitor:
     """Records a whole rollout `[T, N, ...]`, as `T` calls of `add` would."""
     shape = transition.batch_shape("steps", steps, (1 + len(env_shape(mon)),))

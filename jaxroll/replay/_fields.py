@@ -1,7 +1,7 @@
 """Choosing some of a step's fields, and adding new ones."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jaxroll._core.trees import PyTree, zeros
 from jaxroll.replay._layout import Layout
 from jaxroll.replay._state import Replay, check_buffer, without_observations
 
-Fields = str | tuple[str, ...] | None
+Fields = str | Sequence[str] | None
 
 
 def choose(tree: PyTree, fields: Fields) -> PyTree:

@@ -38,7 +38,7 @@ def sample(
         batch_size: `B`.
         beta: A step drawn with probability `p` has weight `p ** -beta`, divided by the largest
             weight in the batch.
-        fields: A name or a tuple of names of the top-level fields to read. A dict comes back
+        fields: A name or several names of the top-level fields to read. A dict comes back
             without the others, and a `Transition` with None in them.
         replace: If false, no step is drawn twice, and draws beyond `buf.size` are not `valid`.
             Needs a buffer without priorities.

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxroll._core import checks, count, loops, priority_tree, ring
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, storing
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import _frames, _index
 from jaxroll.replay._state import Replay, check_buffer, without_observations
@@ -18,7 +18,7 @@ from jaxroll.replay._state import Replay, check_buffer, without_observations
 _MAX_PRIORITY = np.float32(2.0**96)
 
 
-@jit()
+@storing(Replay, Replay._example)
 def add(buf: Replay, step: PyTree, *, mask: ArrayLike = True, after: PyTree = None) -> Replay:
     """Stores one time step, over the oldest one if the buffer is full.
 
@@ -42,7 +42,7 @@ def add(buf: Replay, step: PyTree, *, mask: ArrayLike = True, after: PyTree = No
     return _add(buf, _with_env_axis(buf, step, 0), wanted, ring.zero_after(after))
 
 
-@jit()
+@storing(Replay, Replay._example)
 def extend(
     buf: Replay, steps: PyTree, *, mask: ArrayLike | None = None, after: PyTree = None
 ) -> Replay:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxroll import transition
 from jaxroll._core import checks, count, ring, state, trees
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, storing
 from jaxroll._core.trees import PyTree
 from jaxroll.transition import Transition
 
@@ -97,7 +97,6 @@ def init(example: Transition, *, num_steps: int, num_envs: int | None = None) ->
     return Rollout(steps, jnp.zeros(shape, bool), None, jnp.int32(0), jnp.uint32(0), len(shape) > 1)
 
 
-@jit()
 def from_steps(steps: Transition, *, mask: jax.Array | None = None) -> Rollout:
     """Returns a full rollout of `[T, N, ...]` or `[T, ...]` steps.
 
@@ -105,6 +104,12 @@ def from_steps(steps: Transition, *, mask: jax.Array | None = None) -> Rollout:
         steps: Usually from `collector.collect`.
         mask: `[T, N]`, false for steps to leave out. The step before a gap is bootstrapped.
     """
+    checks.host_numbers("steps", steps, lambda: checks.spec(steps, name="steps"))
+    return _from_steps(steps, mask)
+
+
+@jit()
+def _from_steps(steps: Transition, mask: jax.Array | None) -> Rollout:
     shape = transition.batch_shape("steps", steps, (1, 2))
     steps = trees.strong(steps)
     if mask is None:
@@ -115,7 +120,7 @@ def from_steps(steps: Transition, *, mask: jax.Array | None = None) -> Rollout:
     return Rollout(steps, mask, None, jnp.int32(shape[0]), jnp.uint32(0), len(shape) > 1)
 
 
-@jit()
+@storing(Rollout, lambda buf: buf._steps)
 def add(buf: Rollout, step: Transition, *, mask: jax.Array | None = None) -> Rollout:
     """Adds one time step `[N, ...]`. If there is no room, it is dropped and counted.
 

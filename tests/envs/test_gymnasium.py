@@ -244,3 +244,17 @@ def test_a_wrapper_of_ones_own_with_same_step_resets_is_warned_of():
 
     with pytest.warns(UserWarning, match="If Mine changes observations"):
         envs.from_gymnasium(VectorWrapper(Mine(counting("SameStep"))))
+
+
+def test_an_observation_is_never_wrapped():
+    class Hashing(Counting):
+        observation_space = spaces.Box(0, 2**62, (1,), np.int64)
+
+        def observe(self):
+            return np.array([2**31 - 1 + self.time])
+
+    env = envs.from_gymnasium(SyncVectorEnv([functools.partial(Hashing, 5)]))
+    col = collector.init(env, KEY, num_envs=1)
+    assert col.obs == 2**31 - 1
+    with pytest.raises(ValueError, match="2147483648 does not fit in int32"):
+        collector.collect(col, env, collector.random_policy(env), None, KEY, num_steps=1)
