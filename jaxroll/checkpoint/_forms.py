@@ -204,9 +204,9 @@ def _frames(store: Frames) -> Form:
     return {
         "frames": _rows(store.frame, store.frames),
         "links": store.links,
-        "starts": _rows(store.whole, store.starts),
+        "starts": _rows(store.frame, store.starts),
         "start_times": store.start_times,
-        "last_obs": _rows(store.whole, store.newest),
+        "last_obs": store.newest,
         "last_link": store.link,
         "last_start": store.cursor,
         "num_starts": store.held,

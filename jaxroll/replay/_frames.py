@@ -1,22 +1,21 @@
 """Compact storage of observations: each frame once.
 
 A step stores only the newest frame of its `next_obs`. Its `obs` is the `next_obs` before it,
-unless the two differ, as after a reset: that step is a *start*, and its whole `obs` goes into a
-second, smaller ring. Starts are found by comparing bits, not from the episode flags, so skipped
-steps and changes of collector are stored exactly too.
+unless the two differ, as after a reset: that step is a *start*, and all frames of its `obs` go
+into a second, smaller ring. Starts are found by comparing bits, not from the episode flags, so
+skipped steps and changes of collector are stored exactly too.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import count, ring
+from jaxroll._core import checks, count, ring
 from jaxroll._core.state import State, per_env, static
-from jaxroll._core.trees import PyTree, align, put, select
+from jaxroll._core.trees import PyTree, put, select, zeros
 from jaxroll.replay._layout import Blocks, Layout
 
 
@@ -27,9 +26,9 @@ class Frames(State):
     # [T + stack, N, 2]: the number of the step's start, and the steps since it, up to `stack`.
     # A step whose frames did not slide has `stack + 1`.
     links: jax.Array = per_env(1)
-    starts: Blocks = per_env(0)  # [N, room, ...]
+    starts: Blocks = per_env(0)  # [N, room * stack, ...]
     start_times: jax.Array = per_env(0)  # [N, room + 1]: `clock` at each start, newest at `cursor`
-    newest: Blocks = per_env(0)  # [N, ...]: the last next_obs
+    newest: PyTree = per_env(0)  # [N, ...]: the last next_obs
     link: jax.Array = per_env(0)  # [N, 2]: the last step's link
     cursor: jax.Array = per_env(0)  # [N, 2]: the last start's place in `starts` and `start_times`
     held: jax.Array = per_env(0)  # [N]: how many starts there have been, up to `room + 1`
@@ -46,13 +45,15 @@ class Frames(State):
 def init(obs: PyTree, length: int, num_envs: int, stack: int, room: int) -> Frames:
     """Returns empty storage, with `room` starts for each environment."""
     whole = Layout.of(obs)
-    frame = Layout.of(jax.eval_shape(functools.partial(_newest_frame, stack=stack), obs))
+    frame = Layout.of(
+        checks.spec(jax.eval_shape(lambda x: _split(x, stack), whole.example((1,))), skip=2)
+    )
     return Frames(
         frames=frame.zeros((length + stack, num_envs)),
         links=jnp.zeros((length + stack, num_envs, 2), jnp.int32),
-        starts=whole.zeros((num_envs, room)),
+        starts=frame.zeros((num_envs, room * stack)),
         start_times=jnp.zeros((num_envs, room + 1), jnp.int32),
-        newest=whole.zeros((num_envs,)),
+        newest=zeros(obs, (num_envs,)),
         link=jnp.zeros((num_envs, 2), jnp.int32).at[:, 1].set(stack + 1),
         cursor=jnp.zeros((num_envs, 2), jnp.int32),
         held=jnp.zeros(num_envs, jnp.int32),
@@ -73,11 +74,12 @@ def add(
     """Stores one time step. `zero` is added to the index of every large write, to order it."""
     stack, room, axes = old.stack, old.room, old.held.shape
     wanted = jnp.bool_(True) if mask is None else mask
-    packed = old.whole.pack(obs, axes)
     number, since = old.link[:, 0], old.link[:, 1]
-    begins = wanted & (~_same(packed, old.newest, axes) | (since > stack))
+    begins = wanted & (~_same(old.whole, obs, old.newest, axes) | (since > stack))
     since = jnp.where(begins, 0, jnp.minimum(since + 1, stack))
-    slides = _slides(obs, next_obs, stack, axes)
+    before, after = _split(obs, stack), _split(next_obs, stack)
+    overlap = _part(before, slice(1, None)), _part(after, slice(-1))
+    slides = _same(old.frame, *overlap, (*axes, stack - 1))
     step = begins.astype(jnp.int32)
     link = jnp.stack([number + step, jnp.where(slides, since, stack + 1)], axis=1)
 
@@ -88,18 +90,16 @@ def add(
         jnp.where(begins, time_slot, room + 1) + zero,
         jnp.broadcast_to(old.clock, axes),
     )
-    frame = old.frame.pack(_newest_frame(next_obs, stack), axes)
-    frames, links = ring.write((old.frames, old.links), (frame, link), old.head + zero, mask)
-    last = (old.whole.pack(next_obs, axes), link)
-    newest, link = last if mask is None else select(mask, last, (old.newest, old.link))
+    first = jnp.where(begins, slot, room) * stack + zero
+    slots = first[:, None] + jnp.arange(stack, dtype=jnp.int32)[None]
     new = dataclasses.replace(
         old,
-        frames=frames,
-        links=links,
-        starts=jax.vmap(put)(old.starts, jnp.where(begins, slot, room) + zero, packed),
+        frames=old.frame.write(old.frames, _part(after, -1), old.head + zero, mask),
+        links=ring.write(old.links, link, old.head + zero, mask),
+        starts=old.frame.put(old.starts, before, slots),
         start_times=start_times,
-        newest=newest,
-        link=link,
+        newest=next_obs if mask is None else select(mask, next_obs, old.newest),
+        link=jnp.where(wanted, link, old.link),
         cursor=jnp.stack([slot, time_slot], axis=1),
         held=jnp.minimum(old.held + step, room + 1),
         unstacked=count.saturating_add(old.unstacked, wanted & ~slides),
@@ -120,41 +120,21 @@ def read(store: Frames, age: jax.Array, env: jax.Array, *, successor: bool) -> P
     """Rebuilds `obs`, or with `successor`, `next_obs`. Only right where the step is intact."""
     stack = store.stack
 
-    def frame(back: int) -> PyTree:
-        time = ring.wrap(store.head - age - back, len(store.links))
-        return store.frame.unpack(
-            store.frames, age.shape, read=lambda block: ring.gather(block, time, env)
-        )
+    def frames(blocks: Blocks, *at: jax.Array) -> PyTree:
+        return store.frame.unpack(blocks, (*age.shape, stack), read=lambda x: ring.gather(x, *at))
 
-    frames = [frame(back - successor) for back in range(stack, 0, -1)]
-    if successor and stack == 1:
-        return frames[0]
-    behind, since = _link(store, age, env)
-    since = since + int(successor)
-    # Steps that need no start all read the same one, which stays in the cache.
-    needed = (since < stack) & (behind < store.room)
-    slot = jnp.where(needed, ring.wrap(store.cursor[env, 0] - behind, store.room), 0)
-    owner = jnp.where(needed, env, 0)
-    start = store.whole.unpack(
-        store.starts, age.shape, read=lambda block: ring.gather(block, owner, slot)
-    )
-    if stack == 1:
-        return select(since == 0, start, frames[0])
-
-    def join(first: jax.Array, *later: jax.Array) -> jax.Array:
-        # Selects over whole stacks: a CPU concatenates along the last axis four times as slowly.
-        start = first.reshape(*first.shape[:-1], stack, -1)
-        place = jax.lax.broadcasted_iota(jnp.int32, start.shape, start.ndim - 2)
-        joined = later[0][..., None, :]
-        for i in range(1, stack):
-            joined = jnp.where(place == i, later[i][..., None, :], joined)
-        for shift in range(successor, stack):
-            padding = [(0, 0)] * (start.ndim - 2) + [(0, shift), (0, 0)]
-            from_start = align(since == shift, start.ndim) & (place < stack - shift)
-            joined = jnp.where(from_start, jnp.pad(start[..., shift:, :], padding), joined)
-        return joined.reshape(first.shape)
-
-    return jax.tree.map(join, start, *frames)
+    place = jax.lax.broadcasted_iota(jnp.int32, (*age.shape, stack), age.ndim) + int(successor)
+    envs = jnp.broadcast_to(env[..., None], place.shape)
+    time = ring.wrap(store.head - age[..., None] - stack + place, len(store.links))
+    result = frames(store.frames, time, envs)
+    if stack > 1 or not successor:
+        behind, since = (x[..., None] for x in _link(store, age, env))
+        needed = (since + place < stack) & (behind < store.room)
+        slot = ring.wrap(store.cursor[env, 0][..., None] - behind, store.room)
+        # Frames that need no start all read the same one, which stays in the cache.
+        at = (jnp.where(needed, x, 0) for x in (envs, slot * stack + since + place))
+        result = select(needed, frames(store.starts, *at), result)
+    return jax.tree.map(lambda x: _join(x, age.ndim), result)
 
 
 def _link(store: Frames, age: jax.Array, env: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -176,25 +156,32 @@ def _orphans(store: Frames) -> jax.Array:
     return jnp.sum(stored & depends, axis=0, dtype=jnp.int32)
 
 
-def _newest_frame(obs: PyTree, stack: int) -> PyTree:
+def _split(obs: PyTree, stack: int) -> PyTree:
+    """Turns `[N, ..., stack * C]` leaves into `[N, stack, ..., C]`."""
     if stack == 1:
-        return obs
-    return jax.tree.map(lambda x: x[..., -(x.shape[-1] // stack) :], obs)
+        return jax.tree.map(lambda x: x[:, None], obs)
+    return jax.tree.map(lambda x: jnp.moveaxis(x.reshape(*x.shape[:-1], stack, -1), -2, 1), obs)
 
 
-def _slides(obs: PyTree, next_obs: PyTree, stack: int, axes: tuple[int, ...]) -> jax.Array:
-    """Tells for each environment whether `next_obs` is `obs` moved on by one frame."""
+def _join(frames: jax.Array, axis: int) -> jax.Array:
+    """Merges the frames along `axis` into the last axis."""
+    stack = frames.shape[axis]
     if stack == 1:
-        return jnp.ones(axes, bool)
-    kept = jax.tree.map(lambda x: x[..., x.shape[-1] // stack :], obs)
-    older = jax.tree.map(lambda x: x[..., : -(x.shape[-1] // stack)], next_obs)
-    layout = Layout.of(jax.tree.map(lambda x: x[0], kept))
-    return _same(layout.pack(kept, axes), layout.pack(older, axes), axes)
+        return frames.squeeze(axis)
+    channels = frames.shape[-1]
+    if channels.bit_count() > 1:  # a CPU transposes these eight times as slowly
+        return jnp.concatenate(jnp.unstack(frames, axis=axis), axis=-1)
+    moved = jnp.moveaxis(frames, axis, -2)
+    return moved.reshape(*moved.shape[:-2], stack * channels)
 
 
-def _same(a: Blocks, b: Blocks, axes: tuple[int, ...]) -> jax.Array:
-    """Compares packed rows, in which NaN equals itself and the two zeros differ."""
-    same = jnp.ones(axes, bool)
-    for x, y in zip(a, b, strict=True):
-        same &= jnp.all(x == y, axis=-1)
+def _part(frames: PyTree, index: int | slice) -> PyTree:
+    return jax.tree.map(lambda x: x[:, index], frames)
+
+
+def _same(layout: Layout, a: PyTree, b: PyTree, axes: tuple[int, ...]) -> jax.Array:
+    """Compares each environment's stored bits, so NaN equals itself and the two zeros differ."""
+    same = jnp.ones(axes[0], bool)
+    for (_, _, x), (_, _, y) in zip(layout.pieces(a, axes), layout.pieces(b, axes), strict=True):
+        same &= jnp.all(x == y, axis=tuple(range(1, x.ndim)))
     return same

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import layout
 
-from jaxroll._core import ring
+from jaxroll._core import ring, trees
 from jaxroll._core.trees import PyTree, is_key
 
 Blocks = tuple[jax.Array, ...]
@@ -87,24 +87,47 @@ class Layout:
         """Packs a tree of `[N, ...]` leaves into one row of `[T, N, ...]` blocks."""
         axes = blocks[0].shape[1:2]
 
-        def in_parts() -> Blocks:  # a CPU concatenates element by element, at a third of the speed
+        def in_pieces() -> Blocks:
             new = list(blocks)
-            for row, parts in self._encoded(tree, axes):
-                low = 0
-                for part in _join_short(parts):
-                    high = low + part.shape[1]
-                    for i, start, stop in row.blocks:
-                        if start < high and low < stop:
-                            piece = part[:, max(start - low, 0) : stop - low]
-                            new[i] = ring.write_columns(
-                                new[i], piece, index, max(low - start, 0), mask
-                            )
-                    low = high
+            for i, column, piece in self.pieces(tree, axes):
+                new[i] = ring.write_columns(new[i], piece, index, column, mask)
             return tuple(new)
 
         return jax.lax.platform_dependent(
-            cpu=in_parts, default=lambda: ring.write(blocks, self.pack(tree, axes), index, mask)
+            cpu=in_pieces, default=lambda: ring.write(blocks, self.pack(tree, axes), index, mask)
         )
+
+    def put(self, blocks: Blocks, tree: PyTree, slot: jax.Array) -> Blocks:
+        """Packs `[N, K, ...]` leaves into slots of `[N, S, ...]` blocks. Those past `S` drop."""
+
+        def columns(block: jax.Array, slot: jax.Array, piece: jax.Array, first: int) -> jax.Array:
+            place = block.at[slot, first : first + piece.shape[-1]]
+            return place.set(piece, mode="drop", wrap_negative_indices=False)
+
+        def in_pieces() -> Blocks:
+            new = list(blocks)
+            for i, column, piece in self.pieces(tree, slot.shape):
+                new[i] = jax.vmap(columns, (0, 0, 0, None))(new[i], slot, piece, column)
+            return tuple(new)
+
+        return jax.lax.platform_dependent(
+            cpu=in_pieces,
+            default=lambda: jax.vmap(trees.put)(blocks, slot, self.pack(tree, slot.shape)),
+        )
+
+    def pieces(self, tree: PyTree, axes: tuple[int, ...]) -> Iterator[tuple[int, int, jax.Array]]:
+        """Yields what `pack` joins, without padding: the block, the first column and the values.
+
+        A CPU concatenates and pads element by element, at a fraction of the speed of a copy.
+        """
+        for row, parts in self._encoded(tree, axes):
+            low = 0
+            for part in _join_short(parts):
+                high = low + part.shape[-1]
+                for i, start, stop in row.blocks:
+                    if start < high and low < stop:
+                        yield i, max(low - start, 0), part[..., max(start - low, 0) : stop - low]
+                low = high
 
     def _encoded(
         self, tree: PyTree, axes: tuple[int, ...]

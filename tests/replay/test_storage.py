@@ -166,17 +166,29 @@ def test_compact_memory(shape, options, share):
     assert size() <= 1.01 * 2000 * 2 * np.prod(shape)
 
 
-def test_stacked_colour_frames_in_a_dict_equal_the_plain_buffer():
-    strip = np.random.default_rng(0).integers(0, 255, (2, 5, 60), np.uint8)
-    stacks = [[one[:, 3 * t : 3 * t + 12] for t in range(8)] for one in strip]
-    obs, next_obs = (np.array(stacks[0][cut] + stacks[1][cut]) for cut in np.s_[:-1, 1:])
-    steps = episode(*[np.arange(14) == 6] * 5).replace(
-        obs={"rgb": obs, "line": obs[:, 0].astype(np.float32)},
-        next_obs={"rgb": next_obs, "line": next_obs[:, 0].astype(np.float32)},
-    )
-    stacked = holding(steps, 12, frame_stack=4)
-    assert_same(replay.sample(stacked, KEY, 64), replay.sample(holding(steps, 12), KEY, 64))
+@pytest.mark.parametrize(("stack", "channels"), [(4, 1), (4, 3), (3, 2)])
+def test_stacked_frames_of_every_kind_equal_the_plain_buffer(stack, channels):
+    strip = np.random.default_rng(0).integers(0, 255, (2, 7, 450, 12 * channels), np.uint8)
+    stacks = [[x[..., channels * t : channels * (t + stack)] for t in range(8)] for x in strip]
+
+    def observations(cut):
+        x = np.array(stacks[0][cut] + stacks[1][cut])
+        keys = jax.random.wrap_key_data(np.stack([x[:, 0, 0]] * 2, -1).astype(np.uint32))
+        return {"image": x, "line": x[:, 0, 0] / np.float32(3), "flag": x[:, 0] > 99, "key": keys}
+
+    steps = episode(*[np.arange(14) == 6] * 5)
+    steps = steps.replace(obs=observations(np.s_[:-1]), next_obs=observations(np.s_[1:]))
+    stacked = holding(steps, 12, frame_stack=stack)
+    assert_same(replay.contents(stacked).data, jax.tree.map(lambda x: x[2:], steps))
+    assert_same(replay.sample(stacked, KEY, 8), replay.sample(holding(steps, 12), KEY, 8))
     jaxroll.check(stacked)
+
+
+def test_donating_a_buffer_spares_the_step_that_was_added():
+    step = jax.tree.map(jnp.asarray, STEP)
+    buf = replay.add(replay.init(step, capacity=4, compact=True), step)
+    assert jax.jit(replay.add, donate_argnums=0)(buf, step).size == 2
+    assert not any(x.is_deleted() for x in jax.tree.leaves(step))
 
 
 def test_a_batch_of_buffers():
