@@ -16,6 +16,8 @@ import jax.numpy as jnp
 
 ROUNDS = 15
 ROUND_SECONDS = 0.05
+COMPILE_ROUNDS = 3
+COMPILE_SECONDS = 10  # a program that takes longer is compiled once
 
 
 @dataclasses.dataclass
@@ -46,18 +48,26 @@ class Row:
 
 class _Runner:
     def __init__(self, side):
-        self.step, self.state, self.compile_seconds = side.step, side.state, None
+        self.source, self.step, self.state, self.compilations = side.step, side.step, side.state, []
         if side.compiled:
             self.state = jax.block_until_ready(jax.tree.map(jnp.array, side.state))
-            jax.clear_caches()  # making the state may have traced the same functions
-            start = time.perf_counter()
-            # Without keep_unused, old outputs are not donated, and allocation is what gets timed.
-            jitted = jax.jit(side.step, donate_argnums=0, keep_unused=True)
-            self.step = jitted.lower(self.state).compile()
-            self.compile_seconds = time.perf_counter() - start
+            self.step = self.compile()
         self.calls = 1
         self.run()
         self.calls = max(1, round(ROUND_SECONDS / self.run()))
+
+    def compile(self):
+        jax.clear_caches()  # making the state may have traced the same functions
+        start = time.perf_counter()
+        # Without keep_unused, old outputs are not donated, and allocation is what gets timed.
+        jitted = jax.jit(self.source, donate_argnums=0, keep_unused=True)
+        compiled = jitted.lower(self.state).compile()
+        self.compilations.append(time.perf_counter() - start)
+        return compiled
+
+    @property
+    def compile_seconds(self):
+        return statistics.median(self.compilations) if self.compilations else None
 
     def run(self):
         start = time.perf_counter()
@@ -79,6 +89,9 @@ def compare(ours, theirs, *, peer, target=None, per_call=1, bytes_moved=None, no
     if len(candidates) > 1:
         b = min(candidates, key=lambda runner: min(runner.run() for _ in range(3)))
     times = [(a.run() / per_call, b.run() / per_call) for _ in range(rounds or ROUNDS)]
+    if a.compilations and b.compilations and a.compile_seconds < COMPILE_SECONDS:
+        for runner in (a, b) * (COMPILE_ROUNDS - 1):
+            runner.compile()
     return Row(
         peer,
         target,
