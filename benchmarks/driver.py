@@ -1,7 +1,8 @@
-"""`driver.run` at its default chunk length, against one bare `lax.scan` of the same updates.
+"""`driver.run` at its default chunk length, against a bare `lax.scan` of the same update.
 
 Neither side's time includes compilation: the driver is timed from the end of its first chunk to
-the end of its last, which leaves out the final plot too.
+the end of its last, which leaves out the final plot too. The scan runs between the chunks, off the
+driver's clock, because a shared machine's speed drifts by more than the overhead within seconds.
 """
 
 import contextlib
@@ -13,12 +14,14 @@ import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchmarks._harness import Row
 from jaxroll import Transition, driver, monitor
 
 NUM_ENVS = 16
 SECONDS = 1.5
+BARE_SECONDS = 0.15
 ROUNDS = 21
 
 
@@ -49,27 +52,29 @@ def measure(layers, with_logs):
         jax.block_until_ready(scan(state, key, updates))
         return time.perf_counter() - start
 
-    def driven(updates, out):
-        ends = []
-        with contextlib.redirect_stderr(io.StringIO()):
-            driver.run(
-                update,
-                state,
-                key,
-                num_updates=updates + 1,
-                out=out,
-                callback=lambda _: ends.append(time.perf_counter()),
-            )
-        return ends[-1] - ends[0]
-
     probe = max(2000 // layers, 1)
-    updates = max(round(SECONDS * probe / min(bare(probe) for _ in range(3))), 2)
-    bare(updates)
+    each = min(bare(probe) for _ in range(3)) / probe
+    updates, between = max(round(SECONDS / each), 2), max(round(BARE_SECONDS / each), 1)
+    bare(between)
+
+    def both(out):
+        marks, theirs = [], []
+
+        def callback(_):
+            marks.append(time.perf_counter())
+            theirs.append(bare(between) / between)
+            marks.append(time.perf_counter())
+
+        with contextlib.redirect_stderr(io.StringIO()):
+            driver.run(update, state, key, num_updates=updates + 1, out=out, callback=callback)
+        chunks = np.diff(marks)[1::2]
+        around = (np.array(theirs[:-1]) + theirs[1:]) / 2
+        return chunks.sum() / updates, np.average(around, weights=chunks)
+
     times = []
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as out:
-            ours = driven(updates, out if with_logs else None)
-        times.append((ours / updates, bare(updates) / updates))
+            times.append(both(out if with_logs else None))
     seconds, peer_seconds = map(statistics.median, zip(*times, strict=True))
     return Row("a bare scan", 0.98, seconds, peer_seconds, [peer / ours for ours, peer in times])
 
