@@ -137,7 +137,7 @@ def test_faults_stop_the_run():
     step = Transition(0.0, 0, 1.0, False, False, 0.0)
     buf = rollout.init(step, num_steps=3)
     with pytest.raises(FaultError, match="after 4 updates") as caught:
-        run(lambda b, _: (rollout.add(b, step), {}), buf, num_updates=9, chunk_size=2)
+        run(lambda b, _: (rollout.add(b, step), None), buf, num_updates=9, chunk_size=2)
     assert caught.value.result.state.size == 3
 
 

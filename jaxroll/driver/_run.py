@@ -138,7 +138,7 @@ def run(
     chunk = _chunk.build(update, state, first_key, log_every=log_every, drain=out is not None)
     result = Result(state, start, None, interrupted=False)
 
-    with _keeping(lambda: result), contextlib.ExitStack() as stack:
+    with _keeping(lambda: result, start), contextlib.ExitStack() as stack:
         with team.together():
             logs = _report.Logs(
                 stack,
@@ -202,14 +202,14 @@ def run(
 
 
 @contextlib.contextmanager
-def _keeping(latest: Callable[[], Result]) -> Iterator[None]:
+def _keeping(latest: Callable[[], Result], start: int) -> Iterator[None]:
     """Puts the latest whole state on an error, so that a full disk does not cost the training."""
     try:
         yield
     except Exception as error:
         result = latest()
         whole = not any(x.is_deleted() for x in jax.tree.leaves(result.state))
-        if whole and result.metrics is not None and not hasattr(error, "result"):
+        if whole and result.num_updates > start and not hasattr(error, "result"):
             vars(error)["result"] = result
             error.add_note(
                 f"The state after {result.num_updates} updates is in this error's `result.state`. "
