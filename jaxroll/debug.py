@@ -11,6 +11,7 @@ import jax
 
 from jaxroll._core.checks import describe
 from jaxroll._core.state import format_bytes, is_state
+from jaxroll._core.jit import unwrap
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import Replay
 
@@ -51,14 +52,14 @@ def assert_in_place(fn: Callable[..., Any], *args: PyTree) -> None:
         >>> debug.assert_in_place(lambda buf: replay.add(buf, 1.0), buf)
     """
     keywords: dict[str, Any] = {}
-    if isinstance(fn, functools.partial) and hasattr(fn.func, "lower"):
+    if isinstance(fn, functools.partial) and hasattr(unwrap(fn.func), "lower"):
         args, keywords = (*fn.args, *args), fn.keywords
         fn = fn.func
     buffers = _buffers(args)
     if not buffers:
         raise ValueError("assert_in_place found no array in args: pass the arguments of fn.")
-    jitted: Any = fn
-    if not hasattr(fn, "lower"):
+    jitted: Any = unwrap(fn)
+    if not hasattr(jitted, "lower"):
         jitted = jax.jit(fn, donate_argnums=tuple(range(len(args))))
     with warnings.catch_warnings():  # about small arguments; those that matter are reported below
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")

@@ -82,5 +82,7 @@ def test_donating_something_else_is_not_enough():
 def test_a_partial_keeps_the_donation_of_its_jitted_function():
     with pytest.raises(AssertionError, match="Donate the argument"):
         debug.assert_in_place(functools.partial(replay.add, step=ITEM), BUF)
+    with pytest.raises(AssertionError, match="Donate the argument"):
+        debug.assert_in_place(replay.add, BUF, ITEM)
     donating = jax.jit(replay.add, donate_argnums=0)
     debug.assert_in_place(functools.partial(donating, step=ITEM), BUF)

@@ -13,6 +13,14 @@ from jaxroll._core.trees import PyTree
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# Not attributes of the wrappers: a user's `jax.jit` would copy those over its own.
+_WRAPPED: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def unwrap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the jitted function behind one of the library's, and any other as it is."""
+    return _WRAPPED.get(function, function) if inspect.isfunction(function) else function
+
 
 def jit(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Compiles a function and keeps its signature. `static` names the arguments not traced.
@@ -32,6 +40,8 @@ def jit(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
             return meshes.call_in_auto(functools.partial(function, **fixed), dict(given), mesh)
 
         compiled = jax.jit(traced, static_argnames=static)
+        if not static:
+            return cast(Callable[P, R], compiled)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> R:
@@ -40,7 +50,8 @@ def jit(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
                     kwargs[name] = tuple(kwargs[name])
             return compiled(*args, **kwargs)
 
-        return cast(Callable[P, R], call if static else compiled)
+        _WRAPPED[call] = compiled
+        return call
 
     return decorate
 
@@ -63,6 +74,7 @@ def storing(
                 checks.host_numbers(names[1], steps, lambda: example(state))
             return compiled(*args, **kwargs)
 
+        _WRAPPED[call] = compiled
         return call
 
     return decorate
