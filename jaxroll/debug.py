@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from jaxroll._core.checks import describe
-from jaxroll._core.state import format_bytes, is_state
 from jaxroll._core.jit import unwrap
+from jaxroll._core.state import format_bytes, is_state
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import Replay
 
