@@ -180,7 +180,7 @@ def test_stacked_frames_of_every_kind_equal_the_plain_buffer(stack, channels):
     steps = steps.replace(obs=observations(np.s_[:-1]), next_obs=observations(np.s_[1:]))
     stacked = holding(steps, 12, frame_stack=stack)
     assert_same(replay.contents(stacked).data, jax.tree.map(lambda x: x[2:], steps))
-    assert_same(replay.sample(stacked, KEY, 8), replay.sample(holding(steps, 12), KEY, 8))
+    assert_same(replay.sample(stacked, KEY, 64), replay.sample(holding(steps, 12), KEY, 64))
     jaxroll.check(stacked)
 
 
