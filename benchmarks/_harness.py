@@ -1,7 +1,7 @@
 """Times jaxroll beside a peer: one process, interleaved, warmed up, with donated state.
 
-A benchmark module has a function `rows()` that yields `(name, measure)` pairs, where `measure()`
-returns a `Row`. Nothing is built until a row is chosen.
+A benchmark module has a function `rows()` that yields `(name, build)` pairs. `build()` returns a
+`Comparison`, or a `Row` if it does its own timing. Nothing is built until a row is chosen.
 """
 
 import dataclasses
@@ -13,6 +13,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from benchmarks import _compilers
 
 ROUNDS = 15
 ROUND_SECONDS = 0.05
@@ -32,7 +34,6 @@ class Side:
 @dataclasses.dataclass
 class Row:
     peer: str
-    target: float | None
     seconds: float
     peer_seconds: float
     ratios: list[float]  # the peer's time over ours, in each round
@@ -77,32 +78,61 @@ class _Runner:
         return (time.perf_counter() - start) / self.calls
 
 
-def compare(ours, theirs, *, peer, target=None, per_call=1, bytes_moved=None, note="", rounds=None):
-    """Times two sides in turn.
+@dataclasses.dataclass
+class Comparison:
+    """Two sides that do the same work. `theirs` may list the peer's settings: the best counts."""
 
-    `per_call` is how many operations one `step` holds, and `bytes_moved` the least that one
-    operation must copy. `theirs` may be a list of the peer's settings: the fastest counts.
-    """
-    a = _Runner(ours)
-    candidates = [_Runner(side) for side in (theirs if isinstance(theirs, list) else [theirs])]
-    b = candidates[0]
-    if len(candidates) > 1:
-        b = min(candidates, key=lambda runner: min(runner.run() for _ in range(3)))
-    times = [(a.run() / per_call, b.run() / per_call) for _ in range(rounds or ROUNDS)]
-    if a.compilations and b.compilations and a.compile_seconds < COMPILE_SECONDS:
-        for runner in (a, b) * (COMPILE_ROUNDS - 1):
-            runner.compile()
-    return Row(
-        peer,
-        target,
-        statistics.median(x for x, _ in times),
-        statistics.median(y for _, y in times),
-        [y / x for x, y in times],
-        a.compile_seconds,
-        b.compile_seconds,
-        bytes_moved,
-        note,
-    )
+    ours: Side
+    theirs: Side | list[Side]
+    peer: str
+    per_call: int = 1  # how many operations one `step` holds
+    bytes_moved: int | None = None  # the least that one operation must copy
+    note: str = ""
+    rounds: int = ROUNDS
+
+    @property
+    def peers(self):
+        return self.theirs if isinstance(self.theirs, list) else [self.theirs]
+
+    def timed(self):
+        """Times the two sides in turn."""
+        a, candidates = _Runner(self.ours), [_Runner(side) for side in self.peers]
+        b = candidates[0]
+        if len(candidates) > 1:
+            b = min(candidates, key=lambda runner: min(runner.run() for _ in range(3)))
+        times = [(a.run() / self.per_call, b.run() / self.per_call) for _ in range(self.rounds)]
+        if a.compilations and b.compilations and a.compile_seconds < COMPILE_SECONDS:
+            for runner in (a, b) * (COMPILE_ROUNDS - 1):
+                runner.compile()
+        return Row(
+            self.peer,
+            statistics.median(x for x, _ in times),
+            statistics.median(y for _, y in times),
+            [y / x for x, y in times],
+            a.compile_seconds,
+            b.compile_seconds,
+            self.bytes_moved,
+            self.note,
+        )
+
+    def counted(self, chip):
+        """Returns each side's `(cost, seconds to compile)`, for one `step` on `chip`."""
+
+        def count(side):
+            jax.clear_caches()
+            start = time.perf_counter()
+            compiled = _compilers.compile_for(chip, side.step, side.state)
+            seconds = time.perf_counter() - start
+            return _compilers.cost(compiled), seconds
+
+        ours, *peers = map(count, (self.ours, *self.peers))
+        return ours, min(peers, key=lambda pair: (pair[0].cycles, pair[0].launches))
+
+
+def with_outputs(step, state):
+    """Returns a side whose state ends in None, with zeros there like what `step` puts there."""
+    outputs = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, state)[-1])
+    return Side(step, (*state[:-1], outputs))
 
 
 @functools.cache

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
-from benchmarks._harness import Side, compare
+from benchmarks._harness import Comparison, Side
 from jaxroll import Transition, checkpoint, replay
 
 NUM_ENVS = 16
@@ -46,7 +46,9 @@ def full_buffer(gigabytes):
 
 
 def orbax_save(path, buf):
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+    # Orbax's own limits on host memory, at the least that it accepts.
+    handler = ocp.PyTreeCheckpointHandler(save_concurrent_gb=1, save_device_host_concurrent_gb=1)
+    with ocp.Checkpointer(handler) as checkpointer:
         checkpointer.save(path, jax.tree.leaves(buf))
 
 
@@ -63,7 +65,7 @@ def save_time():
         ours = Side(lambda _: checkpoint.save(Path(folder, "ours"), buf), None, compiled=False)
         note = "jaxroll also unpacks rows, computes checksums and syncs to disk"
         theirs = Side(with_orbax, None, compiled=False)
-        return compare(ours, theirs, peer="Orbax alone", note=note, rounds=3)
+        return Comparison(ours, theirs, peer="Orbax alone", note=note, rounds=3).timed()
 
 
 def rows():

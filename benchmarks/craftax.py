@@ -9,7 +9,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from benchmarks._harness import Side, compare
+from benchmarks._harness import Comparison, Side
 from jaxroll import collector, envs
 
 NAME = "Craftax-Classic-Symbolic-v1"
@@ -99,13 +99,13 @@ def resetting_optimistically():
 
 
 def rows():
-    def measure(theirs, peer, target, rounds):
+    def measure(theirs, peer, rounds):
         note = "time per step of the batch"
-        options = {"peer": peer, "target": target, "per_call": NUM_STEPS, "rounds": rounds}
-        return compare(ours(), theirs(), note=note, **options)
+        options = {"peer": peer, "per_call": NUM_STEPS, "rounds": rounds}
+        return Comparison(ours(), theirs(), note=note, **options)
 
     name = f"collect: Craftax-Classic, {NUM_ENVS} envs"
-    every_step = (resetting_every_step, "a reset computed every step", 20, 5)
-    optimistic = (resetting_optimistically, f"one reset per {ENVS_PER_RESET} envs, shared", 1, 15)
+    every_step = (resetting_every_step, "a reset computed every step", 5)
+    optimistic = (resetting_optimistically, f"one reset per {ENVS_PER_RESET} envs, shared", 15)
     yield f"{name}, against auto-reset", functools.partial(measure, *every_step)
     yield f"{name}, against optimistic resets", functools.partial(measure, *optimistic)

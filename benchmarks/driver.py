@@ -76,7 +76,7 @@ def measure(layers, with_logs):
         with tempfile.TemporaryDirectory() as out:
             times.append(both(out if with_logs else None))
     seconds, peer_seconds = map(statistics.median, zip(*times, strict=True))
-    return Row("a bare scan", 0.98, seconds, peer_seconds, [peer / ours for ours, peer in times])
+    return Row("a bare scan", seconds, peer_seconds, [peer / ours for ours, peer in times])
 
 
 def rows():

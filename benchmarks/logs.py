@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks._harness import Side, compare
+from benchmarks._harness import Comparison, Side
 from jaxroll import logs
 
 UPDATES = 1000
@@ -35,7 +35,7 @@ def read_a_million():
     with tempfile.TemporaryDirectory() as folder:
         write_sb3_log(folder, 1)
         ours, theirs = reader(logs.load_results, folder), reader(load_results, folder)
-        return compare(ours, theirs, peer="Stable-Baselines3", target=1.0)
+        return Comparison(ours, theirs, peer="Stable-Baselines3").timed()
 
 
 def read_ten_million():
@@ -43,7 +43,7 @@ def read_ten_million():
         write_sb3_log(large, 10)
         write_sb3_log(small, 1)
         ours, theirs = reader(logs.load_results, large), reader(logs.load_results, small, 10)
-        return compare(ours, theirs, peer="itself, on 1M rows ten times", rounds=7)
+        return Comparison(ours, theirs, peer="itself, on 1M rows ten times", rounds=7).timed()
 
 
 def stream(every):
@@ -59,7 +59,7 @@ def stream(every):
         return Side(lambda x: jax.lax.scan(body, x, jnp.arange(UPDATES))[0], weights)
 
     with tempfile.TemporaryDirectory() as folder, logs.Logger(folder, outputs=["csv"]) as logger:
-        return compare(loop(logger), loop(None), peer="no logging", per_call=UPDATES)
+        return Comparison(loop(logger), loop(None), peer="no logging", per_call=UPDATES).timed()
 
 
 def rows():

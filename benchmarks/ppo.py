@@ -1,4 +1,4 @@
-"""A whole PPO update on CartPole, against the same update written by hand.
+"""A whole PPO update, against the same update written by hand.
 
 Both sides share the networks, the loss and the optimizer: 4 epochs of 4 minibatches. The peer is
 the usual single-file program: a scan over `vmap(env.step)` with a logging wrapper, GAE that treats
@@ -6,6 +6,7 @@ a time limit as a termination, and `permutation` + `take` in each epoch.
 """
 
 import functools
+import math
 
 import gymnax
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import optax
 from gymnax.wrappers.purerl import LogWrapper
 
-from benchmarks._harness import Side, compare
+from benchmarks._harness import Comparison, Side, with_outputs
 from benchmarks._nets import init_mlp, mlp
 from jaxroll import collector, envs, monitor, rollout
 
@@ -56,8 +57,12 @@ def sgd_step(learner, batch):
     return (optax.apply_updates(params, updates), opt_state), None
 
 
-def with_jaxroll(learner, num_envs, num_steps):
-    env = envs.make("CartPole-v1")
+def with_jaxroll(name, num_envs, num_steps):
+    env = envs.make(name)
+
+    def learn(learner, b):
+        used = b.steps.obs, b.steps.action, b.steps.extras[0], b.advantage, b.target
+        return sgd_step(learner, used)
 
     def update(state):
         learner, col, mon, key, _ = state
@@ -72,18 +77,19 @@ def with_jaxroll(learner, num_envs, num_steps):
             gamma=GAMMA,
             lam=LAM,
         )
-        b = rollout.minibatches(buf, batch_key, num_minibatches=MINIBATCHES, num_epochs=EPOCHS)
-        batches = b.steps.obs, b.steps.action, b.steps.extras[0], b.advantage, b.target
-        learner, _ = jax.lax.scan(sgd_step, learner, batches)
+        learner, _ = rollout.scan(
+            buf, batch_key, learn, learner, num_minibatches=MINIBATCHES, num_epochs=EPOCHS
+        )
         return learner, col, mon, key, monitor.summary(mon)["return_mean"]
 
-    key = jax.random.key(1)
-    col = collector.init(env, key, num_envs=num_envs)
-    return Side(update, (learner, col, monitor.init(num_envs=num_envs), key, jnp.float32(0)))
+    def start(key):
+        return collector.init(env, key, num_envs=num_envs), monitor.init(num_envs=num_envs)
+
+    return start, update
 
 
-def by_hand(learner, num_envs, num_steps):
-    env, env_params = gymnax.make("CartPole-v1")
+def by_hand(name, num_envs, num_steps):
+    env, env_params = gymnax.make(name)
     env = LogWrapper(env)
 
     def update(state):
@@ -122,20 +128,71 @@ def by_hand(learner, num_envs, num_steps):
         learner, _ = jax.lax.scan(epoch, learner, jax.random.split(batch_key, EPOCHS))
         return learner, obs, env_state, key, returns.mean(where=done)
 
-    key = jax.random.key(1)
-    start = jax.vmap(env.reset, (0, None))(jax.random.split(key, num_envs), env_params)
-    return Side(update, jax.jit(update)((learner, *start, key, None)))
+    def start(key):
+        first = jax.vmap(env.reset, (0, None))(jax.random.split(key, num_envs), env_params)
+        like = jax.eval_shape(update, (new_learner(name), *first, key, None))[1:3]
+        return jax.tree.map(lambda x, y: x.astype(y.dtype), first, like)
+
+    return start, update
 
 
-def measure(num_envs, num_steps):
-    keys = jax.random.split(jax.random.key(0))
-    params = {"actor": init_mlp(keys[0], 4, 64, 64, 2), "critic": init_mlp(keys[1], 4, 64, 64, 1)}
-    learner = params, OPTIMIZER.init(params)
-    sides = [build(learner, num_envs, num_steps) for build in (with_jaxroll, by_hand)]
-    return compare(*sides, peer="the same PPO by hand", target=1.4)
+def sizes(name):
+    env, params = gymnax.make(name)
+    return env.observation_space(params).shape, env.num_actions
+
+
+def new_learner(name):
+    shape, num_actions = sizes(name)
+    keys, hidden = jax.random.split(jax.random.key(0)), (math.prod(shape), 64, 64)
+    params = {
+        "actor": init_mlp(keys[0], *hidden, num_actions),
+        "critic": init_mlp(keys[1], *hidden, 1),
+    }
+    return params, OPTIMIZER.init(params)
+
+
+def side(program, name, num_envs, num_steps, seeds=None):
+    start, update = program(name, num_envs, num_steps)
+    learner = new_learner(name)
+
+    def init(key):
+        return learner, *start(key), key, None
+
+    if seeds is None:
+        return with_outputs(update, jax.jit(init)(jax.random.key(1)))
+    keys = jax.random.split(jax.random.key(1), seeds)
+    return with_outputs(jax.vmap(update), jax.jit(jax.vmap(init))(keys))
+
+
+def build(*settings):
+    ours, theirs = side(with_jaxroll, *settings), side(by_hand, *settings)
+    return Comparison(ours, theirs, peer="the same PPO by hand")
+
+
+def floor(name, num_envs, num_steps):
+    """No update can beat its gradient steps, here on minibatches that are already in memory."""
+    axes = EPOCHS * MINIBATCHES, num_envs * num_steps // MINIBATCHES
+    obs = jax.random.normal(jax.random.key(0), axes + sizes(name)[0])
+    x = jax.random.normal(jax.random.key(1), axes)
+    batches = obs, (x > 0).astype(jnp.int32), jnp.full(axes, -0.7), x, x
+
+    def learn(state):
+        return jax.lax.scan(sgd_step, *state)[0], state[1]
+
+    ours = side(with_jaxroll, name, num_envs, num_steps)
+    return Comparison(
+        ours, Side(learn, (new_learner(name), batches)), peer="its gradient steps alone"
+    )
 
 
 def rows():
-    for num_envs, num_steps in ((64, 128), (1024, 64)):
-        name = f"whole PPO update, {num_envs} envs x {num_steps}"
-        yield name, functools.partial(measure, num_envs, num_steps)
+    row, cartpole = functools.partial, "CartPole-v1"
+    for name, *shape in (
+        (cartpole, 64, 128),
+        (cartpole, 64, 100),
+        (cartpole, 1024, 64),
+        ("Breakout-MinAtar", 1024, 128),
+    ):
+        yield "whole PPO update, {}, {} envs x {}".format(name, *shape), row(build, name, *shape)
+    yield f"whole PPO update, {cartpole}, 8 seeds x 16 envs x 128", row(build, cartpole, 16, 128, 8)
+    yield f"PPO's floor, {cartpole}, 64 envs x 128", row(floor, cartpole, 64, 128)

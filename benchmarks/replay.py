@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks._harness import Side, compare
+from benchmarks._harness import Comparison, Side
 from jaxroll import Transition, replay
 
 BATCH = 256
@@ -37,6 +37,18 @@ def quietly(make, *args, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return make(*args, **options)
+
+
+def single_steps(make, num_envs, capacity):
+    """A trajectory buffer that takes and gives one step at a time. A flat one gathers pairs."""
+    buffer = quietly(make, num_envs, BATCH, 1, 1, 1, max_length_time_axis=capacity // num_envs)
+    return buffer.replace(
+        add=lambda state, step: buffer.add(state, jax.tree.map(lambda x: x[:, None], step))
+    )
+
+
+def only_step(batch):
+    return jax.tree.map(lambda x: x[:, 0], batch.experience)
 
 
 def fill(add, state, step, count):
@@ -85,7 +97,7 @@ def our_uniform(steps, sample, num_envs, capacity):
     return scanned(body, ours(steps, num_envs, capacity), steps)
 
 
-def uniform(*, sample, target, shape, dtype, num_envs, capacity, successor=True):
+def uniform(*, sample, shape, dtype, num_envs, capacity, successor=True):
     """With `successor` the peer stores whole Transitions, and so is right at episode ends.
 
     Without, it takes `next_obs` from the following step, which after a truncation is the wrong one.
@@ -101,26 +113,21 @@ def uniform(*, sample, target, shape, dtype, num_envs, capacity, successor=True)
         pair = buffer.sample(state, key).experience
         return state, pair.first if successor else pair.first.replace(next_obs=pair.second.obs)
 
-    def add_single(state, step):
-        return single.add(state, jax.tree.map(lambda x: x[:, None], step))
-
     def single_body(state, step, key):
-        state = add_single(state, step)
-        return state, jax.tree.map(lambda x: x[:, 0], single.sample(state, key).experience)
+        state = single.add(state, step)
+        return state, only_step(single.sample(state, key))
 
     a = our_uniform(steps, sample, num_envs, capacity)
     b = [scanned(body, theirs(buffer, stored, num_envs, capacity), stored)]
     if sample and successor:  # the flat buffer reads pairs of steps, and here one is enough
-        make, length = flashbax.make_trajectory_buffer, capacity // num_envs
-        single = quietly(make, num_envs, BATCH, 1, 1, 1, max_length_time_axis=length)
+        single = single_steps(flashbax.make_trajectory_buffer, num_envs, capacity)
         b.append(scanned(single_body, b[0].state[0], steps))
     sizes = (bytes_per_step(side.state[0], capacity) for side in (a, b[0]))
     row_bytes = sum(x.nbytes for x in jax.tree.leaves(first(first(steps))))
-    return compare(
+    return Comparison(
         a,
         b,
         peer="flashbax, same data" if successor else "flashbax flat buffer, no next_obs stored",
-        target=target,
         per_call=REPEATS,
         bytes_moved=row_bytes * (num_envs + BATCH * sample),
         note="{} bytes a step (peer {})".format(*sizes),
@@ -149,20 +156,12 @@ def prioritized(num_envs=128, capacity=2**20):
 
     def side(device):
         # The option only picks one of two tree updates, but is refused if no such device exists.
-        buffer = with_tree_update(
-            quietly(
-                flashbax.make_prioritised_flat_buffer,
-                capacity,
-                BATCH,
-                BATCH,
-                add_batch_size=num_envs,
-            ),
-            device,
-        )
+        make = flashbax.make_prioritised_trajectory_buffer
+        buffer = with_tree_update(single_steps(make, num_envs, capacity), device)
 
         def body(state, _, key):
             batch = buffer.sample(state, key)
-            data, weight = batch.experience.first, their_weights(batch.probabilities)
+            data, weight = only_step(batch), their_weights(batch.probabilities)
             return buffer.set_priorities(state, batch.indices, data.reward + weight), (data, weight)
 
         return scanned(body, theirs(buffer, steps, num_envs, capacity), steps)
@@ -171,7 +170,7 @@ def prioritized(num_envs=128, capacity=2**20):
     sizes = (bytes_per_step(side.state[0], capacity) for side in (a, peers[0]))
     note = "{} bytes a step (peer {})".format(*sizes)
     peer = "flashbax, its faster tree update"
-    return compare(a, peers, peer=peer, target=2, per_call=REPEATS, note=note)
+    return Comparison(a, peers, peer=peer, per_call=REPEATS, note=note)
 
 
 def with_tree_update(buffer, device):
@@ -183,7 +182,7 @@ def with_tree_update(buffer, device):
 def growth(make):
     steps = random_steps((REPEATS, 128), (17,), jnp.float32)
     large, small = (make(steps, num_envs=128, capacity=size) for size in (10 * 2**19, 2**19))
-    return compare(large, small, peer="itself, at 512k steps", per_call=REPEATS)
+    return Comparison(large, small, peer="itself, at 512k steps", per_call=REPEATS)
 
 
 def compact(shape, **options):
@@ -206,14 +205,14 @@ def compact(shape, **options):
     a, b = side(**options), side()
     sizes = (bytes_per_step(side.state[0], capacity) for side in (a, b))
     note = "{} bytes a step (plain {})".format(*sizes)
-    return compare(a, b, peer="jaxroll's plain buffer", per_call=REPEATS, note=note, rounds=7)
+    return Comparison(a, b, peer="jaxroll's plain buffer", per_call=REPEATS, note=note, rounds=7)
 
 
 def python_loop(num_envs=8, capacity=2**17):
     """One NumPy step in and one batch out per iteration, each through its own donating jit."""
     steps = random_steps((1, num_envs), (17,), jnp.float32)
     step, key = jax.tree.map(np.asarray, first(steps)), jax.random.key(0)
-    buffer = quietly(flashbax.make_flat_buffer, capacity, BATCH, BATCH, add_batch_size=num_envs)
+    buffer = single_steps(flashbax.make_trajectory_buffer, num_envs, capacity)
 
     def side(add, sample, state):
         add, sample = jax.jit(add, donate_argnums=0), jax.jit(sample)
@@ -224,7 +223,7 @@ def python_loop(num_envs=8, capacity=2**17):
 
         return Side(once, (state, None), compiled=False)
 
-    return compare(
+    return Comparison(
         side(
             replay.add,
             lambda buf, key: replay.sample(buf, key, BATCH).data,
@@ -232,10 +231,10 @@ def python_loop(num_envs=8, capacity=2**17):
         ),
         side(
             buffer.add,
-            lambda state, key: buffer.sample(state, key).experience.first,
+            lambda state, key: only_step(buffer.sample(state, key)),
             theirs(buffer, steps, num_envs, capacity),
         ),
-        peer="flashbax flat buffer",
+        peer="flashbax, same data",
     )
 
 
@@ -309,11 +308,10 @@ def dqn(num_envs=16, capacity=2**17, n=3, gamma=0.99):
         return side(state, add, sample, buffer.set_priorities)
 
     buf = ours(steps, num_envs, capacity, priority_exponent=0.6)
-    return compare(
+    return Comparison(
         side(buf, replay.add, our_sample, replay.update_priorities),
         [their_side("cpu"), their_side("gpu")],
         peer="the same DQN on flashbax",
-        target=1.2,
         per_call=REPEATS,
         note=f"CartPole, {num_envs} envs, batch {BATCH}, 2 x 64 units",
     )
@@ -322,13 +320,13 @@ def dqn(num_envs=16, capacity=2**17, n=3, gamma=0.99):
 def rows():
     row = functools.partial
     vector, image = "128 envs, 17 floats, 512k steps", "32x32x3 uint8, 100k steps"
-    yield f"replay add: {vector}", row(uniform, sample=False, target=2.5, **VECTOR)
-    yield f"replay add + sample 256: {vector}", row(uniform, sample=True, target=1.5, **VECTOR)
-    yield f"replay add + sample 256: {image}", row(uniform, sample=True, target=1.2, **IMAGE)
+    yield f"replay add: {vector}", row(uniform, sample=False, **VECTOR)
+    yield f"replay add + sample 256: {vector}", row(uniform, sample=True, **VECTOR)
+    yield f"replay add + sample 256: {image}", row(uniform, sample=True, **IMAGE)
     for name, sizes in ((vector, VECTOR), (image, IMAGE)):
         yield (
             f"replay add + sample 256, against half the data: {name}",
-            row(uniform, sample=True, target=None, successor=False, **sizes),
+            row(uniform, sample=True, successor=False, **sizes),
         )
     yield "replay prioritized sample + update 256 of 2**20", prioritized
     yield "replay whole DQN step, n-step and prioritized", dqn

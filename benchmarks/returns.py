@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import rlax
 
-from benchmarks._harness import Side, compare
+from benchmarks._harness import Comparison, Side
 from jaxroll import returns
 
 T, N = 128, 1024
@@ -81,7 +81,7 @@ def measure(ours, theirs):
         jax.random.normal(keys[4], (T, N)),
     )
     sides = [Side(lambda s, f=f: (s[0], f(*s[0])), (data, f(*data))) for f in (ours, theirs)]
-    return compare(*sides, peer="rlax", target=1.0)
+    return Comparison(*sides, peer="rlax")
 
 
 def rows():

@@ -5,11 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from benchmarks._harness import Side, compare
+from benchmarks._harness import Comparison, with_outputs
 from jaxroll import Transition, rollout
 
 
-def measure(num_steps, num_envs, target):
+def measure(num_steps, num_envs):
     shape, key = (num_steps, num_envs), jax.random.key(0)
     x, no = jax.random.normal(key, shape), jnp.zeros(shape, bool)
     steps = Transition(jax.random.normal(key, (*shape, 4)), x.astype(int), x, no, no, None, x)
@@ -32,15 +32,13 @@ def measure(num_steps, num_envs, target):
             key, use = jax.random.split(key)
             return buf, key, epoch(buf, use)
 
-        return Side(step, (buf, key, epoch(buf, key)))
+        return with_outputs(step, (buf, key, None))
 
     size = sum(x.nbytes for x in used_by_ppo(buf))
-    return compare(
-        side(ours), side(theirs), peer="permutation + take", target=target, bytes_moved=size
-    )
+    return Comparison(side(ours), side(theirs), peer="permutation + take", bytes_moved=size)
 
 
 def rows():
-    for steps, envs, target in ((128, 128, 10), (128, 2048, 10), (100, 200, 5), (127, 1996, 5)):
+    for steps, envs in ((128, 128), (128, 2048), (100, 200), (127, 1996)):
         name = f"shuffle and gather {steps * envs:,} rows"
-        yield name, functools.partial(measure, steps, envs, target)
+        yield name, functools.partial(measure, steps, envs)
