@@ -17,8 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxroll._core import checks, loops, trees
+from jaxroll._core import checks, recurrence, trees
 from jaxroll._core.jit import jit
+from jaxroll._core.recurrence import Backup, backward, shift, times
 
 __all__ = ["discounted", "gae", "lambda_returns", "n_step", "retrace", "vtrace"]
 
@@ -48,7 +49,7 @@ def gae(
         Array([10.,  1.], dtype=float32)
     """
     x = _prepare(reward, next_value, terminated, truncated, gamma, stop_gradient, value)
-    return _backward(x.one_step - x.value, x.gamma * x.scalar("lam", lam), x.cut)
+    return backward(Backup(x.one_step - x.value, x.gamma * x.scalar("lam", lam), x.cut))
 
 
 @jit("stop_gradient")
@@ -68,8 +69,8 @@ def lambda_returns(
     """
     x = _prepare(reward, next_value, terminated, truncated, gamma, stop_gradient)
     lam = x.scalar("lam", lam)
-    own = x.reward + _times(x.gamma * jnp.where(x.cut, 1, 1 - lam), x.next_value)
-    return _backward(own, x.gamma * lam, x.cut)
+    own = x.reward + times(x.gamma * jnp.where(x.cut, 1, 1 - lam), x.next_value)
+    return backward(Backup(own, x.gamma * lam, x.cut))
 
 
 @jit("stop_gradient")
@@ -88,7 +89,7 @@ def discounted(
     Pass zeros as `next_value` for plain Monte Carlo returns.
     """
     x = _prepare(reward, next_value, terminated, truncated, gamma, stop_gradient)
-    return _backward(x.reward_and_bootstrap, x.gamma, x.cut)
+    return backward(Backup(x.reward_and_bootstrap, x.gamma, x.cut))
 
 
 @jit("n", "stop_gradient")
@@ -108,15 +109,8 @@ def n_step(
     `G[1][t] = reward[t] + g[t] * next_value[t]`.
     """
     x = _prepare(reward, next_value, terminated, truncated, gamma, stop_gradient)
-    own = x.reward_and_bootstrap
-
-    def deepen(result: jax.Array, _: jax.Array) -> tuple[jax.Array, None]:
-        return _backup(own, x.gamma, x.cut, _following(result)), None
-
-    deeper = min(checks.size("n", n), len(own)) - 1
-    if not deeper:
-        return x.one_step
-    return loops.scan(deepen, x.one_step, jnp.arange(deeper))[0]
+    deeper = min(checks.size("n", n), len(x.reward)) - 1
+    return recurrence.repeat(Backup(x.reward_and_bootstrap, x.gamma, x.cut), deeper, x.one_step)
 
 
 @jit("stop_gradient")
@@ -146,13 +140,10 @@ def vtrace(
     """
     x = _prepare(reward, next_value, terminated, truncated, gamma, stop_gradient, value, log_ratio)
     delta, decay = x.one_step - x.value, x.gamma * x.scalar("lam", lam)
-    error = _backward(
-        _times(x.ratio(x.scalar("clip_rho", clip_rho)), delta),
-        _times(decay, x.ratio(x.scalar("clip_c", clip_c))),
-        x.cut,
-    )
-    advantage = _backup(delta, decay, x.cut, _following(error))
-    return x.value + error, _times(x.ratio(x.scalar("clip_pg_rho", clip_pg_rho)), advantage)
+    rho, c = x.ratio(x.scalar("clip_rho", clip_rho)), x.ratio(x.scalar("clip_c", clip_c))
+    error = backward(Backup(times(rho, delta), times(decay, c), x.cut))
+    advantage = Backup(delta, decay, x.cut).of(shift(error))
+    return x.value + error, times(x.ratio(x.scalar("clip_pg_rho", clip_pg_rho)), advantage)
 
 
 @jit("stop_gradient")
@@ -176,40 +167,10 @@ def retrace(
     `G[t] = reward[t] + g[t] * next_value[t] + gamma * c[t + 1] * (G[t + 1] - value[t + 1])`
     """
     x = _prepare(reward, next_value, terminated, truncated, gamma, stop_gradient, value, log_ratio)
-    x = x._replace(log_ratio=jnp.where(x.cut, 0, _following(x.log_ratio)))
-    decay = _times(x.gamma * x.scalar("lam", lam), x.ratio(1.0))
-    return _backward(_backup(x.one_step, -decay, x.cut, _following(x.value)), decay, x.cut)
-
-
-def _backup(own: jax.Array, decay: jax.Array, cut: jax.Array, later: jax.Array) -> jax.Array:
-    return own + _times(decay, jnp.where(cut, 0, later))
-
-
-@jax.custom_jvp
-def _times(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a * b`, but a NaN in a result that goes unused stays out of shared gradients, as gamma's."""
-    return a * b
-
-
-@_times.defjvp
-def _times_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    a, b = (jnp.where(jnp.isfinite(x), x, 0) for x in primals)
-    return _times(*primals), tangents[0] * b + a * tangents[1]
-
-
-def _backward(own: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
-    """The recurrence behind every estimator: `y[t] = own[t] + decay[t] * y[t + 1]`, until a cut."""
-
-    def step(later: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        now = _backup(row[0], row[2] if decay.ndim else decay, row[1], later)
-        return now, now
-
-    rows = (own, cut, decay) if decay.ndim else (own, cut)
-    return loops.scan(step, jnp.zeros_like(own[0]), rows, reverse=True)[1]
-
-
-def _following(x: jax.Array) -> jax.Array:
-    return jnp.concatenate([x[1:], jnp.zeros_like(x[:1])])
+    x = x._replace(log_ratio=jnp.where(x.cut, 0, shift(x.log_ratio)))
+    decay = times(x.gamma * x.scalar("lam", lam), x.ratio(1.0))
+    own = Backup(x.one_step, -decay, x.cut).of(shift(x.value))
+    return backward(Backup(own, decay, x.cut))
 
 
 class _Inputs(NamedTuple):
@@ -225,11 +186,11 @@ class _Inputs(NamedTuple):
 
     @property
     def one_step(self) -> jax.Array:
-        return self.reward + _times(self.gamma, self.next_value)
+        return self.reward + times(self.gamma, self.next_value)
 
     @property
     def reward_and_bootstrap(self) -> jax.Array:
-        return self.reward + _times(self.gamma, jnp.where(self.cut, self.next_value, 0))
+        return self.reward + times(self.gamma, jnp.where(self.cut, self.next_value, 0))
 
     def scalar(self, name: str, value: ArrayLike) -> jax.Array:
         result = checks.scalar(name, value, self.reward.dtype)

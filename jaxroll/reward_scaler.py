@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxroll import transition
-from jaxroll._core import checks, loops, moments, trees
+from jaxroll._core import checks, moments, recurrence, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.state import State, per_env, static
 from jaxroll._core.trees import AxisName
@@ -87,13 +87,10 @@ def apply(
     reward = checks.conform("steps.reward", steps.reward.astype(dtype), state._return, time)
     gamma = checks.scalar("gamma", gamma, dtype)
 
-    def step(running: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        running = gamma * running + row[0]
-        return trees.keep(~row[1], running), running
-
-    rows = (reward, steps.done) if time else (reward[None], steps.done[None])
-    running, returns = loops.scan(step, state._return, jax.lax.stop_gradient(rows))
-    seen = moments.summarize(state._statistics, returns, jnp.ones_like(rows[1]), axis_name)
+    reward_rows, done = (reward, steps.done) if time else (reward[None], steps.done[None])
+    rows = (jax.lax.stop_gradient(reward_rows),)
+    (running,), (returns,) = recurrence.running((state._return,), rows, done, gamma)
+    seen = moments.summarize(state._statistics, returns, jnp.ones_like(done), axis_name)
     statistics = moments.Running(*moments.merge(state._statistics, seen))
     state = RewardScaler(running, statistics, state._batched)
     scaled = reward / jax.lax.broadcast_to_rank(state.scale, reward.ndim)

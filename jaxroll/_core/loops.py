@@ -22,13 +22,17 @@ def vary_like(tree: PyTree, *others: PyTree) -> PyTree:
 
 def scan(body: Callable[[Any, Any], Any], init: PyTree, xs: PyTree, **options: Any) -> Any:
     """`jax.lax.scan`."""
-    init = _settle(lambda carry: body(carry, jax.tree.map(lambda x: x[0], xs))[0], init)
 
     def step(carry: PyTree, x: PyTree) -> Any:
         new, y = body(carry, x)
         return jax.tree.map(vary_like, new, carry), y
 
-    return jax.lax.scan(step, init, xs, **options)
+    return jax.lax.scan(step, settle_scan(body, init, xs), xs, **options)
+
+
+def settle_scan(body: Callable[[Any, Any], Any], init: PyTree, xs: PyTree) -> PyTree:
+    """Returns `init`, varying over the mesh axes that a scan's carry will."""
+    return _settle(lambda carry: body(carry, jax.tree.map(lambda x: x[0], xs))[0], init)
 
 
 def while_loop(more: Callable[[Any], Any], body: Callable[[Any], Any], init: PyTree) -> Any:

@@ -5,17 +5,19 @@ memory. The groups of leaves come first, then those of each level above, and the
 the children of the root. Parents are always recomputed from their children, so rounding errors
 never build up.
 
-Levels are walked by loops. Unrolled, XLA computes the path so far again for each use of it.
+A CPU walks the levels in loops: unrolled, it computes the path so far again for each use of it.
+An accelerator unrolls them, since a pass of a loop costs it two more kernels. The results agree.
 """
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import bits, loops, ring
+from jaxroll._core import bits, loops, platforms, ring, trees
 
 _SHIFT = 2
 _WAYS = 1 << _SHIFT
@@ -46,40 +48,51 @@ def write(
     forest: jax.Array, length: int, time: jax.Array, priority: jax.Array, mask: jax.Array | None
 ) -> jax.Array:
     """Sets the `[N]` leaves of one time step, unless the scalar `mask` is false."""
+    offsets = _offsets(length)
 
-    def level(
-        carry: tuple[jax.Array, ...], offset: jax.Array
-    ) -> tuple[tuple[jax.Array, ...], None]:
-        forest, node, value = carry
+    def replaced(group: jax.Array, node: jax.Array, value: jax.Array) -> jax.Array:
         chosen = jnp.arange(_WAYS, dtype=node.dtype) == node & _LAST
-        chosen = chosen if mask is None else chosen & mask
+        return jnp.where((chosen if mask is None else chosen & mask)[None], value[:, None], group)
+
+    def level(carry: tuple[jax.Array, ...], offset: jax.Array) -> tuple[Any, None]:
+        forest, node, value = carry
         at = offset + (node >> _SHIFT)
         old = jax.lax.dynamic_index_in_dim(forest, at, 0, keepdims=False)
-        forest = ring.write(forest, jnp.where(chosen[None], value[:, None], old), at)
+        forest = ring.write(forest, replaced(old, node, value), at)
         # Summing what was written, not what was read, lets the write happen in place.
         new = jax.lax.dynamic_index_in_dim(forest, at, 0, keepdims=False)
         return (forest, node >> _SHIFT, _sum(new)), None
 
-    return loops.scan(level, (forest, time, priority), _offsets(length))[0][0]
+    def all_levels() -> jax.Array:
+        nodes = time >> _shifts(len(offsets))
+        at, value, path = offsets + (nodes >> _SHIFT), priority, []
+        for old, node in zip(trees.take(forest, at), nodes, strict=True):
+            path.append(replaced(old, node, value))
+            value = _sum(path[-1])
+        return ring.write_many(forest, jnp.stack(path), at)
+
+    return platforms.choose(
+        cpu=lambda: loops.scan(level, (forest, time, priority), offsets)[0][0], default=all_levels
+    )
 
 
 def write_many(
     forest: jax.Array, length: int, time: jax.Array, priority: jax.Array, mask: jax.Array
 ) -> jax.Array:
     """Sets the leaves of the `[K]` time steps where `mask` is true to the same `[N]` values."""
+    offsets, values = _offsets(length), jnp.broadcast_to(priority, (len(time), len(priority)))
 
-    def level(
-        carry: tuple[jax.Array, ...], offset: jax.Array
-    ) -> tuple[tuple[jax.Array, ...], None]:
+    def level(carry: tuple[jax.Array, ...], offset: jax.Array) -> tuple[Any, None]:
         forest, node, value = carry
         at = offset + (node >> _SHIFT)
-        forest = forest.at[jnp.where(mask, at, len(forest)), :, node & _LAST].set(
-            value, mode="drop"
-        )
+        place = forest.at[jnp.where(mask, at, len(forest)), :, node & _LAST]
+        forest = place.set(value, mode="drop")
         return (forest, node >> _SHIFT, _sum(forest[at])), None
 
-    values = jnp.broadcast_to(priority, (len(time), len(priority)))
-    return loops.scan(level, (forest, time, values), _offsets(length))[0][0]
+    return platforms.choose(
+        cpu=lambda: loops.scan(level, (forest, time, values), offsets)[0][0],
+        default=lambda: _set_paths(forest, offsets, time, slice(None), values, mask),
+    )
 
 
 def update(
@@ -94,9 +107,8 @@ def update(
 
     `time` and `env` must be in bounds, also under the mask.
     """
-    at = (jnp.where(mask, time >> _SHIFT, len(forest)), env, time & _LAST)
-    forest = forest.at[at].set(0.0, mode="drop", wrap_negative_indices=False)
-    forest = forest.at[at].max(priority, mode="drop", wrap_negative_indices=False)
+    offsets = _offsets(length)
+    large = int(np.sum(np.diff(offsets) * forest.shape[1] > _DENSE_GROUPS * len(time)))
 
     def level(forest: jax.Array, x: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         below, offset, shift = x
@@ -105,16 +117,45 @@ def update(
         parent = forest.at[offset + (node >> _SHIFT), env, node & _LAST]
         return parent.set(total, mode="promise_in_bounds", wrap_negative_indices=False), None
 
-    offsets = _offsets(length)
-    large = int(np.sum(np.diff(offsets) * forest.shape[1] > _DENSE_GROUPS * len(time)))
-    if large:
-        shifts = _SHIFT * np.arange(1, large + 1, dtype=np.int32)
-        forest = loops.scan(level, forest, (offsets[:large], offsets[1 : large + 1], shifts))[0]
+    def in_a_loop() -> jax.Array:
+        new = _set_paths(forest, offsets[:1], time, env, priority, mask)
+        levels = offsets[:large], offsets[1 : large + 1], _shifts(large + 1)[1:]
+        return loops.scan(level, new, levels)[0] if large else new
+
+    new = platforms.choose(
+        cpu=in_a_loop,
+        default=lambda: _set_paths(forest, offsets[: large + 1], time, env, priority, mask),
+    )
     if large + 1 < len(offsets):
         start, stop = map(int, offsets[large : large + 2])
-        forest = jax.lax.dynamic_update_slice_in_dim(
-            forest, build(_sum(forest[start:stop])), stop, 0
-        )
+        new = jax.lax.dynamic_update_slice_in_dim(new, build(_sum(new[start:stop])), stop, 0)
+    return new
+
+
+def _set_paths(
+    forest: jax.Array,
+    offsets: np.ndarray,
+    time: jax.Array,
+    env: jax.Array | slice,
+    value: jax.Array,
+    mask: jax.Array,
+) -> jax.Array:
+    """Sets leaves where `mask` is true, and their ancestors in the levels at `offsets`.
+
+    Paths may meet. So nodes are lowered to zero and then raised to their value, which needs no
+    order among the writes: a GPU in deterministic mode would do plain ones one at a time.
+    """
+    nodes = time[None] >> _shifts(len(offsets))[:, None]
+    groups, child = offsets[:, None] + (nodes >> _SHIFT), nodes & _LAST
+    written = jnp.where(mask[None], groups, len(forest))
+    options: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+    forest = forest.at[written, env if isinstance(env, slice) else env[None], child].min(
+        0, **options
+    )
+    for i in range(len(offsets)):
+        if i:
+            value = _sum(trees.take(forest, (groups[i - 1], env)))
+        forest = forest.at[written[i], env, child[i]].max(value, **options)
     return forest
 
 
@@ -137,24 +178,33 @@ def draw(
         env = _descend(over_envs, num_envs, env, seeds[0])
     spare = jnp.stack([bits.words(seeds[1], stream, batch_size) for stream in (0, 1)])
     time = jnp.where(total > 0, _descend(forest, length, env, seeds[1]), bits.below(spare, filled))
-    group = _groups(forest, time >> _SHIFT, env)
+    group = platforms.choose(forest, time >> _SHIFT, env, cpu=_groups, default=ring.gather)
     priority = jax.lax.select_n(time & _LAST, *(group[:, i] for i in range(_WAYS)))
     # An update of these leaves then waits for all the reads above, and needs no copy of the forest.
     return time + ring.zero_after((priority, total)), env, priority, total
 
 
 def _descend(forest: jax.Array, length: int, env: jax.Array, seed: jax.Array) -> jax.Array:
-    def level(node: jax.Array, x: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        offset, shift = x
-        groups = _groups(forest, offset + node, env)
-        children = [groups[:, i] for i in range(_WAYS)]
+    @jax.jit
+    def choose(groups: jax.Array, node: jax.Array, shift: jax.Array) -> jax.Array:
         # Every level needs new numbers, since one float32 cannot choose among millions of leaves.
         uniform = bits.uniform(bits.words(seed, shift, len(node)))
-        return (node << _SHIFT) + _choose(children, uniform), None
+        return (node << _SHIFT) + _choose([groups[:, i] for i in range(_WAYS)], uniform)
+
+    def level(node: jax.Array, x: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        return choose(_groups(forest, x[0] + node, env), node, x[1]), None
+
+    def unrolled(node: jax.Array) -> jax.Array:
+        for offset, shift in zip(*levels, strict=True):
+            groups = ring.gather(forest, offset + node, env)
+            node = jax.lax.optimization_barrier(choose(groups, node, shift))
+        return node
 
     offsets = _offsets(length)
-    shifts = _SHIFT * np.arange(len(offsets), dtype=np.int32)
-    return loops.scan(level, jnp.zeros_like(env), (offsets[::-1], shifts[::-1]))[0]
+    levels = offsets[::-1], _shifts(len(offsets))[::-1]
+    return platforms.choose(
+        jnp.zeros_like(env), cpu=lambda node: loops.scan(level, node, levels)[0], default=unrolled
+    )
 
 
 def _choose(children: Sequence[jax.Array], uniform: jax.Array) -> jax.Array:
@@ -181,10 +231,7 @@ def _local_groups(forest: jax.Array, group: jax.Array, env: jax.Array) -> jax.Ar
         start = (*at, jnp.int32(0))
         return jax.lax.dynamic_slice(forest, start, (1, 1, _WAYS), allow_negative_indices=False)
 
-    return jax.lax.platform_dependent(
-        cpu=lambda: jax.lax.map(one, (group, env))[:, 0, 0],
-        default=lambda: ring.gather(forest, group, env),
-    )
+    return jax.lax.map(one, (group, env))[:, 0, 0]
 
 
 @_local_groups.def_vmap
@@ -199,6 +246,11 @@ def _offsets(length: int) -> np.ndarray:
     while (length := -(-length // _WAYS)) > 1:
         offsets.append(offsets[-1] + length)
     return np.array(offsets, np.int32)
+
+
+def _shifts(levels: int) -> np.ndarray:
+    """How far to shift a time to get its node in each level."""
+    return _SHIFT * np.arange(levels, dtype=np.int32)
 
 
 def _sum(groups: jax.Array) -> jax.Array:

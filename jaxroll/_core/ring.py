@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxroll._core import platforms
 from jaxroll._core.trees import PyTree, is_key, put, select
 
 
@@ -41,7 +42,7 @@ def write_many(storage: PyTree, rows: PyTree, time: jax.Array) -> PyTree:
 
     if not jax.tree.leaves(storage):
         return storage
-    return jax.lax.platform_dependent(tpu=by_environment, default=lambda: put(storage, time, rows))
+    return platforms.choose(tpu=by_environment, default=lambda: put(storage, time, rows))
 
 
 def gather(storage: jax.Array, time: jax.Array, env: jax.Array) -> jax.Array:

@@ -14,16 +14,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import loops
+from jaxroll._core import loops, platforms
 
 _EXACT_UP_TO = 256
 _MIN_SIDE = 16
 
 
-def permute(key: jax.Array, index: jax.Array, size: int | jax.Array) -> jax.Array:
+def permute(
+    key: jax.Array, index: jax.Array, size: int | jax.Array, *, at_most: int = 2**31 - 1
+) -> jax.Array:
     """Maps int32 indices through the permutation of `range(size)` that `key` chooses.
 
-    `size` may be traced. Indices outside the range come back as they are.
+    `size` may be traced, and then `at_most` bounds it. Indices outside the range come back as they
+    are. Every platform gives the same permutation.
     """
     if isinstance(size, int) and size <= _EXACT_UP_TO:
         return _ranks(key, size).at[index].get(mode="clip") if size else index
@@ -33,19 +36,41 @@ def permute(key: jax.Array, index: jax.Array, size: int | jax.Array) -> jax.Arra
     start, limit = index.astype(jnp.uint32), jnp.asarray(size).astype(jnp.uint32)
     inside = start < limit
 
-    def moving(first: jax.Array, x: jax.Array) -> jax.Array:
-        return inside & (first | (x >= limit))
+    def move(x: jax.Array) -> jax.Array:
+        return _feistel(round_keys, x, jnp.uint32(rows), jnp.uint32(columns))
 
-    def walk(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        moved = _feistel(round_keys, carry[1], jnp.uint32(rows), jnp.uint32(columns))
-        return jnp.bool_(False), jnp.where(moving(*carry), moved, carry[1])
+    def walk() -> jax.Array:
+        def moving(first: jax.Array, x: jax.Array) -> jax.Array:
+            return inside & (first | (x >= limit))
 
-    # The loop stays even if the grid fits: XLA would otherwise recompute the network inside every
-    # gather that reads the result.
-    _, end = loops.while_loop(
-        lambda carry: loops.largest(moving(*carry).any()), walk, (jnp.bool_(True), start)
-    )
-    return end.astype(jnp.int32)
+        # The loop stays even if the grid fits: XLA would otherwise recompute the network inside
+        # every gather that reads the result.
+        return loops.while_loop(
+            lambda carry: loops.largest(moving(*carry).any()),
+            lambda carry: (jnp.bool_(False), jnp.where(moving(*carry), move(carry[1]), carry[1])),
+            (jnp.bool_(True), start),
+        )[1]
+
+    def look_up() -> jax.Array:
+        """Needs no loop: a table holds where the walk from each cell outside the range ends."""
+
+        def follow(table: jax.Array, x: jax.Array) -> jax.Array:
+            return jnp.where(x < limit, x, table.at[x - limit].get(mode="clip"))
+
+        end = move(start)
+        if isinstance(size, int):
+            spare = rows * columns - size
+        else:
+            spare = max(math.isqrt(at_most) + 1, _MIN_SIDE**2)
+        if spare:
+            table = move(limit + jnp.arange(spare, dtype=jnp.uint32))
+            for _ in range((spare - 1).bit_length()):  # each pass doubles the moves covered
+                table = jax.lax.optimization_barrier(table)
+                table = follow(table, table)
+            end = follow(table, end)
+        return jax.lax.optimization_barrier(jnp.where(inside, end, start))
+
+    return platforms.choose(cpu=walk, default=look_up).astype(jnp.int32)
 
 
 def _ranks(key: jax.Array, size: int) -> jax.Array:
@@ -65,6 +90,7 @@ def _grid(size: int | jax.Array) -> tuple[Any, Any]:
     return side, jnp.maximum((cells + side - 1) // side, _MIN_SIDE)
 
 
+@jax.jit  # traced once for both platforms
 def _feistel(keys: jax.Array, x: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
     def shift(value: jax.Array, by: jax.Array, key: jax.Array, modulus: jax.Array) -> jax.Array:
         mixed = (by ^ key) * np.uint32(0x9E3779B1)

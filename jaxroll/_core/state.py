@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import html
-import math
 from collections.abc import Iterator
 from typing import Any, Self, dataclass_transform
 
@@ -13,7 +12,7 @@ import numpy as np
 from flax import struct
 
 from jaxroll._core.checks import describe
-from jaxroll._core.trees import PyTree
+from jaxroll._core.trees import PyTree, nbytes
 
 
 def static(**options: Any) -> Any:
@@ -86,13 +85,13 @@ class State(struct.PyTreeNode, repr=False):
             return f"{type(self).__name__}({', '.join(map(repr, jax.tree.leaves(self)))})"
         leaves = [f"{name}: {describe(x)}" for name, x in _named_leaves(self._contents())]
         shown = leaves[:3] + ([f"+{len(leaves) - 3} more"] if len(leaves) > 3 else [])
-        parts = (self._title(), ", ".join(shown), format_bytes(_nbytes(self)))
+        parts = (self._title(), ", ".join(shown), format_bytes(nbytes(self)))
         return f"{type(self).__name__}({'; '.join(filter(None, parts))})"
 
     def _repr_html_(self) -> str | None:
         if not self._holds_arrays():
             return None
-        caption = [f"{type(self).__name__}({self._title()})", format_bytes(_nbytes(self))]
+        caption = [f"{type(self).__name__}({self._title()})", format_bytes(nbytes(self))]
         if fill := self._fill():
             try:
                 used = int(np.max(fill[0]))
@@ -100,7 +99,7 @@ class State(struct.PyTreeNode, repr=False):
             except (TypeError, RuntimeError):  # traced, or held by another host
                 pass
         rows = [("field", "shape", "dtype", "bytes")] + [
-            (name, str(x.shape), str(x.dtype), format_bytes(_nbytes(x)))
+            (name, str(x.shape), str(x.dtype), format_bytes(nbytes(x)))
             for name, x in _named_leaves(self._contents())
         ]
         body = ""
@@ -123,10 +122,6 @@ def format_bytes(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
-
-
-def _nbytes(tree: PyTree) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _named_leaves(contents: dict[str, PyTree]) -> Iterator[tuple[str, Any]]:

@@ -20,6 +20,11 @@ def structure(tree: PyTree) -> Any:
     return jax.tree.structure(tree)
 
 
+def nbytes(tree: PyTree) -> int:
+    """The size of a tree of arrays, or of their descriptions."""
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
 def wide_float(*values: Any) -> Any:
     """Returns float64 if any value is a float64 array, and float32 otherwise."""
     types = [jax.typeof(x) for x in values]
@@ -70,7 +75,7 @@ def merge_axes(tree: PyTree, count: int = 2) -> PyTree:
     return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:count]), *x.shape[count:]), tree)
 
 
-def take(tree: PyTree, index: jax.Array) -> PyTree:
+def take(tree: PyTree, index: Any) -> PyTree:
     """Gathers along the first axis. Every index must be in bounds and not negative."""
     return jax.tree.map(
         lambda x: x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), tree
@@ -78,7 +83,19 @@ def take(tree: PyTree, index: jax.Array) -> PyTree:
 
 
 def put(tree: PyTree, index: jax.Array, values: PyTree) -> PyTree:
-    """Scatters along the first axis, dropping every index past the end."""
-    return jax.tree.map(
-        lambda x, new: x.at[index].set(new, mode="drop", wrap_negative_indices=False), tree, values
-    )
+    """Scatters along the first axis, dropping every index past the end. The others must differ."""
+
+    def of_leaf(x: jax.Array, new: jax.Array) -> jax.Array:
+        place = x.at[distinct(index, len(x))]
+        return place.set(new, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+    return jax.tree.map(of_leaf, tree, values)
+
+
+def distinct(index: jax.Array, size: int) -> jax.Array:
+    """Makes the indices from `size` up differ, so that a scatter can promise unique ones.
+
+    Without that promise, a GPU in deterministic mode writes one index at a time.
+    """
+    spare = jnp.arange(size, size + index.size, dtype=index.dtype).reshape(index.shape)
+    return jnp.where(index < size, index, spare)

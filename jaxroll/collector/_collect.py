@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxroll._core import checks, count, loops, state, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll.collector import _host, _policy, _resets
+from jaxroll.collector import _host, _loop, _policy, _resets
 from jaxroll.collector._policy import Policy
 from jaxroll.envs import Env
 from jaxroll.envs._env import Outcome
@@ -89,7 +89,7 @@ def _init(
     index = jnp.arange(num_envs, dtype=jnp.uint32)
     if axis_name is not None:
         index += jax.lax.axis_index(axis_name).astype(jnp.uint32) * num_envs
-    env_state, obs = env._reset(_resets.env_keys(jax.random.fold_in(key, 0), index))
+    env_state, obs = _resets.draw(env, jax.random.fold_in(key, 0), index)
     per_env = (obs, env_state, trees.repeat(carry, num_envs), index, jnp.zeros_like(index))
     obs, env_state, carries, index, mismatches = loops.vary_like(per_env, index)
     return Collector(obs, env_state, carries, index, mismatches, trees.strong(carry), env.name)
@@ -162,22 +162,40 @@ def _collect(
         raise ValueError("This collector is a batch of collectors: call collect under jax.vmap.")
     env._require(col.num_envs)
 
-    def step(col: Collector, keys: jax.Array) -> tuple[Collector, Transition]:
-        # Shards hold different indices, so their policies draw different numbers from one key.
-        policy_key = _resets.env_keys(keys[0], col._index[:1])[0]
-        transition, out, carry = advance(col, env, policy, params, policy_key, keys[1])
-        done, mismatches = transition.done, col._mismatches
-        if out.obs is None:
-            current = (out.state, out.next_obs)
-            env_state, obs = _resets.restart(reset, env, keys[2], col._index, done, current)
-        else:
-            env_state, obs = out.state, out.obs
-            mismatches = count.saturating_add(mismatches, mismatched(out))
-        carry = _policy.restart_carry(done, col._initial_carry, carry)
-        changes = {"_obs": obs, "_env_state": env_state, "_carry": carry, "_mismatches": mismatches}
-        return dataclasses.replace(col, **changes), transition
+    keys = jax.random.split(key, (num_steps, 3))
+    # Shards hold different indices, so their policies draw different numbers from one key.
+    policy_keys = jax.vmap(_resets.env_keys, (0, None))(keys[:, 0], col._index[:1])[:, 0]
 
-    return loops.scan(step, col, jax.random.split(key, (num_steps, 3)))
+    def holding(now: tuple[PyTree, ...]) -> Collector:
+        return dataclasses.replace(col, _env_state=now[0], _obs=now[1], _carry=now[2])
+
+    @jax.jit  # so that the policy and the environment are traced once for all platforms
+    def act(now: tuple[PyTree, ...], keys: tuple[jax.Array, ...]) -> tuple[Any, ...]:
+        return advance(holding(now), env, policy, params, *keys)
+
+    def step(now: tuple[PyTree, ...], keys: tuple[jax.Array, ...], restart: _loop.Restart) -> Any:
+        transition, out, carry = act(now, keys)
+        done = transition.done
+        carry = _policy.restart_carry(done, col._initial_carry, carry)
+        if out.obs is None:
+            return (*restart(done, (out.state, out.next_obs)), carry), (transition, None)
+        return (out.state, out.obs, carry), (transition, mismatched(out))
+
+    first = col._env_state, col._obs, col._carry
+    last, (steps, wrong) = _loop.run(
+        step,
+        first,
+        (policy_keys, keys[:, 1]),
+        env=env,
+        index=col._index,
+        reset_keys=keys[:, 2],
+        mode=reset,
+        traced=act.trace(first, (policy_keys[0], keys[0, 1])),
+    )
+    if wrong is None:
+        return holding(last), steps
+    mismatches = count.saturating_add(col._mismatches, wrong.sum(0, dtype=jnp.uint32))
+    return dataclasses.replace(holding(last), _mismatches=mismatches), steps
 
 
 def advance(

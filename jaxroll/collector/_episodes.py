@@ -210,7 +210,7 @@ def _run(
     env._require(len(index))
     start_key, env_key, policy_key = jax.random.split(key, 3)
     policy_key = jax.random.fold_in(policy_key, index[0])
-    env_state, obs = env._reset(_resets.env_keys(start_key, index))
+    env_state, obs = _resets.draw(env, start_key, index)
     col = Collector(obs, env_state, trees.repeat(carry, len(index)), index, index, None, env.name)
 
     def more(loop: tuple[jax.Array, Collector, PyTree]) -> jax.Array:

@@ -187,14 +187,15 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
             gamma=config.gamma,
             lam=config.lam,
         )
-        batches = rollout.minibatches(
+        trained, losses = rollout.scan(
             buf,
             batch_key,
+            sgd_step,
+            learner,
             num_minibatches=config.num_minibatches,
             num_epochs=config.num_epochs,
             axis_name=axis,
         )
-        trained, losses = jax.lax.scan(sgd_step, learner, batches)
         # Updated last, so that learning saw the observations as the policy did.
         norm = normalizer.update(learner.norm, jax.vmap(flatten)(steps.obs), axis_name=axis)
         metrics = {"loss": losses.mean(), **monitor.summary(mon, axis_name=axis)}

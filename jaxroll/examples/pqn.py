@@ -122,14 +122,15 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
             gamma=config.gamma,
             lam=config.lam,
         )
-        batches = rollout.minibatches(
+        learner, losses = rollout.scan(
             buf,
             batch_key,
+            sgd_step,
+            state.learner,
             num_minibatches=config.num_minibatches,
             num_epochs=config.num_epochs,
             axis_name=config.axis_name,
         )
-        learner, losses = jax.lax.scan(sgd_step, state.learner, batches)
         mon = monitor.extend(state.mon, steps)
         summary = monitor.summary(mon, axis_name=config.axis_name)
         state = State(learner, col, mon, state.progress + 1 / config.num_updates)

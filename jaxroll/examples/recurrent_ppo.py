@@ -121,15 +121,16 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
         buf = rollout.finish(
             buf, steps.extras["value"], bootstrap, gamma=config.gamma, lam=config.lam
         )
-        batches = rollout.minibatches(
+        learner, losses = rollout.scan(
             buf,
             batch_key,
+            sgd_step,
+            state.learner,
             num_minibatches=config.num_minibatches,
             num_epochs=config.num_epochs,
             sequence_length=config.sequence_length,
             axis_name=config.axis_name,
         )
-        learner, losses = jax.lax.scan(sgd_step, state.learner, batches)
         metrics = {"loss": losses.mean(), **monitor.summary(mon, axis_name=config.axis_name)}
         return State(learner, col, mon), metrics
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll import transition
-from jaxroll._core import checks, count, loops, state, trees
+from jaxroll._core import checks, count, recurrence, state, trees
 from jaxroll._core.count import Count
 from jaxroll._core.jit import jit, storing
 from jaxroll._core.trees import PyTree
@@ -230,11 +230,9 @@ def _record(mon: Monitor, name: str, steps: Transition, time: tuple[int, ...]) -
         lambda x: x.reshape(grid + x.shape[len(axes) :]), (reward, done, terminated, info)
     )
 
-    def step(running: tuple, row: tuple[jax.Array, jax.Array]) -> tuple[tuple, tuple]:
-        running = running[0] + row[0], running[1] + 1
-        return trees.keep(~row[1], running), running
-
-    running, (returns, lengths) = loops.scan(step, (mon._return, mon._length), (reward, done))
+    running, (returns, lengths) = recurrence.running(
+        (mon._return, mon._length), (reward, jnp.ones_like(done, jnp.int32)), done
+    )
     values = (returns, lengths, ~terminated, info)
     finished = jnp.where(trees.align(done, returns.ndim), returns, jnp.nan)
     ended = done.reshape(grid[0], *mon._episodes.shape, -1).sum((0, 2), dtype=jnp.uint32)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import count, trees
+from jaxroll._core import count, platforms, trees
 from jaxroll._core.count import Count
 from jaxroll._core.records import Records
 from jaxroll._core.trees import AxisName, PyTree
@@ -54,24 +55,27 @@ def push(windows: Windows, values: tuple, done: jax.Array, tick: Count) -> Windo
         ended = jnp.cumsum(done, dtype=jnp.int32)
         total = ended[-1]
         kept = jnp.minimum(total, capacity)
+
+        def rows(values: tuple, place: jax.Array) -> Row:
+            return Row(*values, place % width, tick + (place // width + 1))  # type: ignore[call-arg]
+
         if len(done) <= capacity:
-            place, rank, used = jnp.arange(len(done), dtype=jnp.int32), ended - 1, done
-        else:  # look up the newest that fit, which is less work than scattering every step
-            rank = jnp.arange(capacity, dtype=jnp.int32)
-            used = rank < kept
-            place = jnp.searchsorted(ended, total - kept + rank, side="right").astype(jnp.int32)
-            place = jnp.minimum(place, len(done) - 1)
-            values = trees.take(values, place)
-        rows = Row(*values, place % width, tick + (place // width + 1))  # type: ignore[call-arg]
-        slots = jnp.where(used, (ring.head + rank) % capacity, capacity)
-        return Windows(
-            trees.put(ring.rows, slots, rows),
-            (ring.head + kept) % capacity,
-            jnp.minimum(ring.size + kept, capacity),
-        )
+            slots = jnp.where(done, (ring.head + ended - 1) % capacity, capacity)
+            new = trees.put(ring.rows, slots, rows(values, jnp.arange(len(done), dtype=jnp.int32)))
+        else:  # each slot looks up its episode, which is less work than scattering every step
+            rank = (jnp.arange(capacity, dtype=jnp.int32) - ring.head) % capacity
+            place = jnp.minimum(_count_up_to(ended, total - kept + rank), len(done) - 1)
+            new = trees.select(rank < kept, rows(trees.take(values, place), place), ring.rows)
+        return Windows(new, (ring.head + kept) % capacity, jnp.minimum(ring.size + kept, capacity))
 
     grouped = jax.tree.map(lambda x: x.reshape(length, groups, width, *x.shape[2:]), (values, done))
     return jax.vmap(push_group, (0, 1, 1))(windows, *grouped)
+
+
+def _count_up_to(ordered: jax.Array, limits: jax.Array) -> jax.Array:
+    search = functools.partial(jnp.searchsorted, ordered, limits, side="right")
+    unrolled = functools.partial(search, method="scan_unrolled")
+    return platforms.choose(cpu=search, default=unrolled).astype(jnp.int32)
 
 
 def newest(

@@ -51,7 +51,8 @@ def draw(
     else:
         position = jnp.arange(batch_size, dtype=jnp.int32)
         found = position < choices
-        number = permute(key, jnp.where(found, position, 0), jnp.maximum(choices, 1))
+        position = jnp.where(found, position, 0)
+        number = permute(key, position, jnp.maximum(choices, 1), at_most=buf.capacity)
     rows = jax.lax.div(number, np.int32(buf._width))
     return Starts(rows + window, number - rows * buf._width, found, found.astype(jnp.float32))
 

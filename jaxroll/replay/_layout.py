@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import layout
 
-from jaxroll._core import ring, trees
+from jaxroll._core import platforms, ring, trees
 from jaxroll._core.trees import PyTree, is_key
 
 Blocks = tuple[jax.Array, ...]
@@ -93,7 +93,7 @@ class Layout:
                 new[i] = ring.write_columns(new[i], piece, index, column, mask)
             return tuple(new)
 
-        return jax.lax.platform_dependent(
+        return platforms.choose(
             cpu=in_pieces, default=lambda: ring.write(blocks, self.pack(tree, axes), index, mask)
         )
 
@@ -110,7 +110,7 @@ class Layout:
                 new[i] = jax.vmap(columns, (0, 0, 0, None))(new[i], slot, piece, column)
             return tuple(new)
 
-        return jax.lax.platform_dependent(
+        return platforms.choose(
             cpu=in_pieces,
             default=lambda: jax.vmap(trees.put)(blocks, slot, self.pack(tree, slot.shape)),
         )
@@ -226,7 +226,7 @@ def _row_major(block: jax.Array) -> jax.Array:
     if block.shape[-1] % _LANES:
         return block
     order = layout.Layout(major_to_minor=tuple(range(block.ndim)))
-    return jax.lax.platform_dependent(
+    return platforms.choose(
         block, tpu=lambda x: layout.with_layout_constraint(x, order), default=lambda x: x
     )
 

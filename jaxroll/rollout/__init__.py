@@ -1,7 +1,7 @@
 """On-policy storage: steps in, advantages and shuffled minibatches out."""
 
 from jaxroll.rollout._finish import finish
-from jaxroll.rollout._sample import Batch, minibatches, sample
+from jaxroll.rollout._sample import Batch, minibatches, sample, scan
 from jaxroll.rollout._state import Rollout, add, from_steps, init, reset
 
 __all__ = [
@@ -14,4 +14,5 @@ __all__ = [
     "minibatches",
     "reset",
     "sample",
+    "scan",
 ]

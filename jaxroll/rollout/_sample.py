@@ -1,6 +1,7 @@
 """Shuffled minibatches of steps or sequences."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxroll._core import checks, loops, shuffle, trees
 from jaxroll._core.jit import jit
-from jaxroll._core.trees import AxisName
+from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.rollout._state import Rollout, checked_shape
 from jaxroll.transition import Transition
 
@@ -68,10 +69,11 @@ def minibatches(
     sequence_length: int | None = None,
     axis_name: AxisName = None,
 ) -> Batch:
-    """Returns `num_epochs * num_minibatches` minibatches, stacked on a first axis for a scan.
+    """Returns `num_epochs * num_minibatches` minibatches, stacked on a first axis.
 
     Every step appears once in each epoch. Epoch `e` holds what `sample` gives for the key
-    `jax.random.split(key, num_epochs)[e]`, or for `key` itself when there is one epoch.
+    `jax.random.split(key, num_epochs)[e]`, or for `key` itself when there is one epoch. All
+    epochs are in memory at once; `scan` holds one minibatch.
 
     Args:
         buf: A finished rollout.
@@ -91,13 +93,78 @@ def minibatches(
         >>> rollout.minibatches(buf, jax.random.key(0), num_minibatches=2, num_epochs=3).mask.shape
         (6, 16)
     """
+    order = _order(buf, key, num_minibatches, num_epochs, sequence_length, axis_name)
+    return _gather(buf, order, sequence_length)
+
+
+def scan(
+    buf: Rollout,
+    key: jax.Array,
+    fn: Callable[[PyTree, Batch], tuple[PyTree, PyTree]],
+    carry: PyTree,
+    *,
+    num_minibatches: int,
+    num_epochs: int = 1,
+    sequence_length: int | None = None,
+    axis_name: AxisName = None,
+) -> tuple[PyTree, PyTree]:
+    """`jax.lax.scan(fn, carry, minibatches(...))`, with one minibatch in memory at a time.
+
+    Args:
+        buf: A finished rollout.
+        key: Shuffles.
+        fn: `fn(carry, batch) -> (carry, output)`, usually a gradient step. It is traced at every
+            call, so it may close over parameters, and belongs inside your `jit`.
+        carry: What `fn` is given first.
+        num_minibatches: As for `minibatches`.
+        num_epochs: As for `minibatches`.
+        sequence_length: As for `minibatches`.
+        axis_name: As for `minibatches`.
+
+    Returns:
+        The last carry, and the outputs stacked as `[num_epochs * num_minibatches, ...]`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from jaxroll import Transition, rollout
+        >>> x, no = jnp.ones((8, 4)), jnp.zeros((8, 4), bool)
+        >>> buf = rollout.from_steps(Transition(x, x, x, no, no, x))
+        >>> buf = rollout.finish(buf, x, x, gamma=0.99, lam=0.95)
+        >>> add = lambda total, batch: (total + batch.steps.reward.sum(), total)
+        >>> rollout.scan(buf, jax.random.key(0), add, 0.0, num_minibatches=2)[1].tolist()
+        [0.0, 16.0]
+    """
+    checked_shape(buf)
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of (carry, batch), got {type(fn).__name__}.")
+    order = _order(buf, key, num_minibatches, num_epochs, sequence_length, axis_name)
+
+    def step(carry: PyTree, chosen: jax.Array) -> tuple[PyTree, PyTree]:
+        out = fn(carry, _gather(buf, chosen, sequence_length))
+        if not isinstance(out, tuple | list) or len(out) != 2:
+            raise TypeError("fn must return a pair, (carry, output). output may be None.")
+        return out[0], out[1]
+
+    return jax.lax.scan(step, carry, order)
+
+
+@jit("num_minibatches", "num_epochs", "sequence_length", "axis_name")
+def _order(
+    buf: Rollout,
+    key: jax.Array,
+    num_minibatches: int,
+    num_epochs: int,
+    sequence_length: int | None,
+    axis_name: AxisName,
+) -> jax.Array:
+    """Returns a row for each minibatch, with the numbers of its steps or sequences."""
     total, size = _sizes(buf, num_minibatches, sequence_length)
     num_epochs = checks.size("num_epochs", num_epochs)
     checks.key(key)
     keys = key[None] if num_epochs == 1 else jax.random.split(key, num_epochs)
     places = jnp.arange(total, dtype=jnp.int32)
     order = jax.vmap(lambda k: shuffle.permute(loops.shard_key(k, axis_name), places, total))(keys)
-    return _gather(buf, order.reshape(-1, size), sequence_length)
+    return order.reshape(-1, size)
 
 
 def _sizes(buf: Rollout, num_minibatches: int, sequence_length: int | None) -> tuple[int, int]:
@@ -115,6 +182,7 @@ def _sizes(buf: Rollout, num_minibatches: int, sequence_length: int | None) -> t
     return total, total // num_minibatches
 
 
+@jit("sequence_length")
 def _gather(buf: Rollout, chosen: jax.Array, sequence_length: int | None) -> Batch:
     if sequence_length is not None:
         num_envs = math.prod(buf._mask.shape[1:])
