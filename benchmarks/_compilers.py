@@ -48,6 +48,12 @@ TPU_ENVIRONMENT = {
     "TPU_WORKER_HOSTNAMES": "localhost",
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
 }
+# XLA can repair some scatters for this mode, at the cost of a sort. Without that, each scatter that
+# does not suit the mode shows as a loop.
+_DETERMINISTIC = {
+    "xla_gpu_deterministic_ops": True,
+    "xla_disable_hlo_passes": "scatter_determinism_expander",
+}
 CHIPS = ("h100", "v5e")
 
 _NO_KERNEL = re.compile(
@@ -102,9 +108,8 @@ def placed(chip, tree):
 
 def compile_for(chip, function, *args, deterministic=False):
     """Compiles `function(*args)`, with its first argument donated."""
-    options = {"xla_gpu_deterministic_ops": True} if deterministic else None
     jitted = jax.jit(function, donate_argnums=0, keep_unused=True)
-    return jitted.lower(*placed(chip, args)).compile(options)
+    return jitted.lower(*placed(chip, args)).compile(_DETERMINISTIC if deterministic else None)
 
 
 def cost(compiled):

@@ -99,6 +99,8 @@ def build(
             "the driver drains it and writes every episode."
         )
 
+    table = _Table(metrics)
+
     def logged(state: Any) -> list[monitor.Monitor]:
         return list(monitors(state).values()) if drain else []
 
@@ -116,7 +118,7 @@ def build(
                 i, room, state, rows, before = carry
                 state, metrics = update(state, _at(keys, i - first))
                 slot = jax.lax.div(i, jnp.int32(log_every)) - start // log_every
-                rows = jax.tree.map(lambda column, x: _set(column, slot, x), rows, metrics)
+                rows = table.write(rows, slot, metrics)
                 after = waiting(state)
                 return i + 1, _has_room(state, before, after) if drain else room, state, rows, after
 
@@ -125,8 +127,7 @@ def build(
         too_old = [jnp.any(mon._overflow.to_float() > 0) for mon in logged(state)]
         state = _map_monitors(monitor.Monitor._without_overflow, state) if drain else state
         at_start = logged(state)
-        rows = jax.tree.map(_empty_rows, metrics)
-        carry = (start, jnp.bool_(True), state, rows, waiting(state))
+        carry = (start, jnp.bool_(True), state, table.empty(), waiting(state))
         done, _, state, rows, _ = jax.lax.while_loop(lambda c: (c[0] < stop) & c[1], block, carry)
         summaries = [_over_runs(monitor.summary, mon) for mon in monitors(state).values()]
         pairs = zip(at_start, logged(state), strict=True)
@@ -139,18 +140,42 @@ def build(
             return mon
 
         state = _map_monitors(drained, state) if drain else state
-        return state, Output(done, rows, summaries, records, too_old, taken)
+        return state, Output(done, table.read(rows), summaries, records, too_old, taken)
 
     # The output is replicated, so that the first process can read all of it.
     shardings = _state.shardings(state), _state.replicated(state)
     return jax.jit(chunk, donate_argnums=0, out_shardings=shardings)
 
 
-def _empty_rows(metric: jax.ShapeDtypeStruct) -> jax.Array:
+class _Table:
+    """Rows of metrics. Those of one type share an array, since a GPU takes a kernel to write one."""
+
+    def __init__(self, metrics: Any) -> None:
+        leaves, self.structure = jax.tree.flatten(metrics)
+        self.groups: dict[jax.ShapeDtypeStruct, list[int]] = {}
+        for i, metric in enumerate(leaves):
+            self.groups.setdefault(metric, []).append(i)
+
+    def empty(self) -> list[jax.Array]:
+        return [_zeros((MAX_ROWS, len(group)), kind) for kind, group in self.groups.items()]
+
+    def write(self, arrays: list[jax.Array], row: jax.Array, metrics: Any) -> list[jax.Array]:
+        leaves = jax.tree.leaves(metrics)
+        values = (jnp.stack([leaves[i] for i in group]) for group in self.groups.values())
+        return [_set(array, row, value) for array, value in zip(arrays, values, strict=True)]
+
+    def read(self, arrays: list[jax.Array]) -> Any:
+        """Returns the metrics, each `[MAX_ROWS, ...]`."""
+        pairs = zip(self.groups.values(), arrays, strict=True)
+        columns = {i: array[:, j] for group, array in pairs for j, i in enumerate(group)}
+        return self.structure.unflatten(columns[i] for i in sorted(columns))
+
+
+def _zeros(axes: tuple[int, ...], metric: jax.ShapeDtypeStruct) -> jax.Array:
     sharding: Any = metric.sharding
     explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
     zeros = jnp.zeros(metric.shape, metric.dtype)
-    return jax.lax.broadcast(jax.reshard(zeros, sharding) if explicit else zeros, (MAX_ROWS,))
+    return jax.lax.broadcast(jax.reshard(zeros, sharding) if explicit else zeros, axes)
 
 
 def _at(array: jax.Array, index: jax.Array) -> jax.Array:

@@ -120,6 +120,11 @@ def flatten(obs: Any) -> jax.Array:
     return jnp.concatenate(parts, axis=1)
 
 
+def pick(values: jax.Array, action: jax.Array) -> jax.Array:
+    """Returns each action's entry on the last axis. Unlike indexing, its gradient is no scatter."""
+    return values.sum(-1, where=jax.nn.one_hot(action, values.shape[-1], dtype=bool))
+
+
 def num_actions(env: envs.Env) -> int:
     """Returns the size of a discrete action space, and refuses any other."""
     if not isinstance(env.action_space, envs.Discrete):

@@ -13,7 +13,7 @@ import optax
 
 from jaxroll import collector, envs, monitor, replay
 from jaxroll.examples import _experiment
-from jaxroll.examples._experiment import flag, flatten
+from jaxroll.examples._experiment import flag, flatten, pick
 
 __all__: list[str] = []
 
@@ -96,10 +96,10 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
         return State(Learner(params, params, optimizer.init(params)), col, buf, mon, jnp.zeros(()))
 
     def loss(params: Any, target: Any, batch: replay.Sample) -> tuple[jax.Array, jax.Array]:
-        step, rows = batch.data, jnp.arange(config.batch_size)
+        step = batch.data
         next_action = q_values(params, step.next_obs).argmax(-1)
-        goal = step.reward + batch.discount * q_values(target, step.next_obs)[rows, next_action]
-        error = q_values(params, step.obs)[rows, step.action] - goal
+        goal = step.reward + batch.discount * pick(q_values(target, step.next_obs), next_action)
+        error = pick(q_values(params, step.obs), step.action) - goal
         return config.mean_over_devices((batch.weight * optax.huber_loss(error)).mean()), error
 
     def sgd_step(state: State, key: jax.Array) -> tuple[State, jax.Array]:

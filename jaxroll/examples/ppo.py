@@ -16,7 +16,7 @@ import optax
 
 from jaxroll import collector, envs, monitor, normalizer, reward_scaler, rollout, stats
 from jaxroll.examples import _experiment
-from jaxroll.examples._experiment import flag, flatten
+from jaxroll.examples._experiment import flag, flatten, pick
 
 __all__: list[str] = []
 
@@ -49,7 +49,7 @@ class Categorical(NamedTuple):
 
     def log_prob(self, action: jax.Array) -> jax.Array:
         """An action's log probability."""
-        return jnp.take_along_axis(self.logits, action[..., None], -1)[..., 0]
+        return pick(self.logits, action)
 
     def entropy(self) -> jax.Array:
         """The entropy."""

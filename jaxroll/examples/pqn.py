@@ -13,7 +13,7 @@ import optax
 
 from jaxroll import collector, envs, monitor, rollout
 from jaxroll.examples import _experiment
-from jaxroll.examples._experiment import flag, flatten
+from jaxroll.examples._experiment import flag, flatten, pick
 
 __all__: list[str] = []
 
@@ -94,8 +94,7 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
         return State(Learner(params, optimizer.init(params)), col, mon, jnp.zeros(()))
 
     def loss(params: Any, batch: rollout.Batch) -> jax.Array:
-        q = q_values(params, batch.steps.obs)
-        taken = jnp.take_along_axis(q, batch.steps.action[:, None], axis=1)[:, 0]
+        taken = pick(q_values(params, batch.steps.obs), batch.steps.action)
         return config.mean_over_devices(optax.l2_loss(taken, batch.target).mean())
 
     def sgd_step(learner: Learner, batch: rollout.Batch) -> tuple[Learner, jax.Array]:
