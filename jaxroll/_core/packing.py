@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import loops
+from jaxroll._core import loops, trees
 from jaxroll._core.trees import PyTree, is_key
 
 _MOST_WORDS = 16  # of one leaf in one environment; larger ones are worth a kernel of their own
@@ -20,7 +20,7 @@ _MOST_WORDS = 16  # of one leaf in one environment; larger ones are worth a kern
 def scan(body: Callable[[Any, Any], Any], init: PyTree, xs: PyTree, *, unroll: int) -> Any:
     """`loops.scan`, for a carry and outputs whose leaves are all `[N, ...]`."""
     init = loops.settle_scan(body, init, xs)
-    first, structure = jax.tree.flatten(init)
+    first, structure = jax.tree.leaves(init), trees.structure(init)
     # Floats in the carry stay apart: bits have no derivative.
     carried = [i for i in _small(first) if not jnp.issubdtype(first[i].dtype, jnp.inexact)]
     carried = carried if len(carried) > 1 else []
@@ -43,10 +43,10 @@ def scan(body: Callable[[Any, Any], Any], init: PyTree, xs: PyTree, *, unroll: i
         return join(new), (_pack([leaves[i] for i in stacked]), output)
 
     last, (words, outputs) = loops.scan(step, join(init), xs, unroll=unroll)
-    leaves, output_structure = jax.tree.flatten(outputs)
+    leaves = jax.tree.leaves(outputs)
     for i, x in zip(stacked, _unpack(words, [leaves[i] for i in stacked]), strict=True):
         leaves[i] = _with_derivative_of(x, leaves[i])
-    return split(*last), output_structure.unflatten(leaves)
+    return split(*last), trees.structure(outputs).unflatten(leaves)
 
 
 def _small(leaves: list[jax.Array]) -> list[int]:

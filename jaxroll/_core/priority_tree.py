@@ -113,7 +113,7 @@ def update(
     def level(forest: jax.Array, x: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         below, offset, shift = x
         node = time >> shift
-        total = _sum(_groups(forest, below + node, env))
+        total = _sum(jnp.stack(_children(forest, below + node, env), -1))
         parent = forest.at[offset + (node >> _SHIFT), env, node & _LAST]
         return parent.set(total, mode="promise_in_bounds", wrap_negative_indices=False), None
 
@@ -178,33 +178,33 @@ def draw(
         env = _descend(over_envs, num_envs, env, seeds[0])
     spare = jnp.stack([bits.words(seeds[1], stream, batch_size) for stream in (0, 1)])
     time = jnp.where(total > 0, _descend(forest, length, env, seeds[1]), bits.below(spare, filled))
-    group = platforms.choose(forest, time >> _SHIFT, env, cpu=_groups, default=ring.gather)
-    priority = jax.lax.select_n(time & _LAST, *(group[:, i] for i in range(_WAYS)))
+    priority = trees.take(forest, (time >> _SHIFT, env, time & _LAST))
     # An update of these leaves then waits for all the reads above, and needs no copy of the forest.
     return time + ring.zero_after((priority, total)), env, priority, total
 
 
 def _descend(forest: jax.Array, length: int, env: jax.Array, seed: jax.Array) -> jax.Array:
-    @jax.jit
-    def choose(groups: jax.Array, node: jax.Array, shift: jax.Array) -> jax.Array:
-        # Every level needs new numbers, since one float32 cannot choose among millions of leaves.
-        uniform = bits.uniform(bits.words(seed, shift, len(node)))
-        return (node << _SHIFT) + _choose([groups[:, i] for i in range(_WAYS)], uniform)
-
+    @jax.jit  # traced once for both platforms
     def level(node: jax.Array, x: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        return choose(_groups(forest, x[0] + node, env), node, x[1]), None
+        return (node << _SHIFT) + _choose(_children(forest, x[0] + node, env), x[1]), None
 
     def unrolled(node: jax.Array) -> jax.Array:
-        for offset, shift in zip(*levels, strict=True):
-            groups = ring.gather(forest, offset + node, env)
-            node = jax.lax.optimization_barrier(choose(groups, node, shift))
+        for x in zip(*levels, strict=True):
+            node = jax.lax.optimization_barrier(level(node, x)[0])
         return node
 
     offsets = _offsets(length)
-    levels = offsets[::-1], _shifts(len(offsets))[::-1]
+    # Every level needs new numbers, since one float32 cannot choose among millions of leaves.
+    words = jax.vmap(lambda shift: bits.words(seed, shift, len(env)))(_shifts(len(offsets))[::-1])
+    levels = offsets[::-1], bits.uniform(words)
     return platforms.choose(
         jnp.zeros_like(env), cpu=lambda node: loops.scan(level, node, levels)[0], default=unrolled
     )
+
+
+def _children(forest: jax.Array, group: jax.Array, env: jax.Array) -> list[jax.Array]:
+    """Gathers of single numbers join the kernel that uses them. One of whole groups does not."""
+    return [trees.take(forest, (group, env, jnp.full_like(group, i))) for i in range(_WAYS)]
 
 
 def _choose(children: Sequence[jax.Array], uniform: jax.Array) -> jax.Array:
@@ -215,28 +215,6 @@ def _choose(children: Sequence[jax.Array], uniform: jax.Array) -> jax.Array:
     far = (target >= a + b) & (c + d > 0)
     odd = jnp.where(far, (target >= a + b + c) & (d > 0), (target >= a) & (b > 0))
     return 2 * far.astype(jnp.int32) + odd.astype(jnp.int32)
-
-
-def _groups(forest: jax.Array, group: jax.Array, env: jax.Array) -> jax.Array:
-    mesh = jax.typeof(forest).sharding.mesh
-    may_be_split = set(mesh.axis_names) != set(mesh.manual_axes)
-    return (ring.gather if may_be_split else _local_groups)(forest, group, env)
-
-
-@jax.custom_batching.custom_vmap
-def _local_groups(forest: jax.Array, group: jax.Array, env: jax.Array) -> jax.Array:
-    # The CPU backend prices a gather by the array it reads from, and so hands even a few numbers to
-    # its thread pool, which costs more than reading them. A small loop becomes one native kernel.
-    def one(at: tuple[jax.Array, jax.Array]) -> jax.Array:
-        start = (*at, jnp.int32(0))
-        return jax.lax.dynamic_slice(forest, start, (1, 1, _WAYS), allow_negative_indices=False)
-
-    return jax.lax.map(one, (group, env))[:, 0, 0]
-
-
-@_local_groups.def_vmap
-def _mapped_groups(_: int, batched: list[bool], *args: jax.Array) -> tuple[jax.Array, bool]:
-    return jax.vmap(ring.gather, [0 if b else None for b in batched])(*args), True
 
 
 @functools.cache

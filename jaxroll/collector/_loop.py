@@ -52,49 +52,56 @@ def run(
         index: The environments' numbers.
         reset_keys: One key for each step.
         mode: One of `_resets.MODES`.
-        traced: The program of one step without a reset, whose first result is a Transition.
+        traced: The program of one step without a reset, which returns a Transition and an
+            Outcome first.
     """
-    length = len(reset_keys)
-    one_env = index[:1]
-    reset = jax.make_jaxpr(lambda: _resets.draw(env._subset(one_env * 0), reset_keys[0], one_env))()
+    length, rows = len(reset_keys), (xs, reset_keys)
+    transition, outcome, *_ = traced.out_info
+    resets_itself = outcome.obs is not None
+
+    def one_start() -> PyTree:
+        return _resets.draw(env._subset(index[:1] * 0), reset_keys[0], index[:1])
+
+    reset = jax.make_jaxpr((lambda: None) if resets_itself else one_start)()
     costly = _work(reset.jaxpr) > _COSTLY
+    lazy = mode == "lazy" or (mode == "auto" and costly)
+    chunk = max(1, len(index) // (128 if costly else 16))
+    # Jitted, so that the reset is not traced again for each platform.
     draw = jax.jit(lambda key: _resets.draw(env, key, index))
+    draw_lazily = jax.jit(lambda key, *args: _resets.lazy(chunk, env, key, index, *args))
 
     def lazily(carry: PyTree, row: tuple[PyTree, jax.Array]) -> Any:
-        chunk = max(1, len(index) // (128 if costly else 16))
-        return step(carry, row[0], lambda *args: _resets.lazy(chunk, env, row[1], index, *args))
+        return step(carry, row[0], functools.partial(draw_lazily, row[1]))
 
     def always(carry: PyTree, row: tuple[PyTree, jax.Array]) -> Any:
-        return drawn(carry, (row[0], draw(row[1])))
+        return step(carry, row[0], lambda done, now: trees.select(done, draw(row[1]), now))
 
     def drawn(carry: PyTree, row: tuple[PyTree, PyTree]) -> Any:
-        return step(carry, row[0], lambda done, current: trees.select(done, row[1], current))
+        return step(carry, row[0], lambda done, now: trees.select(done, row[1], now))
 
-    lazy = mode == "lazy" or (mode == "auto" and costly)
-    body, rows = lazily if lazy else always, (xs, reset_keys)
-
-    def on_cpu() -> Any:
-        return loops.scan(
-            lazily if mode == "auto" and len(index) >= _FEW_ENVS else body, init, rows
-        )
-
+    body = lazily if lazy else always
+    # vmap refuses a choice of platform around a callback or a Ref. Collectives are no obstacle.
+    if {type(x).__name__ for x in traced.jaxpr.effects | reset.effects} - {"NamedAxisEffect"}:
+        return loops.scan(body, init, rows)
     operations = sum(1 for program in (traced.jaxpr, reset) for _ in _equations(program.jaxpr))
     # A remainder would be compiled apart, and joined to the other steps in a copy.
     unroll = next(n for n in (4, 5, 3, 2, 1) if length % n == 0)
     unroll = 1 if lazy or operations > _SHORT_STEP else unroll
 
+    def on_cpu() -> Any:
+        many = mode == "auto" and len(index) >= _FEW_ENVS
+        return loops.scan(lazily if many else body, init, rows)
+
     def on_gpu() -> Any:
-        transition = traced.out_info[0]
         # Unrolling pays where steps can share kernels: in what only the extras need, as a critic.
-        scan = functools.partial(
-            packing.scan, unroll=unroll if trees.nbytes(transition.extras) else 1
-        )
+        shared = unroll if trees.nbytes(transition.extras) else 1
         computed = (v.aval for x in _equations(reset.jaxpr) for v in x.outvars)
         largest = max((trees.nbytes(x) for x in computed if hasattr(x, "dtype")), default=0)
-        ahead = length * len(index) * (trees.nbytes(reset.out_avals) + largest)
-        if lazy or ahead > min(_AHEAD_BYTES, 2 * length * trees.nbytes(transition)):
-            return scan(body, init, rows)
-        return scan(drawn, init, (xs, jax.vmap(draw)(reset_keys)))
+        needed = length * len(index) * (trees.nbytes(reset.out_avals) + largest)
+        allowed = min(_AHEAD_BYTES, 2 * length * trees.nbytes(transition))
+        if lazy or resets_itself or needed > allowed:
+            return packing.scan(body, init, rows, unroll=shared)
+        return packing.scan(drawn, init, (xs, jax.vmap(draw)(reset_keys)), unroll=shared)
 
     def on_tpu() -> Any:
         return loops.scan(body, init, rows, unroll=unroll)

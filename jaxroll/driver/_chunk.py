@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxroll import monitor
 from jaxroll._core.records import Records
-from jaxroll._core.trees import is_key
+from jaxroll._core.trees import is_key, structure
 from jaxroll.driver import _state
 
 # A chunk holds at most this many rows of metrics.
@@ -148,12 +148,12 @@ def build(
 
 
 class _Table:
-    """Rows of metrics. Those of one type share an array, since a GPU takes a kernel to write one."""
+    """Rows of metrics. Those of one type share an array: each write costs a GPU a kernel."""
 
     def __init__(self, metrics: Any) -> None:
-        leaves, self.structure = jax.tree.flatten(metrics)
+        self.structure = structure(metrics)
         self.groups: dict[jax.ShapeDtypeStruct, list[int]] = {}
-        for i, metric in enumerate(leaves):
+        for i, metric in enumerate(jax.tree.leaves(metrics)):
             self.groups.setdefault(metric, []).append(i)
 
     def empty(self) -> list[jax.Array]:

@@ -121,8 +121,10 @@ def flatten(obs: Any) -> jax.Array:
 
 
 def pick(values: jax.Array, action: jax.Array) -> jax.Array:
-    """Returns each action's entry on the last axis. Unlike indexing, its gradient is no scatter."""
-    return values.sum(-1, where=jax.nn.one_hot(action, values.shape[-1], dtype=bool))
+    """Returns each action's entry on the last axis."""
+    rows = jnp.indices(action.shape, action.dtype, sparse=True)
+    # Without the promise, a GPU in deterministic mode sorts or loops to compute the gradient.
+    return values.at[(*rows, action)].get(unique_indices=True)
 
 
 def num_actions(env: envs.Env) -> int:

@@ -98,7 +98,8 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
     def loss(params: Any, target: Any, batch: replay.Sample) -> tuple[jax.Array, jax.Array]:
         step = batch.data
         next_action = q_values(params, step.next_obs).argmax(-1)
-        goal = step.reward + batch.discount * pick(q_values(target, step.next_obs), next_action)
+        next_value: Any = pick(q_values(target, step.next_obs), next_action)
+        goal = step.reward + batch.discount * next_value
         error = pick(q_values(params, step.obs), step.action) - goal
         return config.mean_over_devices((batch.weight * optax.huber_loss(error)).mean()), error
 

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.typing import ArrayLike
 
-from jaxroll._core import checks, loops, shuffle, trees
+from jaxroll._core import checks, loops, platforms, shuffle, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.rollout._state import Rollout, checked_shape
 from jaxroll.transition import Transition
+
+# What makes a leaf small: its size for one step, and for all epochs.
+_SMALL_STEP_BYTES, _SMALL_LEAF_BYTES = 16, 4 * 2**20
 
 
 class Batch(struct.PyTreeNode):
@@ -139,13 +143,35 @@ def scan(
         raise TypeError(f"fn must be a function of (carry, batch), got {type(fn).__name__}.")
     order = _order(buf, key, num_minibatches, num_epochs, sequence_length, axis_name)
 
-    def step(carry: PyTree, chosen: jax.Array) -> tuple[PyTree, PyTree]:
-        out = fn(carry, _gather(buf, chosen, sequence_length))
+    def step(carry: PyTree, row: tuple[jax.Array, list[Any]]) -> tuple[PyTree, PyTree]:
+        out = fn(carry, _gather_rest(buf, *row, sequence_length))
         if not isinstance(out, tuple | list) or len(out) != 2:
             raise TypeError("fn must return a pair, (carry, output). output may be None.")
         return out[0], out[1]
 
-    return jax.lax.scan(step, carry, order)
+    return jax.lax.scan(step, carry, (order, _gather_small(buf, order, sequence_length)))
+
+
+@jit("sequence_length")
+def _gather_small(buf: Rollout, order: jax.Array, sequence_length: int | None) -> list[Any]:
+    """On a CPU, gathers the small leaves of all minibatches now, while they are in its cache."""
+    leaves = jax.tree.leaves(batches := _gather(buf, order, sequence_length))
+    most = min(_SMALL_STEP_BYTES * batches.mask.size, _SMALL_LEAF_BYTES)
+    small = [x if trees.nbytes(x) <= most else None for x in leaves]
+    return platforms.choose(
+        small, cpu=lambda small: small, default=lambda small: jax.tree.map(jnp.zeros_like, small)
+    )
+
+
+@jit("sequence_length")
+def _gather_rest(
+    buf: Rollout, chosen: jax.Array, small: list[Any], sequence_length: int | None
+) -> Batch:
+    leaves = jax.tree.leaves(batch := _gather(buf, chosen, sequence_length))
+    mixed = [x if early is None else early for x, early in zip(leaves, small, strict=True)]
+    return jax.tree.unflatten(
+        jax.tree.structure(batch), platforms.choose(cpu=lambda: mixed, default=lambda: leaves)
+    )
 
 
 @jit("num_minibatches", "num_epochs", "sequence_length", "axis_name")
