@@ -137,7 +137,7 @@ def count(text):
         if x.operation == "call":
             return of_computation(x.callee("to_apply"))
         if x.operation == "conditional":
-            names = re.search(r"branch_computations=\{(.*?)\}", x.line)[1]
+            names = re.search(r"(?:branch|true)_computations?=(.*?)(?:\}|, metadata|$)", x.line)[1]
             branches = map(of_computation, re.findall(r"%([\w.-]+)", names))
             return max(branches, key=lambda branch: branch["launches"]) + Counter(waits=1)
         if _NO_KERNEL.fullmatch(x.operation):

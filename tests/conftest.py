@@ -3,7 +3,10 @@ import signal
 import subprocess
 import sys
 
+import jax
 import pytest
+
+from jaxroll._core import platforms
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -12,6 +15,20 @@ def ctrl_c_is_not_ignored():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture(params=[None, "cuda"], ids=["cpu", "accelerator"])
+def both_sides(request):
+    """Runs a test as it is, and again with the code for accelerators forced onto the CPU."""
+    with platforms.forced(request.param):
+        yield
+
+
+@pytest.fixture(params=[None, "cuda", "tpu"], ids=["cpu", "gpu", "tpu"])
+def three_sides(request):
+    """`both_sides`, for code in which a TPU has a side of its own."""
+    with platforms.forced(request.param):
+        yield
 
 
 @pytest.fixture
@@ -29,3 +46,10 @@ def loopback_only():
         if holder.stdout.readline() != b"up\n":
             pytest.skip("may not make a network namespace")
         yield ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+
+
+@pytest.fixture
+def default_promotion():
+    """The benchmarks and their peers are ordinary programs."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

@@ -123,6 +123,7 @@ def test_vmapped_scans_on_raw_keys_equal_the_loop(name):
     assert states._settings() == init()._settings()
 
 
+@pytest.mark.usefixtures("both_sides")
 @every_state
 def test_x64_keeps_types_and_values(name):
     init, use = CASES[name]

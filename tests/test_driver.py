@@ -67,6 +67,23 @@ def test_result_and_log_depend_on_neither_chunks_nor_restarts(tmp_path):
     np.testing.assert_allclose(frame["x"], np.array(xs)[frame["step"] - 1], atol=1e-5)
 
 
+def test_metrics_of_one_type_are_kept_apart():
+    def update(n, key):
+        x = n.astype("float32")
+        return n + 1, {
+            "a": x,
+            "b": n,
+            "c": {"d": jnp.stack([x, -x]), "e": x / 2},
+            "f": n > 1,
+            "g": 7,
+        }
+
+    metrics = jax.tree.map(
+        np.ndarray.tolist, jax.tree.map(np.asarray, run(update, 0, num_updates=4).metrics)
+    )
+    assert metrics == {"a": 3, "b": 3, "c": {"d": [3, -3], "e": 1.5}, "f": True, "g": 7}
+
+
 def test_one_compilation_despite_weak_types_and_a_remainder(caplog):
     def update(state, key):
         count, total, _ = state

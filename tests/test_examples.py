@@ -12,8 +12,10 @@ import jax
 import pandas as pd
 import pytest
 
-from jaxroll import envs, logs
+from jaxroll import driver, envs, logs
+from jaxroll._core import platforms
 from jaxroll.examples import _experiment, ppo
+from tests.support import assert_trees_close
 
 NAMES = ["ppo", "recurrent_ppo", "dqn", "sac", "pqn"]
 OPTIMIZED = {key: value for key, value in os.environ.items() if key != "XLA_FLAGS"}
@@ -109,6 +111,37 @@ def test_ppo_solves_cartpole_on_nine_seeds_of_ten(tmp_path):
     assert len(logs.load_runs(tmp_path)) == 10
     assert set(logs.load_progress(tmp_path)["run"]) == set(range(10))
     assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+FORCED = """
+import runpy
+from jaxroll._core import platforms
+with platforms.forced({!r}):
+    runpy.run_module("jaxroll.examples.ppo", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_ppo_solves_cartpole_with_the_code_for_accelerators(platform):
+    command = [sys.executable, "-c", FORCED.format(platform)]
+    done = subprocess.run(command, capture_output=True, text=True, env=OPTIMIZED, check=True)
+    assert score(done.stdout.splitlines()) >= 475
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_with_the_code_for_accelerators_chunks_change_no_bit(name):
+    module = importlib.import_module(f"jaxroll.examples.{name}")
+    config, key = module.Config(num_envs=4, num_steps=20), jax.random.key(0)
+    with jax.numpy_dtype_promotion("standard"), platforms.forced("cuda"):
+        agent = module.build(config, envs.make(config.env))
+        state, update = jax.jit(agent.init)(key), jax.jit(agent.update)
+        results = [
+            driver.run(update, state, key, num_updates=7, chunk_size=size, progress=False)
+            for size in (1, 5)
+        ]
+    assert_trees_close(*((result.state, result.metrics) for result in results))
 
 
 @pytest.mark.slow

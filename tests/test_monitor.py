@@ -22,6 +22,7 @@ def rows(r):
     return np.stack([np.asarray(c, float) for c in columns], -1)[np.asarray(r.valid)]
 
 
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize(("capacity", "shards"), [(6, 1), (64, 1), (6, 2)])
 @given(seed=st.integers(0, 10**6), end_rate=st.sampled_from([0.05, 0.3, 1.0]))
 def test_matches_a_python_model(capacity, shards, seed, end_rate):
@@ -70,6 +71,7 @@ def test_matches_a_python_model(capacity, shards, seed, end_rate):
     assert_trees_close(monitor.recent(drained), monitor.recent(mon))
 
 
+@pytest.mark.usefixtures("both_sides")
 def test_truncated_episodes_do_not_run_together():
     mon = monitor.extend(monitor.init(capacity=2), step([10, 10], truncated=True))
     assert monitor.recent(mon).episode_return.tolist() == [10, 10]
@@ -84,6 +86,7 @@ def test_unfinished_episodes_do_not_count():
     assert (int(summary["episodes"]), summary["return_mean"]) == (1, 10)
 
 
+@pytest.mark.usefixtures("both_sides")
 def test_an_infinite_reward_spares_later_episodes():
     mon = monitor.extend(monitor.init(capacity=2), step([np.inf, 1], True))
     assert monitor.summary(mon, last=1)["return_mean"] == 1
@@ -103,6 +106,7 @@ def test_losses_are_a_fault_only_for_those_who_drain():
         jaxroll.check(monitor.drain(mon)[0])
 
 
+@pytest.mark.usefixtures("both_sides")
 def test_rewards_with_trailing_axes():
     s = random_steps(0, (T, N), (2,), end_rate=0)
     s.truncated[-1] = True

@@ -72,6 +72,7 @@ def forward_view(name, d, t, gamma, lam):
     }[name]()
 
 
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("name", NAMES)
 @given(seed=st.integers(0, 10**6), gamma=st.floats(0, 1), lam=st.floats(0, 1))
 def test_matches_its_definition(name, seed, gamma, lam):
@@ -105,6 +106,7 @@ def test_one_episode_agrees_with_rlax(terminal):
         np.testing.assert_allclose(estimate(name, d), expected[name], atol=1e-5, err_msg=name)
 
 
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize(
     ("terminated", "truncated", "target"), [(False, True, 10), (True, False, 1), (True, True, 1)]
 )
@@ -114,6 +116,7 @@ def test_truncation_bootstraps_and_termination_wins(terminated, truncated, targe
     assert out[0] == pytest.approx(target)
 
 
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("flag", ["terminated", "truncated"])
 def test_nothing_leaks_from_the_next_episode(name, flag):
@@ -138,6 +141,7 @@ def test_nothing_leaks_from_the_next_episode(name, flag):
     chex.assert_trees_all_equal(first_episode((dirty, settings)), expected)
 
 
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("name", NAMES)
 def test_gradients_match_finite_differences(name):
     floats = data(4)
@@ -152,6 +156,7 @@ def test_gradients_match_finite_differences(name):
         check_grads(result, (floats, 0.9, 0.8), order=1, eps=1e-6)
 
 
+@pytest.mark.usefixtures("both_sides")
 def test_bfloat16_rewards_accumulate_in_float32():
     reward, no = jnp.ones(1000, jnp.bfloat16), jnp.zeros(1000, bool)
     out = returns.discounted(reward, jnp.zeros_like(reward), no, no, gamma=0.999)
@@ -165,6 +170,7 @@ def test_gradients_are_stopped_by_default(name):
     assert not jax.grad(total)(d["value"]).any()
 
 
+@pytest.mark.usefixtures("both_sides")
 def test_trailing_reward_axes_and_swept_hyperparameters():
     d = data(3)
     both = d | {key: np.stack([d[key], -d[key]], -1) for key in ("reward", "value", "next_value")}

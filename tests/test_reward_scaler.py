@@ -7,6 +7,7 @@ from jaxroll import Transition, reward_scaler
 from tests.support import at, random_steps
 
 
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("agents", [(), (2,)])
 @given(seed=st.integers(0, 10**6))
 def test_matches_a_python_loop(agents, seed):
@@ -23,6 +24,7 @@ def test_matches_a_python_loop(agents, seed):
     np.testing.assert_allclose(scaled.reward, steps.reward[6] / np.std(seen, 0), rtol=1e-5)
 
 
+@pytest.mark.usefixtures("both_sides")
 def test_a_terminal_reward_counts_in_its_own_episode():
     ends = np.array([True, False])
     steps = Transition(None, None, np.array([100.0, 0.0]), ends, ends & False, None)

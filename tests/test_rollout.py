@@ -30,6 +30,7 @@ def finished(steps, **options):
     return finish_both_ways(rollout.from_steps(steps, **options))[0]
 
 
+@pytest.mark.usefixtures("both_sides")
 @given(st.integers(0, 10**6), st.integers(0, T), st.sampled_from([0.6, 1.0]))
 def test_partly_filled_and_masked_rollouts_match_a_python_loop(seed, filled, density):
     s = chained_steps(seed)
@@ -88,6 +89,7 @@ def test_no_environment_axis_under_vmap_equals_the_batch():
     assert each.capacity == T
 
 
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("shape", [(T, N), (21, 13)])
 def test_each_epoch_holds_each_step_once_with_no_sort(shape):
     buf = finished(random_steps(0, shape))
@@ -103,6 +105,7 @@ def test_each_epoch_holds_each_step_once_with_no_sort(shape):
     assert "stablehlo.sort" not in draw.lower(buf).as_text()
 
 
+@pytest.mark.usefixtures("both_sides")
 def test_sequences_are_consecutive_steps_of_one_environment():
     buf = finished(chained_steps(0))
     batches = rollout.minibatches(buf, KEY, num_minibatches=2, sequence_length=3)
@@ -112,6 +115,51 @@ def test_sequences_are_consecutive_steps_of_one_environment():
     assert sorted(ids.ravel()) == list(range(T * N))
     one = rollout.sample(buf, KEY, 1, num_minibatches=2, sequence_length=3)
     assert_trees_close(one, at(batches, 1))
+
+
+@pytest.mark.usefixtures("both_sides")
+@pytest.mark.parametrize("options", [{}, {"num_epochs": 3}, {"sequence_length": 3}], ids=str)
+def test_scan_is_a_scan_over_the_minibatches_with_its_gradient(options):
+    s = chained_steps(0)
+    extras = {"wide": s.obs.repeat(20, -1), "key": jax.random.split(KEY, (T, N))}
+
+    def total(scan, scale):
+        def fn(carry, b):
+            return 0.5 * carry + scale * b.steps.extras["wide"].sum() + (b.steps.obs**2).sum(), b
+
+        return scan(finished(s.replace(obs=scale * s.obs, extras=extras)), fn)
+
+    def ours(buf, fn):
+        return rollout.scan(buf, KEY, fn, 0.0, num_minibatches=2, **options)
+
+    def plain(buf, fn):
+        return jax.lax.scan(fn, 0.0, rollout.minibatches(buf, KEY, num_minibatches=2, **options))
+
+    both = jax.jit(jax.value_and_grad(total, 1, has_aux=True), static_argnums=0)
+    assert_trees_close(both(ours, 2.0), both(plain, 2.0), 1e-5)
+
+
+@pytest.mark.usefixtures("both_sides")
+def test_scan_holds_one_minibatch_of_a_large_field():
+    s = random_steps(0, (32, 16))
+    buf = finished(s.replace(extras=np.zeros((32, 16, 512), np.float32)))
+
+    def learn(buf, weights):
+        def fn(w, batch):
+            return w - batch.steps.extras.T @ (batch.steps.extras @ w), None
+
+        return rollout.scan(buf, KEY, fn, weights, num_minibatches=8, num_epochs=4)
+
+    memory = jax.jit(learn).lower(buf, np.ones(512, np.float32)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 0.3 * buf.steps.extras.nbytes
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"), [(0.0, "fn must be a function"), (lambda carry, b: carry, "return a pair")]
+)
+def test_scan_names_a_bad_function(fn, message):
+    with pytest.raises(TypeError, match=message):
+        rollout.scan(finished(chained_steps(0)), KEY, fn, 0.0, num_minibatches=2)
 
 
 @pytest.mark.parametrize("index", [-1, 2])
@@ -136,6 +184,7 @@ def test_one_add_too_many_is_dropped_and_reported_even_after_reset():
         (lambda s: rollout.minibatches(rollout.from_steps(s), KEY, num_minibatches=2), "finish"),
         (lambda s: rollout.minibatches(finished(s), KEY, num_minibatches=5), "does not divide"),
         (lambda s: rollout.sample(finished(s), KEY, 0, num_minibatches=1, sequence_length=4), "4"),
+        (lambda s: rollout.scan(rollout.from_steps(s), KEY, max, 0, num_minibatches=2), "finish"),
         (lambda s: rollout.add(finished(s), at(s, 0)), "rollout.reset"),
         (lambda s: rollout.add(rollout.from_steps(s), s), r"step\.obs: expected shape \(4, 2\)"),
         (lambda s: rollout.from_steps(s.replace(obs=s.obs[0])), r"steps\.obs: expected leading"),

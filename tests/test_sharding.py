@@ -177,6 +177,7 @@ def test_data_parallel_names_what_differs_between_devices():
         sharding.data_parallel(lambda s, key: (s, {}), monitor.init(num_envs=N), mesh=mesh)
 
 
+@pytest.mark.usefixtures("both_sides")
 def test_data_stays_on_its_device_and_devices_draw_different_numbers():
     mesh = make_mesh()
     names = ("collector", "monitor", "replay", "compact", "episodes")
@@ -198,6 +199,14 @@ def test_data_stays_on_its_device_and_devices_draw_different_numbers():
             lam=0.9,
         )
         batches = rollout.minibatches(finished, key, num_minibatches=2, axis_name="env")
+        _, scanned = rollout.scan(
+            finished,
+            key,
+            lambda _, b: (None, b.steps.extras),
+            None,
+            num_minibatches=2,
+            axis_name="env",
+        )
         state = {
             "collector": col,
             "monitor": monitor.extend(state["monitor"], steps),
@@ -205,7 +214,14 @@ def test_data_stays_on_its_device_and_devices_draw_different_numbers():
             "compact": compact,
             "episodes": episodes.add(state["episodes"], first),
         }
-        draws = (steps.action, steps.reward, drawn.index, uniform.index, batches.steps.extras)
+        draws = (
+            steps.action,
+            steps.reward,
+            drawn.index,
+            uniform.index,
+            batches.steps.extras,
+            scanned,
+        )
         return state, jax.tree.map(lambda x: x.reshape(1, -1), (draws, batches, uniform))
 
     specs = sharding.specs(state)
@@ -216,6 +232,7 @@ def test_data_stays_on_its_device_and_devices_draw_different_numbers():
         assert len(np.unique(np.asarray(draws), axis=0)) == 8
 
 
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("shape", [{"env": 8}, {"host": 2, "chip": 4}])
 def test_global_statistics_equal_those_of_one_device(shape):
     mesh, axes = jax.make_mesh(tuple(shape.values()), tuple(shape)), tuple(shape)
@@ -288,7 +305,10 @@ def use_stores(s, steps, key):
         lam=0.9,
     )
     batches = rollout.minibatches(finished, key, num_minibatches=2)
-    return state, (sample, batches, monitor.summary(state["monitor"], last=20))
+    scanned = rollout.scan(
+        finished, key, lambda w, b: (w + b.steps.obs.mean(0), b), s["weights"], num_minibatches=2
+    )
+    return state, (sample, batches, scanned, monitor.summary(state["monitor"], last=20))
 
 
 def use_the_rest(s, steps, key):
@@ -347,6 +367,7 @@ def on_one_device():
     return jax.device_get(state), jax.device_get(twice(use_stores)(state, make_steps()))
 
 
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_jit_gives_the_one_device_values_and_keeps_shardings(kind, on_one_device):
     mesh, (start, expected) = make_mesh(kind), on_one_device

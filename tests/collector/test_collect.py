@@ -1,12 +1,17 @@
+import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnax.wrappers.purerl import FlattenObservationWrapper
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.experimental import io_callback
 from scipy import stats
 
 from jaxroll import collector, envs, rollout
+from jaxroll._core import platforms
+from jaxroll._core.trees import is_key
 from tests.support import assert_trees_close, at, stop_with_chance, walk
 
 KEY = jax.random.key(0)
@@ -17,6 +22,7 @@ def run(env, policy, params, num_envs=35, num_steps=8, key=KEY, carry=None, **op
     return collector.collect(col, env, policy, params, key, num_steps=num_steps, **options)
 
 
+@pytest.mark.usefixtures("three_sides")
 @given(st.integers(0, 10**6), st.sampled_from([0.0, 0.3, 1.0]))
 def test_boundaries_are_exact_and_both_strategies_agree(seed, chance):
     results = [
@@ -36,6 +42,7 @@ def test_boundaries_are_exact_and_both_strategies_agree(seed, chance):
         time = np.where(done, 0, time + 1)
 
 
+@pytest.mark.usefixtures("three_sides")
 def test_starts_are_independent_when_all_end_at_once():
     starts = np.asarray(run(walk(), stop_with_chance, 1.0, 64, 32)[1].obs[..., 1])
     assert len(np.unique(starts)) >= starts.size - 2
@@ -44,6 +51,7 @@ def test_starts_are_independent_when_all_end_at_once():
         assert stats.pearsonr(a.ravel(), b.ravel()).pvalue > 1e-3
 
 
+@pytest.mark.usefixtures("both_sides")
 def test_lazy_resets_run_only_when_needed():
     calls = []
 
@@ -57,6 +65,7 @@ def test_lazy_resets_run_only_when_needed():
     assert len(calls) == 2 * 16
 
 
+@pytest.mark.usefixtures("both_sides")
 def test_vmapped_runs_equal_separate_ones():
     def one(key, chance):
         return run(walk(), stop_with_chance, chance, key=key, reset="lazy")
@@ -67,6 +76,7 @@ def test_vmapped_runs_equal_separate_ones():
         assert_trees_close(at(together, i), one(keys[i], float(chances[i])))
 
 
+@pytest.mark.usefixtures("three_sides")
 @pytest.mark.parametrize("reset", ["auto", "lazy", "always"])
 def test_gradients_flow_through_dynamics_and_resets(reset):
     def step(key, x, action, params):
@@ -91,6 +101,7 @@ def recurrent(weight, obs, key, carry):
     return stop_with_chance(0.2, obs, key)[0], {"logit": logit, "carry": carry}, after
 
 
+@pytest.mark.usefixtures("three_sides")
 def test_carries_restart_after_either_ending_and_unroll_repeats_them():
     col, s = run(walk(), recurrent, 0.9, carry=7.0)
     np.testing.assert_array_equal(s.extras["carry"] == 7, s.obs[..., 0] == 0)
@@ -101,6 +112,92 @@ def test_carries_restart_after_either_ending_and_unroll_repeats_them():
     b = rollout.sample(buf, KEY, 0, num_minibatches=2, sequence_length=4).steps
     logits, _ = collector.unroll(cell, 0.9, b.obs, b.done, b.extras["carry"][0], carry=7.0)
     np.testing.assert_allclose(logits, b.extras["logit"], atol=1e-6)
+
+
+def odd_extras(params, obs, key):
+    """Bits of every width, so also NaNs and numbers too small to be normal."""
+    action = jax.random.randint(key, obs.shape[:1], 0, 2, jnp.int32)
+    words = jax.random.bits(key, (len(obs), 17), jnp.uint32)
+    narrow = {t: words[:, :3].astype(f"uint{8 * t.dtype.itemsize}") for t in ODD_TYPES}
+    extras = {t.__name__: jax.lax.bitcast_convert_type(x, t) for t, x in narrow.items()}
+    others = words, words[:, :0], words[:, :2] > 2**30, jax.random.split(key, len(obs))
+    return action, (extras, others)
+
+
+ODD_TYPES = jnp.int8, jnp.int16, jnp.int32, jnp.float16, jnp.float32
+
+
+@pytest.mark.parametrize(
+    ("name", "num_steps", "x64"),
+    [("Breakout-MinAtar", 12, False), ("FourRooms-misc", 7, True), ("wrapped", 10, False)],
+)
+def test_every_platform_collects_the_same_bits(name, num_steps, x64):
+    if name == "wrapped":  # it resets itself
+        catch, params = gymnax.make("Catch-bsuite")
+        env = envs.from_gymnax(FlattenObservationWrapper(catch), params)
+    else:
+        env = envs.make(name, max_steps_in_episode=5)
+
+    def bits(platform):
+        with platforms.forced(platform), jax.enable_x64(x64):
+            result = run(env, odd_extras, None, 3, num_steps)
+        assert result[1].done.any()
+        plain = (jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(result))
+        return [(x.shape, x.dtype, x.tobytes()) for x in plain]
+
+    assert bits(None) == bits("cuda") == bits("tpu")
+
+
+@pytest.mark.usefixtures("three_sides")
+def test_an_unused_extra_stays_out_of_the_gradient():
+    def total(x):
+        def policy(x, obs, key):
+            each = jnp.full(len(obs), x)
+            return jnp.zeros(len(obs), jnp.int32), {"used": 3 * each, "steep": jnp.sqrt(each)}
+
+        return run(walk(), policy, x, 2, 4)[1].extras["used"].sum()
+
+    assert jax.grad(total)(0.0) == 3 * 2 * 4
+
+
+@pytest.mark.usefixtures("both_sides")
+def test_what_is_equal_on_all_shards_stays_so():
+    mesh = jax.make_mesh((2,), ("env",))
+
+    def policy(params, obs, key):
+        return stop_with_chance(0.3, obs, key)[0], jnp.ones(len(obs))
+
+    def local():
+        col = collector.init(walk(), KEY, num_envs=2, axis_name="env")
+        return collector.collect(col, walk(), policy, None, KEY, num_steps=3)[1].extras.sum()
+
+    assert jax.jit(jax.shard_map(local, mesh=mesh, in_specs=(), out_specs=jax.P()))() == 6
+
+
+def test_a_policy_may_call_the_host_under_vmap():
+    calls = []
+
+    def policy(chance, obs, key):
+        io_callback(calls.append, None, chance)
+        return stop_with_chance(chance, obs, key)
+
+    jax.block_until_ready(jax.vmap(lambda p: run(walk(), policy, p, 2, 3))(jnp.array([0.0, 1.0])))
+    jax.effects_barrier()
+    assert sorted(map(float, calls)) == [0, 0, 0, 1, 1, 1]
+
+
+def test_a_policy_with_a_collective_still_gets_each_platform_s_loop():
+    def policy(chance, obs, key):
+        return stop_with_chance(jax.lax.pmean(chance, "env"), obs, key)
+
+    mesh = jax.make_mesh((2,), ("env",), (jax.sharding.AxisType.Auto,))
+    program = jax.shard_map(
+        lambda chance: run(walk(), policy, chance[0], 2, 3)[1].reward,
+        mesh=mesh,
+        in_specs=jax.P("env"),
+        out_specs=jax.P(None, "env"),
+    )
+    assert "platform_index" in str(jax.make_jaxpr(program)(jnp.ones(2)))
 
 
 def test_example_describes_a_collected_step():

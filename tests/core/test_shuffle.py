@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from jaxroll._core import shuffle
+from jaxroll._core import platforms, shuffle
 
 permute = jax.jit(shuffle.permute)
 
@@ -18,16 +18,26 @@ def draws(size, places, number, traced=False):
     return np.asarray(jax.jit(jax.vmap(one))(jax.random.split(jax.random.key(size), number)))
 
 
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("size", [1, 7, 256, 257, 1009, 4096, 20_000])
 def test_is_a_permutation(size):
     for order in draws(size, np.arange(size), 3):
         np.testing.assert_array_equal(np.sort(order), np.arange(size))
 
 
+@pytest.mark.usefixtures("both_sides")
 @given(st.integers(0, 600), st.integers(0, 2**31 - 1))
 def test_traced_sizes_permute_the_range_and_leave_the_rest(size, seed):
     order = np.asarray(permute(jax.random.key(seed), jnp.arange(600), size))
     assert sorted(order[:size]) + list(order[size:]) == list(range(600))
+
+
+@pytest.mark.parametrize(("size", "traced"), [(257, False), (4099, False), (1, True), (9026, True)])
+def test_the_table_gives_the_permutation_of_the_walk(size, traced):
+    places = np.arange(-1, size + 2)
+    with platforms.forced("cuda"):
+        found = draws(size, places, 50, traced)
+    np.testing.assert_array_equal(found, draws(size, places, 50, traced))
 
 
 def test_every_small_permutation_is_equally_likely():

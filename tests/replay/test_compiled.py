@@ -9,7 +9,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from benchmarks import _compilers
 from jaxroll import Transition, debug, replay
+from jaxroll._core import platforms
 
 KEY = jax.random.key(0)
 EXAMPLE = Transition(np.zeros(16, np.float32), 0, 0.0, False, False, np.zeros(16, np.float32))
@@ -33,16 +35,21 @@ def described(mode):
     return jax.eval_shape(lambda: replay.init(EXAMPLE, capacity=2**20, num_envs=8, **MODES[mode]))
 
 
-def assert_no_copy(fn, buf, *args):
-    jitted = jax.jit(fn, donate_argnums=0)
-    temporaries = jitted.lower(buf, *args).compile().memory_analysis().temp_size_in_bytes
-    assert temporaries < 0.01 * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(buf))
-    debug.assert_in_place(jitted, buf, *args)
+@pytest.fixture(params=["cpu", pytest.param("h100", marks=pytest.mark.gpu)])
+def assert_no_copy(request):
+    def check(fn, *args):
+        args = args if request.param == "cpu" else _compilers.placed(request.param, args)
+        jitted = jax.jit(fn, donate_argnums=0)
+        temporaries = jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes
+        assert temporaries < 0.01 * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(args[0]))
+        debug.assert_in_place(jitted, *args)
+
+    return check
 
 
 @pytest.mark.parametrize("many", [False, True])
 @pytest.mark.parametrize("mode", MODES)
-def test_sample_then_add_copies_nothing(mode, many):
+def test_sample_then_add_copies_nothing(mode, many, assert_no_copy):
     def run(buf, step, keys):
         def body(buf, key):
             batch = DRAWS[mode](buf, key, 32)
@@ -61,7 +68,7 @@ def test_sample_then_add_copies_nothing(mode, many):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_mask_under_vmap_copies_nothing(mode):
+def test_a_mask_under_vmap_copies_nothing(mode, assert_no_copy):
     def run(buf, step, masks):
         return jax.lax.scan(lambda b, m: (replay.add(b, step, mask=m), None), buf, masks)[0]
 
@@ -69,7 +76,7 @@ def test_a_mask_under_vmap_copies_nothing(mode):
     assert_no_copy(jax.vmap(run, (0, None, 0)), bufs, STEP, np.ones((2, 4), bool))
 
 
-def test_an_update_that_ignores_the_weights_copies_nothing():
+def test_an_update_that_ignores_the_weights_copies_nothing(assert_no_copy):
     def body(buf, key):
         batch = replay.sample(buf, key, 32)
         return replay.update_priorities(buf, batch.index, batch.data.reward), batch.weight
@@ -105,18 +112,22 @@ def test_lowers_for_cuda(mode):
 
 
 @pytest.mark.parametrize("mode", ["prioritized", "stacked"])
-def test_the_branches_for_a_tpu_give_the_same_values(mode, monkeypatch):
-    def on_tpu(*args, default, **branches):
-        return branches.get("tpu", default)(*args)
-
+def test_every_platform_gives_the_same_values(mode):
     run, obs = exercise(mode)
     expected = jax.jit(run)(obs)
-    jax.clear_caches()
-    with monkeypatch.context() as patch:
-        patch.setattr(jax.lax, "platform_dependent", on_tpu)
-        found = jax.jit(run)(obs)
-    jax.clear_caches()
-    jax.tree.map(np.testing.assert_array_equal, found, expected)
+    for platform in ("cuda", "tpu"):
+        with platforms.forced(platform):
+            jax.tree.map(np.testing.assert_array_equal, jax.jit(run)(obs), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", MODES)
+def test_no_scatter_is_serial_on_a_deterministic_gpu(mode):
+    run, obs = exercise(mode)
+    cost = _compilers.cost(
+        _compilers.compile_for("h100", lambda _, x: run(x), None, obs, deterministic=True)
+    )
+    assert (cost.serial_scatters, cost.waits) == (0, 0)
 
 
 def mesh_and_specs(buf):
@@ -125,8 +136,16 @@ def mesh_and_specs(buf):
     return mesh, specs, jax.device_put(buf, jax.tree.map(lambda s: NamedSharding(mesh, s), specs))
 
 
-@pytest.mark.parametrize("mode", ["plain", "prioritized", "stacked"])
-def test_shards_keep_to_themselves(mode):
+@pytest.mark.parametrize(
+    ("mode", "platform"),
+    [("plain", None), ("prioritized", None), ("prioritized", "cuda"), ("stacked", None)],
+)
+def test_shards_keep_to_themselves(mode, platform):
+    with platforms.forced(platform):
+        check_shards(mode)
+
+
+def check_shards(mode):
     empty = replay.init(
         EXAMPLE,
         capacity=160,

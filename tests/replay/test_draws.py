@@ -51,6 +51,7 @@ def test_no_modulo_bias():
     np.testing.assert_array_equal(drawn, (high * 2**32 + low) * limit >> 64)
 
 
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("rows", [0, 5, 30])
 def test_no_repeats(rows):
     buf, stored = numbered(rows), np.arange(max(rows - 21, 0) * 3, rows * 3)
@@ -63,6 +64,7 @@ def test_no_repeats(rows):
         assert_frequencies(batch.data[:, 0], stored)
 
 
+@pytest.mark.usefixtures("both_sides")
 def test_in_proportion_to_priority():
     stored = np.arange(27, 90)
     priority = np.random.default_rng(0).choice([0, 1, -2, 5, 30], 63).astype(np.float32)
@@ -108,6 +110,7 @@ def test_a_huge_priority_leaves_no_trace():
     assert_frequencies(replay.sample(buf, KEY, DRAWS, beta=0.4).data, np.arange(15))
 
 
+@pytest.mark.usefixtures("both_sides")
 def test_refused_priorities_are_reported_and_change_nothing():
     before = numbered(30, priority_exponent=1.0)
     stale = replay.update_priorities(before, 0, 5.0)
@@ -130,6 +133,7 @@ def test_updating_a_sample_of_an_empty_buffer_is_no_fault():
 
 
 # Small batches update several levels node by node; large ones sum whole levels.
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("shape", [(20_000, 100), (5000, 2)])
 def test_the_tree_does_not_drift(shape):
     rng = np.random.default_rng(0)

@@ -223,6 +223,7 @@ class Machine(RuleBasedStateMachine):
         jax.tree.map(np.testing.assert_allclose, self.buf._priorities.forest, expected)
 
 
+@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("mode", MODES)
 def test_against_the_model(mode):
     run_state_machine_as_test(

@@ -13,14 +13,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-# Without these, the TPU library looks up cloud metadata as it loads.
-ENVIRONMENT = {
-    "JAX_PLATFORMS": "cpu",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
-}
+from benchmarks._compilers import TPU_ENVIRONMENT
+
+ENVIRONMENT = {"JAX_PLATFORMS": "cpu", **TPU_ENVIRONMENT}
 
 
 class Compiler:

@@ -1,0 +1,145 @@
+"""Holds the counts in docs/performance.md to the real CUDA compiler. Nothing runs on a GPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks import _compilers
+from jaxroll import collector, envs, monitor, replay, returns, rollout
+from jaxroll.driver import _chunk
+from tests.counting import cost, example_cost, row_cost
+from tests.support import at, random_steps, stop_with_chance, walk
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("default_promotion")]
+KEY = jax.random.key(0)
+h100 = functools.partial(cost, "h100")
+deterministic = functools.partial(cost, "h100", deterministic=True)
+
+
+def test_the_counter_sees_passes_waits_and_serial_scatters():
+    def loop(passes):
+        return h100(lambda x: jax.lax.fori_loop(0, passes, lambda _, y: jnp.sin(y), x), x)
+
+    x = np.ones(64, np.float32)
+    assert (loop(30).launches - loop(20).launches, loop(20).waits) == (
+        10 * 2,
+        0,
+    )  # with its counter
+    assert h100(lambda x: jax.lax.while_loop(lambda y: y[0] < 9, jnp.exp, x), x).waits == 2
+    assert h100(lambda x: jax.lax.cond(x[0] > 0, jnp.sort, jnp.cumsum, x), x).waits == 1
+    assert deterministic(lambda x, i: x.at[i].set(2 * x), x, x.astype(int)).serial_scatters == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "launches"),
+    [
+        ("collection", "CartPole-v1, 1024 envs x 128", 910),
+        ("collection", "CartPole-v1, 1024 envs x 100", 714),
+        ("collection", "32 seeds", 909),
+        ("collection", "Breakout", 3474),
+        ("returns", "GAE", 4),
+        ("returns", "discounted", 4),
+        ("returns", "lambda", 4),
+        ("returns", "5-step", 1),
+        ("returns", "V-trace", 4),
+        ("returns", "Retrace", 4),
+        ("episode_statistics", "monitor.extend, 128 x 1024", 24),
+        ("episode_statistics", "reward_scaler", 23),
+        ("shuffling", "16,384", 6),
+        # These hold 100 operations.
+        ("replay", "add + sample 256: 128 envs", 749),
+        ("replay", "prioritized sample", 3449),
+        ("replay", "whole DQN step", 7249),
+    ],
+)
+def test_launches_with_no_wait(module, name, launches):
+    found = row_cost("h100", module, name)
+    assert found.launches <= launches
+    assert found.waits == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "launches"), [("64 envs x 128", 2236), ("64 envs x 100", 1947), ("8 seeds", 2537)]
+)
+def test_a_ppo_update(name, launches):
+    found = row_cost("h100", "ppo", name)
+    assert found.launches <= launches
+    assert found.waits <= 2
+
+
+def test_a_ppo_update_on_images_holds_one_minibatch():
+    ours, theirs = (row_cost("h100", "ppo", "Breakout", side) for side in ("ours", "theirs"))
+    assert ours.temporary_bytes <= 0.85 * theirs.temporary_bytes
+    assert 1.7 * ours.launches <= theirs.launches
+
+
+def test_the_ppo_example():
+    found = example_cost("h100", "ppo")
+    assert found.launches <= 2536
+    assert found.waits <= 2
+
+
+@pytest.mark.parametrize("name", ["ppo", "recurrent_ppo", "dqn", "sac", "pqn"])
+def test_no_example_has_a_serial_scatter(name):
+    assert example_cost("h100", name, deterministic=True).serial_scatters == 0
+
+
+def test_lazy_resets_monitors_and_whole_episodes_have_no_serial_scatter():
+    def program(state):
+        col, steps = collector.collect(
+            state[0], walk(), stop_with_chance, 0.1, KEY, num_steps=8, reset="lazy"
+        )
+        mon = monitor.add(monitor.extend(state[1], steps), at(steps, 0))
+        batch = collector.collect_episodes(
+            walk(), stop_with_chance, 0.1, KEY, num_episodes=8, max_steps=3
+        )
+        return (col, mon), monitor.drain(mon), batch
+
+    state = collector.init(walk(), KEY, num_envs=64), monitor.init(num_envs=64, per_env=9, shards=2)
+    assert deterministic(program, state).serial_scatters == 0
+
+
+def test_awkward_sizes_need_no_loop():
+    def program(buf, stored):
+        x, flags = buf.steps.reward, (buf.steps.terminated, buf.steps.truncated)
+        buf = rollout.finish(buf, x, x, gamma=0.9, lam=0.9)
+        return (
+            (buf.steps, buf.size, buf._dropped),
+            rollout.minibatches(buf, KEY, num_minibatches=1).target,
+            returns.n_step(x, x, *flags, gamma=0.9, n=100),
+            replay.sample(stored, KEY, 32, replace=False).data,
+        )
+
+    found = h100(
+        program, rollout.from_steps(random_steps(0, (4099, 1))), replay.init(0, capacity=999)
+    )
+    assert found.waits == 0
+    assert found.launches <= 45
+
+
+def test_a_large_field_that_nothing_reads_is_not_kept():
+    env = envs.make("Breakout-MinAtar")
+
+    def program(col):
+        col, steps = collector.collect(
+            col, env, collector.random_policy(env), None, KEY, num_steps=128
+        )
+        return col, steps.reward
+
+    col = jax.eval_shape(lambda: collector.init(env, KEY, num_envs=256))
+    assert h100(program, col).temporary_bytes < 0.1 * 128 * col.obs.size * col.obs.dtype.itemsize
+
+
+def test_the_driver_writes_many_metrics_in_one_kernel():
+    def writes(names):
+        def update(x, key):
+            return x + 1, {name: x[i] for i, name in enumerate(names)}
+
+        chunk = _chunk.build(update, jnp.ones(9), KEY, log_every=3, drain=False)
+        compiled = _compilers.compile_for("h100", chunk, jnp.ones(9), KEY, np.int32(0), np.int32(1))
+        return compiled.as_text().count(" dynamic-update-slice(")
+
+    assert writes("abcdefgh") == writes("a") == 1
