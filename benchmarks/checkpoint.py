@@ -46,10 +46,20 @@ def full_buffer(gigabytes):
 
 
 def orbax_save(path, buf):
-    # Orbax's own limits on host memory, at the least that it accepts.
-    handler = ocp.PyTreeCheckpointHandler(save_concurrent_gb=1, save_device_host_concurrent_gb=1)
-    with ocp.Checkpointer(handler) as checkpointer:
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
         checkpointer.save(path, jax.tree.leaves(buf))
+
+
+def orbax_limited(path, buf):
+    """With Orbax's own limit on host memory, at the least that it accepts: the largest array."""
+    leaves = jax.tree.leaves(buf)
+    limit = (max(x.nbytes for x in leaves) + 2**20) / 1e9
+    handler = ocp.PyTreeCheckpointHandler(
+        save_concurrent_gb=limit, save_device_host_concurrent_gb=limit
+    )
+    chunks = [ocp.SaveArgs(chunk_byte_size=2**26) for _ in leaves]  # the size of jaxroll's parts
+    with ocp.Checkpointer(handler) as checkpointer:
+        checkpointer.save(path, args=ocp.args.PyTreeSave(leaves, save_args=chunks))
 
 
 def save_time():
@@ -84,7 +94,7 @@ def measure(gigabytes, work, folder):
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(buf))
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before, start = resident("VmRSS"), time.perf_counter()
-    function = {"save": checkpoint.save, "restore": checkpoint.restore, "orbax": orbax_save}[work]
+    function = orbax_limited if work == "orbax" else getattr(checkpoint, work)
     jax.block_until_ready(function(Path(folder, "orbax" if work == "orbax" else "ours"), buf))
     seconds = time.perf_counter() - start
     extra = resident("VmHWM") - before - (size if work == "restore" else 0)

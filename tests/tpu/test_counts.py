@@ -20,4 +20,4 @@ def test_cycles(module, name, low, high):
 
 
 def test_the_ppo_example():
-    assert 1e6 <= example_cost("v5e", "ppo").cycles <= 1
+    assert 5e6 <= example_cost("v5e", "ppo").cycles <= 6.8e6
