@@ -1,6 +1,7 @@
 """Small operations on arrays and pytrees that also work on typed PRNG keys."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -73,6 +74,22 @@ def repeat(tree: PyTree, size: int) -> PyTree:
 def merge_axes(tree: PyTree, count: int = 2) -> PyTree:
     """Merges the first `count` axes into one."""
     return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:count]), *x.shape[count:]), tree)
+
+
+def as_rows(tree: PyTree, count: int) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
+    """Merges the axes after the first `count`, and returns a function that splits them again.
+
+    Gather from the result: to gather images, a TPU copies them all, with their last axes padded.
+    """
+
+    def merge(x: jax.Array) -> jax.Array:
+        merged = (*x.shape[:count], math.prod(x.shape[count:]))
+        return x.reshape(merged) if x.ndim > count + 1 else x
+
+    def split(row: jax.Array, x: jax.Array) -> jax.Array:
+        return row.reshape(row.shape[:-1] + x.shape[count:]) if x.ndim > count + 1 else row
+
+    return jax.tree.map(merge, tree), lambda rows: jax.tree.map(split, rows, tree)
 
 
 def take(tree: PyTree, index: Any) -> PyTree:

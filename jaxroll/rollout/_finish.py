@@ -87,11 +87,12 @@ def _next_values(
     length, num_envs = needed.shape
     times = jnp.where(needed, jnp.arange(length, dtype=jnp.int32)[:, None], -1)
     value = value.astype(trees.wide_float(value))
+    steps, restore = trees.as_rows(steps, 2)
 
     def call(loop: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         time, result = loop
         rows = jnp.where(time < 0, length - 1, time)
-        last = jax.vmap(trees.take, (1, 0))(steps, rows)
+        last = restore(jax.vmap(trees.take, (1, 0))(steps, rows))
         with checks.calling("bootstrap is given Transitions [N, ...]: pass their next_obs on."):
             new = jax.lax.stop_gradient(critic(last))
         if jnp.shape(new) != value.shape[1:]:

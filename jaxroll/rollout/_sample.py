@@ -216,4 +216,5 @@ def _gather(buf: Rollout, chosen: jax.Array, sequence_length: int | None) -> Bat
         offsets = jnp.arange(sequence_length, dtype=jnp.int32)[:, None] * num_envs
         chosen = first[..., None, :] + jax.lax.broadcast_to_rank(offsets, first.ndim + 1)
     whole = Batch(buf._steps, buf.value, buf.advantage, buf.target, buf._mask)
-    return trees.take(trees.merge_axes(whole, buf._mask.ndim), chosen)
+    rows, restore = trees.as_rows(whole, buf._mask.ndim)
+    return restore(trees.take(trees.merge_axes(rows, buf._mask.ndim), chosen))
