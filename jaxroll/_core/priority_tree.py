@@ -69,11 +69,13 @@ def write(
         for old, node in zip(trees.take(forest, at), nodes, strict=True):
             path.append(replaced(old, node, value))
             value = _sum(path[-1])
-        return ring.write_many(forest, jnp.stack(path), at)
+        return trees.put(forest, at, jnp.stack(path))
 
-    return platforms.choose(
-        cpu=lambda: loops.scan(level, (forest, time, priority), offsets)[0][0], default=all_levels
-    )
+    def in_a_loop() -> jax.Array:
+        return loops.scan(level, (forest, time, priority), offsets)[0][0]
+
+    # To gather whole rows of a large forest, a TPU copies it all.
+    return platforms.choose(cpu=in_a_loop, tpu=in_a_loop, default=all_levels)
 
 
 def write_many(

@@ -62,7 +62,7 @@ def test_launches_with_no_wait(module, name, launches):
 
 
 @pytest.mark.parametrize(
-    ("name", "launches"), [("64 envs x 128", 2236), ("64 envs x 100", 1947), ("8 seeds", 2537)]
+    ("name", "launches"), [("64 envs x 128", 2236), ("64 envs x 100", 1947), ("8 seeds", 2185)]
 )
 def test_a_ppo_update(name, launches):
     found = row_cost("h100", "ppo", name)

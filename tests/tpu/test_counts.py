@@ -1,8 +1,11 @@
 """Holds the TPU compiler's cycle estimates to those in docs/performance.md."""
 
+import jax
+import numpy as np
 import pytest
 
-from tests.counting import example_cost, row_cost
+from jaxroll import replay
+from tests.counting import cost, example_cost, row_cost
 
 pytestmark = [pytest.mark.tpu, pytest.mark.usefixtures("tpu", "default_promotion")]
 
@@ -17,6 +20,25 @@ pytestmark = [pytest.mark.tpu, pytest.mark.usefixtures("tpu", "default_promotion
 def test_cycles(module, name, low, high):
     """Far fewer would mean that the counter has lost a loop's length."""
     assert low <= row_cost("v5e", module, name).cycles <= high
+
+
+def test_a_large_priority_tree_is_not_copied():
+    def run(buf, keys):
+        def body(buf, key):
+            buf = replay.add(buf, np.zeros((128, 40), np.float32))
+            batch = replay.sample(buf, key, 256)
+            return replay.update_priorities(buf, batch.index, batch.data[:, 0]), None
+
+        return jax.lax.scan(body, buf, keys)
+
+    options = {"capacity": 5 * 2**20, "num_envs": 128, "priority_exponent": 0.6}
+    buf = jax.eval_shape(lambda: replay.init(np.zeros(40, np.float32), **options))
+    found = cost("v5e", run, buf, jax.random.split(jax.random.key(0), 10))
+    assert found.temporary_bytes < 0.2 * 4 * buf._priorities.forest.size
+
+
+def test_images_are_not_padded_to_be_gathered():
+    assert row_cost("v5e", "ppo", "Breakout").temporary_bytes <= 461e6
 
 
 def test_the_ppo_example():
