@@ -6,7 +6,7 @@ the children of the root. Parents are always recomputed from their children, so 
 never build up.
 
 A CPU walks the levels in loops: unrolled, it computes the path so far again for each use of it.
-An accelerator unrolls them, since a pass of a loop costs it two more kernels. The results agree.
+A GPU unrolls them, since a pass of a loop costs it two more kernels. The results agree.
 """
 
 import functools

@@ -114,6 +114,8 @@ def scan(
 ) -> tuple[PyTree, PyTree]:
     """`jax.lax.scan(fn, carry, minibatches(...))`, with one minibatch in memory at a time.
 
+    Only a CPU gathers more: all epochs of a field of at most 16 bytes a step and 4 MiB in all.
+
     Args:
         buf: A finished rollout.
         key: Shuffles.
