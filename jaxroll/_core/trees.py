@@ -103,16 +103,10 @@ def put(tree: PyTree, index: jax.Array, values: PyTree) -> PyTree:
     """Scatters along the first axis, dropping every index past the end. The others must differ."""
 
     def of_leaf(x: jax.Array, new: jax.Array) -> jax.Array:
-        place = x.at[distinct(index, len(x))]
+        # The dropped ones are made to differ too. Without the promise of unique indices, a GPU in
+        # deterministic mode sorts them or writes one at a time.
+        spare = jnp.arange(len(x), len(x) + index.size, dtype=index.dtype).reshape(index.shape)
+        place = x.at[jnp.where(index < len(x), index, spare)]
         return place.set(new, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
     return jax.tree.map(of_leaf, tree, values)
-
-
-def distinct(index: jax.Array, size: int) -> jax.Array:
-    """Makes the indices from `size` up differ, so that a scatter can promise unique ones.
-
-    Without that promise, a GPU in deterministic mode writes one index at a time.
-    """
-    spare = jnp.arange(size, size + index.size, dtype=index.dtype).reshape(index.shape)
-    return jnp.where(index < size, index, spare)

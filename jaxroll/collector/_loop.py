@@ -1,7 +1,7 @@
 """The loop over a rollout's steps, in the form that suits each platform. All give the same steps.
 
-A CPU resets only the environments that ended. A GPU pays for each kernel, so it draws cheap starts
-before the loop and packs small arrays. A TPU gains more from unrolling than from either.
+With many environments, a CPU resets only those that ended. A GPU pays for each kernel, so it draws
+cheap starts before the loop and packs small arrays. A TPU gains most from unrolling.
 """
 
 import functools
