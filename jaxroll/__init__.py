@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxroll import (
         checkpoint,
         collector,
+        datasets,
         debug,
         driver,
         envs,
@@ -39,6 +40,7 @@ __all__ = [
     "check",
     "checkpoint",
     "collector",
+    "datasets",
     "debug",
     "driver",
     "envs",

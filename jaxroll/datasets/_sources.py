@@ -1,0 +1,135 @@
+"""Opens files and reads their named arrays, with errors that name the file and the array."""
+
+import contextlib
+import importlib
+import json
+import os
+import textwrap
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxroll._core import casts, checks, paths
+from jaxroll._core.trees import PyTree
+
+Source = Mapping[str, Any] | str | os.PathLike[str]
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Imports an optional package, or says which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        message = f"This format needs the {extra} extra ({error}): pip install 'jaxroll[{extra}]'"
+        raise ModuleNotFoundError(message, name=error.name) from error
+
+
+def find(title: str, group: Any, name: str) -> Any:
+    """Returns the entry `name` of a mapping, where `a/b` is either one key or `b` inside `a`."""
+    if not isinstance(group, Mapping):
+        raise ValueError(f"{title} is not a group, so it has no {name!r}.")
+    if name in group:
+        return group[name]
+    head, _, rest = name.partition("/")
+    if rest and head in group:
+        return find(f"{title}[{head!r}]", group[head], rest)
+    matches = checks.near_matches(name, map(str, group))
+    raise ValueError(f"{title} has no {name!r}. {textwrap.shorten(matches, 300)}")
+
+
+class Columns:
+    """Named arrays that must all start with the same axes. `title` is their name in errors."""
+
+    def __init__(self, title: str, group: Mapping[str, Any], rank: int = 1) -> None:
+        self.title, self._group, self._rank = title, group, rank
+        self._first: tuple[str, tuple[int, ...]] | None = None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._group
+
+    def read(self, name: str) -> PyTree:
+        """Returns a numeric array, or a dict of them for a group."""
+        value = find(self.title, self._group, name)
+        if isinstance(value, Mapping):
+            return {key: self.read(f"{name}/{key}") for key in value}
+        x = numeric(f"{self.title}: {name!r}", value)
+        first, axes = self._first = self._first or (name, x.shape[: self._rank])
+        if x.ndim < self._rank:
+            raise ValueError(f"{self.title}: {name!r} has shape {x.shape}, with no time axis.")
+        if x.shape[: self._rank] != axes:
+            raise ValueError(
+                f"{self.title}: {name!r} has shape {x.shape}, but {first!r} starts with {axes}. "
+                "Each array needs one row per step."
+            )
+        return x
+
+    def scalars(self, name: str) -> PyTree:
+        """Like `read`, but takes the last axis off an `[M, 1]` column."""
+        return jax.tree.map(
+            lambda x: x[..., 0] if x.shape[self._rank :] == (1,) else x, self.read(name)
+        )
+
+    def flag(self, name: str) -> Any:
+        """Returns one bool per step."""
+        x = self.scalars(name)
+        if np.ndim(x) != self._rank:
+            raise ValueError(f"{self.title}: {name!r} must be one flag a step, got {np.shape(x)}.")
+        return as_bool(f"{self.title}: {name!r}", x)
+
+    def info(self, keys: Iterable[str], prefix: str = "") -> PyTree:
+        """Returns a dict of the chosen arrays, or None if none is chosen."""
+        return {key: self.read(prefix + key) for key in info_names(keys)} or None
+
+
+@contextlib.contextmanager
+def opened(source: Source, kind: str, open_file: Callable[..., Any]) -> Iterator[Columns]:
+    """Yields the columns of a mapping, or those of the file at a path."""
+    if isinstance(source, Mapping):
+        yield Columns("The dataset", source)
+        return
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"Expected a dict of arrays or a path, got {type(source).__name__}.")
+    path = paths.local(source)
+    with reading(str(path), kind), open_file(path) as file:
+        yield Columns(str(path), file)
+
+
+@contextlib.contextmanager
+def reading(title: str, kind: str) -> Iterator[None]:
+    """Names the file in the errors that a damaged one, or one of another kind, causes."""
+    try:
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise
+    except (OSError, EOFError, json.JSONDecodeError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{title} cannot be read as {kind}: {error}") from error
+
+
+def numeric(where: str, value: Any) -> np.ndarray:
+    """Returns an array of numbers in this machine's byte order, copied only if need be."""
+    try:
+        x = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{where} is not an array of numbers: {error}") from error
+    if not (x.dtype == bool or jax.dtypes.issubdtype(x.dtype, np.number)):
+        raise ValueError(f"{where} is not an array of numbers: its dtype is {x.dtype}.")
+    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder())
+
+
+def as_bool(where: str, x: np.ndarray) -> np.ndarray:
+    """Converts flags of any dtype."""
+    if not casts.fits(x, np.bool_):
+        raise ValueError(f"{where} must hold only 0 and 1, got {x[(x != 0) & (x != 1)][0]}.")
+    return x.astype(bool)
+
+
+def info_names(info_keys: Iterable[str]) -> tuple[str, ...]:
+    """Checks an `info_keys` argument."""
+    if isinstance(info_keys, str):
+        raise TypeError(f"info_keys must be a sequence of names; write ({info_keys!r},).")
+    return tuple(info_keys)

@@ -1,0 +1,261 @@
+"""Datasets that Minari writes, and Minari's reading of ours."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+from jaxroll import Transition, collector, datasets
+from tests.datasets.support import EPISODES, as_list, columns, episode, recordings, whole
+from tests.support import assert_trees_close, at, stop_with_chance, walk
+
+pytestmark = [
+    pytest.mark.suites,
+    pytest.mark.filterwarnings("ignore:.* is (set to )?None:UserWarning"),  # Minari's metadata
+]
+formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])
+NUMBERS = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    return tmp_path
+
+
+def from_buffers(*buffers):
+    import minari
+    from gymnasium.spaces import Box
+    from minari.data_collector import EpisodeBuffer
+
+    space = Box(-np.inf, np.inf, ())
+    buffers = [EpisodeBuffer(**entries) for entries in buffers]
+    return minari.create_dataset_from_buffers(
+        f"made-v{next(NUMBERS)}", buffers, observation_space=space, action_space=space
+    )
+
+
+def entries(steps):
+    return {
+        "observations": [s.obs for s in steps] + [steps[-1].next_obs],
+        "actions": [s.action for s in steps],
+        "rewards": [s.reward for s in steps],
+        "terminations": [s.terminated for s in steps],
+        "truncations": [s.truncated for s in steps],
+    }
+
+
+@formats
+@pytest.mark.filterwarnings("ignore:Implicitly cleaning up:ResourceWarning")  # DataCollector's
+def test_what_minari_records_is_what_the_environment_did(data_format):
+    import gymnasium
+    import minari
+
+    class Clock(gymnasium.Wrapper):
+        def reset(self, **options):
+            self.time = 0
+            return self.env.reset(**options)[0], {"time": 0}
+
+        def step(self, action):
+            self.time += 1
+            return *self.env.step(action)[:4], {"time": self.time}
+
+    env = Clock(gymnasium.make("CartPole-v1", max_episode_steps=10))
+    env = minari.DataCollector(env, record_infos=True, data_format=data_format)
+    rng, seen, done = np.random.default_rng(0), [], True
+    for i in range(115):
+        if done:
+            obs, _ = env.reset(seed=i)
+        action = int(rng.random() < 0.9)
+        after, reward, *flags, info = env.step(action)
+        seen.append(Transition(obs, action, reward, *flags, after, info=info))
+        obs, done = after, any(flags)
+    dataset = env.create_dataset("cartpole/recorded-v0")
+    env.close()
+
+    wanted = jax.tree.map(lambda *x: np.stack(x), *seen)
+    assert not done and len(dataset) > 10 and (wanted.terminated & wanted.truncated).any()
+    wanted.truncated[-1] = True
+    assert_trees_close(datasets.from_minari("cartpole/recorded-v0", info_keys=["time"]), wanted)
+    third = np.cumsum(wanted.info["time"] == 1) % 3 == 1
+    chosen = datasets.from_minari(dataset.filter_episodes(lambda x: x.id % 3 == 0))
+    assert_trees_close(chosen, at(wanted.replace(info=None), third))
+    none = datasets.from_minari(dataset.filter_episodes(lambda x: False))
+    assert_trees_close(none, at(chosen, slice(0)))
+    with pytest.raises(ValueError, match=r"no 'times'. Did you mean 'time'"):
+        datasets.from_minari(dataset, info_keys=["times"])
+
+
+def test_datasets_made_by_hand():
+    buffers = [entries(steps) | {"infos": {"at": [s.obs for s in steps]}} for steps in EPISODES]
+    buffers[0] |= {"rewards": [0, 1, 2, 3], "terminations": np.zeros((4, 1), np.float32)}
+    steps = datasets.from_minari(from_buffers(*buffers), info_keys=["at"])
+    assert as_list(steps)[4:] == whole(EPISODES)[4:]  # whose rewards are not integers
+    assert steps.info["at"].tolist() == steps.obs.tolist()
+    assert as_list(datasets.from_minari(from_buffers())) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"observations": [0, 1, 2, 3]}, "Episode 1 of made.* 4 steps, but 4 rows of observations"),
+        ({"actions": [0]}, "1 rows of actions"),
+        ({"truncations": [True]}, "'truncations' has shape"),
+        ({"actions": np.zeros((4, 2))}, r"action has shape \(2,\), but had \(\)"),
+    ],
+)
+def test_a_ragged_episode_is_named(change, message):
+    dataset = from_buffers(entries(EPISODES[0]), entries(EPISODES[0]) | change)
+    with pytest.raises(ValueError, match=message):
+        datasets.from_minari(dataset)
+
+
+def test_what_is_not_a_dataset_is_named(root):
+    with pytest.raises(FileNotFoundError, match="no local Minari dataset 'absent-v0'"):
+        datasets.from_minari("absent-v0")
+    with pytest.raises(TypeError, match="MinariDataset, got dict"):
+        datasets.from_minari({})
+    dataset = datasets.to_minari(columns(EPISODES), "cut-v0")
+    file = root / "cut-v0" / "data" / "main_data.hdf5"
+    file.write_bytes(file.read_bytes()[:1000])
+    with pytest.raises(ValueError, match="cut-v0 cannot be read"):
+        datasets.from_minari(dataset)
+
+
+@settings(max_examples=10)
+@given(recordings([(True, False), (False, True), (True, True), (False, False)]))
+def test_minari_reads_the_episodes_between_flags_and_gaps(episodes):
+    dataset = datasets.to_minari(columns(episodes), f"written-v{next(NUMBERS)}")
+    wanted = [entries(whole([steps])) for steps in episodes]
+    assert [{k: getattr(x, k).tolist() for k in wanted[0]} for x in dataset] == wanted
+    assert as_list(datasets.from_minari(dataset)) == whole(episodes)
+
+
+@formats
+def test_trees_and_images_come_back_unchanged(data_format):
+    rng = np.random.default_rng(0)
+    seen = {
+        "image": rng.integers(256, size=(7, 32, 32, 3), dtype=np.uint8),
+        "parts": (np.full((7, 2), np.nan), rng.random(7) < 0.5, np.arange(7) + 2**60),
+    }
+    steps = columns([episode(1, 6, True, False)]).replace(
+        obs=at(seen, slice(-1)),
+        next_obs=at(seen, slice(1, None)),
+        info={"cost": np.arange(6.0), "grid": np.ones((6, 2, 3), np.int16)},
+    )
+    metadata = {"author": "Ada", "description": "Noise"}
+    dataset = datasets.to_minari(
+        steps, "my/toys/noise-v0", data_format=data_format, metadata=metadata
+    )
+    back = datasets.from_minari("my/toys/noise-v0", info_keys=["cost", "grid"])
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), back, steps)
+    assert dataset.storage.metadata["author"] == {"Ada"}
+    assert dataset.observation_space.contains(
+        at(seen, 0) | {"parts": (np.zeros(2), np.array(True), np.array(0))}
+    )
+    lossy = datasets.to_minari(steps, "jpeg-v0", data_format=data_format, jpeg_encoding=True)
+    assert (datasets.from_minari(lossy).obs["image"] != steps.obs["image"]).any()
+
+
+@formats
+def test_text(data_format):
+    from gymnasium import spaces
+
+    words = np.array(["go", "left", "then", "up"], object)
+    steps = columns([episode(1, 3, True, False)]).replace(obs=words[:-1], next_obs=words[1:])
+    with pytest.raises(TypeError, match=r"steps\.obs.*Text"):
+        datasets.to_minari(steps, "text-v0")
+    options = {"observation_space": spaces.Text(9), "data_format": data_format}
+    assert as_list(
+        datasets.from_minari(datasets.to_minari(steps, "text-v0", **options))
+    ) == as_list(steps)
+
+
+def test_collected_steps_are_written_one_environment_after_another(root):
+    import minari
+
+    env, key = walk(), jax.random.key(0)
+    col = collector.init(env, key, num_envs=3)
+    _, steps = collector.collect(col, env, stop_with_chance, 0.3, key, num_steps=8)
+    datasets.to_minari(steps, "toys/walk-v1")
+    cut = steps.truncated.at[-1].set(steps.truncated[-1] | ~steps.terminated[-1])
+    wanted = jax.tree.map(lambda x: np.concatenate(x.swapaxes(0, 1)), steps.replace(truncated=cut))
+    assert_trees_close(datasets.from_minari("toys/walk-v1", info_keys=steps.info or ()), wanted)
+    assert list(minari.list_local_datasets()) == ["toys/walk-v1"]
+    assert minari.namespace.list_local_namespaces() == ["toys"]
+
+
+@formats
+def test_an_environment_gives_the_spaces(data_format):
+    steps = columns([episode(1, 2, True, False)])
+    obs = np.zeros((2, 4), np.float32)
+    steps = steps.replace(obs=obs, next_obs=obs, action=steps.action % 2)
+    dataset = datasets.to_minari(steps, "pole-v0", env="CartPole-v1", data_format=data_format)
+    assert dataset.recover_environment().action_space == dataset.action_space
+    empty = datasets.to_minari(at(steps, slice(0)), "none-v0", data_format=data_format)
+    assert datasets.from_minari(empty).obs.shape == (0, 4)
+
+
+def test_nothing_is_overwritten():
+    datasets.to_minari(columns(EPISODES), "one-v0")
+    with pytest.raises(FileExistsError, match="one-v0"):
+        datasets.to_minari(columns(EPISODES[:1]), "one-v0")
+    assert as_list(datasets.from_minari("one-v0")) == whole(EPISODES)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({"extras": np.zeros(17)}, {}, "extras=None"),
+        ({"reward": None}, {}, "steps.reward must be an array"),
+        ({"action": np.zeros(16)}, {}, "steps.action: expected leading axes"),
+        ({"action": [np.zeros(17)]}, {}, "steps.action: a space is inferred only"),
+        ({"action": np.zeros(17, jnp.bfloat16)}, {}, "got bfloat16"),
+        ({"info": np.zeros(17)}, {}, "steps.info must be of type dict"),
+        ({"info": {"a": {"b": np.zeros(17)}}}, {"data_format": "arrow"}, "'a' is not an array"),
+        ({"reward": np.zeros((17, 2))}, {"data_format": "arrow"}, "one reward a step"),
+        ({"action": {"a/b": np.zeros(17)}}, {}, "'a/b'"),
+        ({"action": {0: np.zeros(17)}}, {}, r"action\[0\]: Minari needs keys"),
+        ({"info": {"a": (np.zeros(17),)}}, {}, r"info\['a'\]\[0\] back changed"),
+        ({}, {"env": "CartPole-v1"}, r"steps.obs has shape \(\), but its space has \(4,\)"),
+        ({}, {"data_format": "csv"}, "csv"),
+        ({}, {"dataset_id": "toys/walk"}, "needs a version"),
+        ({}, {"dataset_id": "a b-v0"}, "Malformed"),
+    ],
+)
+def test_a_refused_write_leaves_nothing(root, change, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        datasets.to_minari(
+            columns(EPISODES).replace(**change), **{"dataset_id": "toys/a-v0"} | options
+        )
+    assert list(root.iterdir()) == []
+
+
+def test_a_write_is_hidden_until_it_is_whole(root, monkeypatch):
+    import minari
+
+    def interrupt(**_):
+        assert minari.list_local_datasets() == {}
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(minari.data_collector, "EpisodeBuffer", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        datasets.to_minari(columns(EPISODES), "one-v0")
+    assert list(root.iterdir()) == []
+
+
+def test_an_episode_that_minari_would_misread_is_refused(root):
+    import minari
+    from gymnasium.spaces import Discrete
+
+    long = episode(0, 40_000, True, False)
+    spaces = {"observation_space": Discrete(40_001), "action_space": Discrete(7)}
+    with pytest.raises(ValueError, match="hdf5"):
+        datasets.to_minari(columns([long]), "long-v0", data_format="arrow")
+    buffers = [minari.data_collector.EpisodeBuffer(**entries(long))]
+    minari.create_dataset_from_buffers("long-v0", buffers, data_format="arrow", **spaces)
+    with pytest.raises(ValueError, match="of the 40000 steps"):
+        datasets.from_minari("long-v0")
