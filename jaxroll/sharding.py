@@ -3,27 +3,24 @@
 Each device holds some environments with their steps, and a copy of everything else.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import chex
 import jax
-import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jaxroll._core import casts, loops, meshes, trees
-from jaxroll._core.state import check_split, for_devices
+from jaxroll._core import loops, meshes, trees
+from jaxroll._core.meshes import Axes
+from jaxroll._core.state import check_split
 from jaxroll._core.trees import PyTree
 
 __all__ = ["create", "data_parallel", "specs"]
 
-_Axes = str | tuple[str, ...]
-_HostNumber = np.ndarray | np.number | int | float
 _Update = Callable[[Any, chex.PRNGKey], tuple[Any, Any]]
 
 
-def specs(tree: PyTree, *, axis_name: _Axes = "env") -> PyTree:
+def specs(tree: PyTree, *, axis_name: Axes = "env") -> PyTree:
     """Returns a `PartitionSpec` for each leaf. Only fields with an `env_axis` are split.
 
     Args:
@@ -39,7 +36,7 @@ def specs(tree: PyTree, *, axis_name: _Axes = "env") -> PyTree:
     return meshes.env_specs(tree, axis_name)
 
 
-def create(fn: Callable[..., Any], *args: Any, mesh: Mesh, axis_name: _Axes = "env") -> Any:
+def create(fn: Callable[..., Any], *args: Any, mesh: Mesh, axis_name: Axes = "env") -> Any:
     """Returns `fn(*args)` laid out as `specs` says. No device ever holds a whole buffer.
 
     Each monitor gets a window of `capacity` episodes on every device. Call it outside `jit`. With
@@ -64,36 +61,11 @@ def create(fn: Callable[..., Any], *args: Any, mesh: Mesh, axis_name: _Axes = "e
         >>> buf.capacity
         4096
     """
-    shards = _size(mesh, axis_name)
-    leaves, structure = jax.tree.leaves(args), trees.structure(args)
-    casts.check_narrowing("args", args, lambda x: isinstance(x, np.ndarray))
-    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
-
-    @jax.jit  # traced once, for the shapes and for the program
-    def make(arrays: dict[int, jax.Array]) -> PyTree:
-        tree = fn(*structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves)))
-        casts.check_narrowing("fn(*args)", tree, lambda x: isinstance(x, _HostNumber))
-        tree = for_devices(tree, shards)
-        check_split(tree, shards)
-        return tree
-
-    # Under Explicit axes every new array would start out replicated, and only then be cut.
-    auto = meshes.as_auto(mesh)
-    with jax.set_mesh(auto):
-        arrays = jax.tree.map(lambda x: _onto(x, mesh, auto), arrays)
-        layout = specs(jax.eval_shape(make, arrays), axis_name=axis_name)
-        tree = jax.jit(make, out_shardings=layout)(arrays)
-
-    def place(x: jax.Array, spec: PartitionSpec) -> jax.Array:
-        # Padded as jit pads the specs of its results, or a second call would compile again.
-        padding = [None] * (x.ndim - len(spec)) if mesh.explicit_axes else []
-        return meshes.put(x, NamedSharding(mesh, PartitionSpec(*spec, *padding)))
-
-    return jax.tree.map(place, tree, layout)
+    return meshes.create(fn, args, mesh, axis_name)
 
 
 def data_parallel(
-    update: _Update, state: PyTree, *, mesh: Mesh | AbstractMesh, axis_name: _Axes = "env"
+    update: _Update, state: PyTree, *, mesh: Mesh | AbstractMesh, axis_name: Axes = "env"
 ) -> _Update:
     """Returns `update` run by each device on its own environments, with `jax.shard_map`.
 
@@ -118,7 +90,7 @@ def data_parallel(
         >>> int(metrics["episodes"])
         0
     """
-    check_split(state, _size(mesh, axis_name))
+    check_split(state, meshes.size(mesh, axis_name))
     layout, everywhere = specs(state, axis_name=axis_name), PartitionSpec()
 
     def sharded_update(state: PyTree, key: chex.PRNGKey) -> tuple[PyTree, PyTree]:
@@ -140,37 +112,12 @@ def data_parallel(
             mesh=mesh,
             in_specs=(layout, everywhere),
             out_specs=(layout, everywhere),
-            axis_names=frozenset(_names(axis_name)),
+            axis_names=frozenset(meshes.names(axis_name)),
         )
     )
 
 
-def _names(axis_name: _Axes) -> tuple[str, ...]:
-    return (axis_name,) if isinstance(axis_name, str) else axis_name
-
-
-def _size(mesh: Mesh | AbstractMesh, axis_name: _Axes) -> int:
-    if not isinstance(mesh, Mesh | AbstractMesh):
-        raise TypeError(
-            f"mesh must be a Mesh, got {type(mesh).__name__}. For all devices, use "
-            "jax.sharding.Mesh(jax.devices(), ('env',))."
-        )
-    for name in _names(axis_name):
-        if name not in mesh.shape:
-            raise ValueError(
-                f"The mesh has no axis {name!r}. Set axis_name to one of {mesh.axis_names}."
-            )
-    return math.prod(mesh.shape[name] for name in _names(axis_name))
-
-
-def _onto(x: jax.Array | np.ndarray, mesh: Mesh, auto: Mesh) -> jax.Array:
-    """Moves an argument to `auto`, which has the devices of `mesh`, keeping its layout there."""
-    sharding: Any = getattr(x, "sharding", None)
-    on_mesh = isinstance(sharding, NamedSharding) and sharding.mesh == mesh
-    return meshes.put(x, NamedSharding(auto, sharding.spec if on_mesh else PartitionSpec()))
-
-
-def _check_replicated(name: str, tree: PyTree, layout: PyTree, axis_name: _Axes) -> None:
+def _check_replicated(name: str, tree: PyTree, layout: PyTree, axis_name: Axes) -> None:
     for (path, x), spec in zip(
         jax.tree.leaves_with_path(tree), jax.tree.leaves(layout), strict=True
     ):

@@ -123,6 +123,11 @@ def leading(name: str, tree: PyTree, shape: tuple[int, ...]) -> None:
             )
 
 
+def length(tree: PyTree) -> int:
+    """The size of the first axis of the first leaf that has one, for `conform` to check, or 1."""
+    return next((jnp.shape(x)[0] for x in jax.tree.leaves(tree) if jnp.ndim(x)), 1)
+
+
 def leaf_axes(name: str, axis: PyTree, obs: PyTree) -> list[Any]:
     """Returns the axis of each leaf of `obs`, given one for all or a tree that may hold None."""
     given, prefix = jax.tree.flatten(axis, is_leaf=lambda x: x is None)

@@ -7,6 +7,9 @@ import jax
 
 from jaxroll._core.trees import PyTree
 
+# In the metadata of a dataclass field that older checkpoints lack: the value to restore it as.
+ABSENT = "value if absent"
+
 
 @dataclasses.dataclass(frozen=True)
 class Codec:

@@ -1,14 +1,19 @@
 """Where leaves lie on a mesh, and putting them there."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxroll._core import fragile, trees
-from jaxroll._core.state import env_axes
+from jaxroll._core import casts, fragile, trees
+from jaxroll._core.state import check_split, env_axes, for_devices
 from jaxroll._core.trees import AxisName, PyTree
+
+Axes = str | tuple[str, ...]
+_HostNumber = np.ndarray | np.number | int | float
 
 
 def env_specs(tree: PyTree, axis_name: AxisName) -> PyTree:
@@ -37,3 +42,60 @@ def put(x: Any, sharding: Sharding | None, *, may_alias: bool | None = None) -> 
 def as_auto(mesh: Any) -> Mesh:
     """Returns a mesh of the same devices, with Auto axes."""
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def create(fn: Callable[..., Any], args: tuple[Any, ...], mesh: Mesh, axis_name: Axes) -> Any:
+    """See `sharding.create`."""
+    shards = size(mesh, axis_name)
+    leaves, structure = jax.tree.leaves(args), trees.structure(args)
+    casts.check_narrowing("args", args, lambda x: isinstance(x, np.ndarray))
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
+
+    @jax.jit  # traced once, for the shapes and for the program
+    def make(arrays: dict[int, jax.Array]) -> PyTree:
+        tree = fn(*structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves)))
+        casts.check_narrowing("fn(*args)", tree, lambda x: isinstance(x, _HostNumber))
+        tree = for_devices(tree, shards)
+        check_split(tree, shards)
+        return tree
+
+    # Under Explicit axes every new array would start out replicated, and only then be cut.
+    auto = as_auto(mesh)
+    with jax.set_mesh(auto):
+        arrays = jax.tree.map(lambda x: _onto(x, mesh, auto), arrays)
+        layout = env_specs(jax.eval_shape(make, arrays), axis_name)
+        tree = jax.jit(make, out_shardings=layout)(arrays)
+
+    def place(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+        # Padded as jit pads the specs of its results, or a second call would compile again.
+        padding = [None] * (x.ndim - len(spec)) if mesh.explicit_axes else []
+        return put(x, NamedSharding(mesh, PartitionSpec(*spec, *padding)))
+
+    return jax.tree.map(place, tree, layout)
+
+
+def names(axis_name: Axes) -> tuple[str, ...]:
+    """The names of one or several mesh axes."""
+    return (axis_name,) if isinstance(axis_name, str) else axis_name
+
+
+def size(mesh: Mesh | AbstractMesh, axis_name: Axes) -> int:
+    """Checks that a mesh has these axes, and returns how many devices they span."""
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise TypeError(
+            f"mesh must be a Mesh, got {type(mesh).__name__}. For all devices, use "
+            "jax.sharding.Mesh(jax.devices(), ('env',))."
+        )
+    for name in names(axis_name):
+        if name not in mesh.shape:
+            raise ValueError(
+                f"The mesh has no axis {name!r}. Set axis_name to one of {mesh.axis_names}."
+            )
+    return math.prod(mesh.shape[name] for name in names(axis_name))
+
+
+def _onto(x: jax.Array | np.ndarray, mesh: Mesh, auto: Mesh) -> jax.Array:
+    """Moves an argument to `auto`, which has the devices of `mesh`, keeping its layout there."""
+    sharding: Any = getattr(x, "sharding", None)
+    on_mesh = isinstance(sharding, NamedSharding) and sharding.mesh == mesh
+    return put(x, NamedSharding(auto, sharding.spec if on_mesh else PartitionSpec()))

@@ -26,6 +26,8 @@ _LOW_BITS = _ARITY - 1  # of a node's number: which child of its parent it is
 # Summing a whole level beats a gather and a scatter up to this many groups for each update.
 _DENSE_GROUPS = 16
 
+_Interval = tuple[jax.Array, jax.Array]  # from and to which share of a node's priority
+
 
 def init(length: int, num_envs: int) -> jax.Array:
     """Returns a forest of zeros."""
@@ -43,6 +45,11 @@ def build(priority: jax.Array) -> jax.Array:
 def leaves(forest: jax.Array, length: int) -> jax.Array:
     """Returns the `[length, N]` priorities: the inverse of `build`."""
     return forest[: -(-length // _ARITY)].swapaxes(1, 2).reshape(-1, forest.shape[1])[:length]
+
+
+def read(forest: jax.Array, slot: jax.Array, env: jax.Array) -> jax.Array:
+    """Gathers leaves."""
+    return trees.take(forest, (slot >> _SHIFT, env, slot & _LOW_BITS))
 
 
 def write(
@@ -82,8 +89,8 @@ def write(
 def write_many(
     forest: jax.Array, length: int, slot: jax.Array, priority: jax.Array, mask: jax.Array
 ) -> jax.Array:
-    """Sets the leaves of the `[K]` slots where `mask` is true to the same `[N]` values."""
-    offsets, values = _offsets(length), jnp.broadcast_to(priority, (len(slot), len(priority)))
+    """Sets the leaves of the `[K]` slots where `mask` is true to `[N]` or `[K, N]` values."""
+    offsets, values = _offsets(length), jnp.broadcast_to(priority, (len(slot), forest.shape[1]))
 
     def level(carry: tuple[jax.Array, ...], offset: jax.Array) -> tuple[Any, None]:
         forest, node, value = carry
@@ -163,9 +170,17 @@ def _set_paths(
 
 
 def draw(
-    forest: jax.Array, length: int, key: chex.PRNGKey, batch_size: int, size: jax.Array
+    forest: jax.Array,
+    length: int,
+    key: chex.PRNGKey,
+    batch_size: int,
+    size: jax.Array,
+    stratum: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """Draws leaves in proportion to their priority, and never one of priority zero.
+
+    With `stratum`, a permutation of the batch, each draw is from that part of `batch_size` parts of
+    equal priority.
 
     Returns:
         The `[B]` slots, environments and priorities, and the sum of all priorities. If that is
@@ -175,34 +190,61 @@ def draw(
     seeds = jax.random.bits(key, (2, 3), jnp.uint32)
     roots = _sum(forest[-1])
     total = jnp.sum(roots)
-    env = jnp.zeros(batch_size, jnp.int32)
+    env, within = jnp.zeros(batch_size, jnp.int32), None
+    if stratum is not None:
+        low, high = (x.astype(jnp.float32) / batch_size for x in (stratum, stratum + 1))
+        within = low, high
     if num_envs > 1:
         over_envs = build(jnp.where(total > 0, roots, 1)[:, None])
-        env = _descend(over_envs, num_envs, env, seeds[0])
+        env, within = _descend(over_envs, num_envs, env, seeds[0], within)
     words = jnp.stack([bits.words(seeds[1], stream, batch_size) for stream in (0, 1)])
-    slot = jnp.where(total > 0, _descend(forest, length, env, seeds[1]), bits.below(words, size))
-    priority = trees.take(forest, (slot >> _SHIFT, env, slot & _LOW_BITS))
+    slot, _ = _descend(forest, length, env, seeds[1], within)
+    slot = jnp.where(total > 0, slot, bits.below(words, size))
+    priority = read(forest, slot, env)
     # An update of these leaves then waits for all the reads above, and needs no copy of the forest.
     return slot + ring.zero_after((priority, total)), env, priority, total
 
 
-def _descend(forest: jax.Array, length: int, env: jax.Array, seed: jax.Array) -> jax.Array:
-    @jax.jit  # traced once for both platforms
-    def level(node: jax.Array, x: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        return (node << _SHIFT) + _choose(_children(forest, x[0] + node, env), x[1]), None
+def _descend(
+    forest: jax.Array, length: int, env: jax.Array, seed: jax.Array, within: _Interval | None
+) -> tuple[jax.Array, _Interval | None]:
+    """Walks from the root to a leaf, inside an interval of each node's priority if one is given."""
 
-    def unrolled(node: jax.Array) -> jax.Array:
+    @jax.jit  # traced once for both platforms
+    def level(carry: tuple[jax.Array, Any], x: tuple[jax.Array, ...]) -> tuple[Any, None]:
+        (node, within), (offset, uniform) = carry, x
+        children = _children(forest, offset + node, env)
+        if within is None:
+            return ((node << _SHIFT) + _choose(children, uniform), None), None
+        child = _choose(children, within[0] + uniform * (within[1] - within[0]))
+        return ((node << _SHIFT) + child, _narrow(within, children, child)), None
+
+    def unrolled(carry: Any) -> Any:
         for x in zip(*levels, strict=True):
-            node = jax.lax.optimization_barrier(level(node, x)[0])
-        return node
+            carry = jax.lax.optimization_barrier(level(carry, x)[0])
+        return carry
 
     offsets = _offsets(length)
     # Every level needs new numbers, since one float32 cannot choose among millions of leaves.
     words = jax.vmap(lambda shift: bits.words(seed, shift, len(env)))(_shifts(len(offsets))[::-1])
     levels = offsets[::-1], bits.uniform(words)
     return platforms.choose(
-        jnp.zeros_like(env), cpu=lambda node: loops.scan(level, node, levels)[0], default=unrolled
+        loops.vary_like((jnp.zeros_like(env), within), forest),
+        cpu=lambda carry: loops.scan(level, carry, levels)[0],
+        default=unrolled,
     )
+
+
+def _narrow(within: _Interval, children: Sequence[jax.Array], child: jax.Array) -> _Interval:
+    """The part of an interval of a node that lies in one child, as shares of that child."""
+    a, b, c, d = children
+    start = jax.lax.select_n(child, jnp.zeros_like(a), a, a + b, a + b + c)
+    width, total = jax.lax.select_n(child, a, b, c, d), (a + b) + (c + d)
+    low, high = (
+        jnp.clip((x * total - start) / jnp.where(width > 0, width, 1), 0, 1) for x in within
+    )
+    # Rounding must not pull in an edge that is the node's own, or a small child would lose a part.
+    return low, jnp.where(within[1] < 1, high, 1)
 
 
 def _children(forest: jax.Array, group: jax.Array, env: jax.Array) -> list[jax.Array]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 PyTree = Any
 AxisName = str | tuple[str, ...] | None
+UNIQUE: dict[str, Any] = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
 
 
 def is_key(x: Any) -> bool:
@@ -101,12 +102,13 @@ def take(tree: PyTree, index: Any) -> PyTree:
 
 def put(tree: PyTree, index: jax.Array, values: PyTree) -> PyTree:
     """Scatters along the first axis, dropping every index past the end. The others must differ."""
+    return jax.tree.map(lambda x, new: x.at[apart(index, len(x))].set(new, **UNIQUE), tree, values)
 
-    def of_leaf(x: jax.Array, new: jax.Array) -> jax.Array:
-        # The dropped ones are made to differ too. Without the promise of unique indices, a GPU in
-        # deterministic mode sorts them or writes one at a time.
-        spare = jnp.arange(len(x), len(x) + index.size, dtype=index.dtype).reshape(index.shape)
-        place = x.at[jnp.where(index < len(x), index, spare)]
-        return place.set(new, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
-    return jax.tree.map(of_leaf, tree, values)
+def apart(index: jax.Array, size: int) -> jax.Array:
+    """Makes the indices past the end differ from each other, as `UNIQUE` promises.
+
+    Without that promise, a GPU in deterministic mode sorts a scatter or writes one row at a time.
+    """
+    spare = jnp.arange(size, size + index.size, dtype=index.dtype).reshape(index.shape)
+    return jnp.where(index < size, index, spare)

@@ -53,6 +53,7 @@ class CompactStorage(Storage):
 
     can_write_many = False
     can_lose_steps = True
+    shared_fields = ("obs", "next_obs")
 
     @classmethod
     def empty(
@@ -92,13 +93,13 @@ class CompactStorage(Storage):
     def write(self, slot: jax.Array, step: PyTree, mask: jax.Array | None, zero: jax.Array) -> Self:
         stack, wanted = self.stacking.size, jnp.bool_(True) if mask is None else mask
         number, since = self.last_link[:, 0], self.last_link[:, 1]
-        continues = _same_bits(self.obs_layout, step.obs, self.last_obs)
+        continues = self.obs_layout.same_bits(step.obs, self.last_obs)
         is_keyframe = wanted & (~continues | (since > stack))
         since = jnp.where(is_keyframe, 0, jnp.minimum(since + 1, stack))
         before, after = self.stacking.split(step.obs), self.stacking.split(step.next_obs)
         kept = jax.tree.map(lambda x: x[:, 1:], before)
         moved = self.stacking.map(lambda axis, x, y: x if axis is None else y[:, :-1], kept, after)
-        slides = _same_bits(self.frames.layout, kept, moved)
+        slides = self.frames.layout.same_bits(kept, moved)
         number += is_keyframe.astype(jnp.int32)
         link = jnp.stack([number, jnp.where(slides, since, stack + 1)], axis=1)
         newest_frame, added = jax.tree.map(lambda x: x[:, -1], after), wanted.astype(jnp.int32)
@@ -247,11 +248,3 @@ class CompactStorage(Storage):
 
 def _without_obs(step: Transition) -> Transition:
     return dataclasses.replace(step, obs=None, next_obs=None)
-
-
-def _same_bits(layout: Layout, a: PyTree, b: PyTree) -> jax.Array:
-    """Compares each environment's stored bits, so NaN equals itself and the two zeros differ."""
-    same = jnp.ones(len(jax.tree.leaves(a)[0]), bool)
-    for (_, _, x), (_, _, y) in zip(layout.pieces(a), layout.pieces(b), strict=True):
-        same &= jnp.all(x == y, axis=tuple(range(1, x.ndim)))
-    return same

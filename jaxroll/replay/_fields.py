@@ -11,6 +11,7 @@ from jaxroll._core.trees import PyTree
 from jaxroll.replay._layout import Layout
 
 Fields = str | Sequence[str] | None
+FLAGS = ("terminated", "truncated")
 
 
 def choose(tree: PyTree, fields: Fields) -> PyTree:
@@ -30,6 +31,24 @@ def choose(tree: PyTree, fields: Fields) -> PyTree:
     if isinstance(tree, Mapping):
         return {name: children[name] for name in names}
     return _rebuild(tree, {name: x if name in names else None for name, x in children.items()})
+
+
+def as_dicts(tree: PyTree) -> PyTree:
+    """Turns every node whose children have names into a dict, without those that are None."""
+    if (children := named_children(tree)) is None:
+        return tree
+    return {name: as_dicts(x) for name, x in children.items() if x is not None}
+
+
+def part_like(where: str, tree: PyTree, wanted: PyTree) -> PyTree:
+    """Returns, as dicts, the fields of `tree` that the nested dicts `wanted` name."""
+    if (children := named_children(tree)) is None or not isinstance(wanted, dict):
+        return as_dicts(tree)
+    stored = {name: x for name, x in children.items() if x is not None}
+    for name in wanted.keys() - stored.keys():
+        known = checks.near_matches(str(name), map(str, stored))
+        raise ValueError(f"{where}: the buffer has no field {name!r}. {known}")
+    return {name: part_like(f"{where}[{name!r}]", stored[name], x) for name, x in wanted.items()}
 
 
 def merge(where: str, old: PyTree, new: PyTree) -> PyTree:

@@ -11,10 +11,12 @@ from jaxroll._core.trees import PyTree
 from jaxroll.replay._compact import CompactStorage
 from jaxroll.replay._layout import Layout
 from jaxroll.replay._prioritized import PrioritizedSampler, check_exponent
-from jaxroll.replay._sampler import Sampler
+from jaxroll.replay._prioritized_windows import PrioritizedWindows
+from jaxroll.replay._sampler import Sampler, Windows
 from jaxroll.replay._stacking import Stacking
 from jaxroll.replay._state import Replay
 from jaxroll.replay._storage import Storage
+from jaxroll.replay._tracker import Tracker
 from jaxroll.transition import Transition, example_spec
 
 _MAX_CAPACITY = 2**30  # an int32 index must tell a step from the one that overwrites it
@@ -30,6 +32,9 @@ def init(
     frame_stack: int | None = None,
     episode_capacity: int | None = None,
     frame_axis: PyTree = -1,
+    track_episodes: bool = False,
+    sequence_length: int | None = None,
+    period: int = 1,
 ) -> Replay:
     """Returns an empty buffer.
 
@@ -49,6 +54,12 @@ def init(
         frame_axis: The axis of one observation along which frames are joined: 0 for the
             `(4, 84, 84)` of Gymnasium, ALE and EnvPool. An int, or a tree like `obs` with None for
             the leaves that are not stacked.
+        track_episodes: Note where the episodes of Transitions begin and end, in 8 bytes a step, for
+            `episode_bounds`, `sample_goals`, `sample_episodes` and `within_episode`.
+        sequence_length: Draw a step only once this many are stored from it on, so that a
+            prioritized sequence is never short.
+        period: With `sequence_length`, draw only every `period`-th time step, counted from the
+            first add.
 
     Example:
         >>> from jaxroll import replay
@@ -79,10 +90,14 @@ def init(
         raise ValueError("episode_capacity only applies with compact=True or frame_stack.")
     exponent = None if priority_exponent is None else check_exponent(priority_exponent)
     shape, batched = (int(capacity) // envs, envs), num_envs is not None
-    return _empty(exponent, Layout.of(example), shape, batched, stacking, episodes)
+    checks.instance("track_episodes", track_episodes, bool)
+    if track_episodes:
+        checks.instance("example", example, Transition, "track_episodes needs its flags.")
+    layout, windows = Layout.of(example), Windows.of(sequence_length, period, shape[0])
+    return _empty(exponent, layout, shape, batched, stacking, episodes, windows, track_episodes)
 
 
-@jit("layout", "shape", "batched", "stacking", "episodes")
+@jit("layout", "shape", "batched", "stacking", "episodes", "windows", "tracks")
 def _empty(
     exponent: jax.Array | None,
     layout: Layout,
@@ -90,11 +105,19 @@ def _empty(
     batched: bool,
     stacking: Stacking | None,
     episodes: int | None,
+    windows: Windows | None,
+    tracks: bool,
 ) -> Replay:
     if stacking is None:
         store = Storage(layout.zeros(shape), layout)
     else:
         store = CompactStorage.empty(layout.example(), *shape, stacking, episodes)
-    sampler = Sampler() if exponent is None else PrioritizedSampler.empty(exponent, *shape)
+    if exponent is None:
+        sampler = Sampler(windows=windows)
+    elif windows is None:
+        sampler = PrioritizedSampler.empty(exponent, *shape)
+    else:
+        sampler = PrioritizedWindows.empty(exponent, *shape, windows=windows)
+    tracker = Tracker.empty(layout.example(), *shape) if tracks else None
     cursor = Cursor(shape[0], head=jnp.int32(0), size=jnp.int32(0), laps=jnp.uint32(0))
-    return Replay(store, sampler, cursor, batched)
+    return Replay(store, sampler, cursor, batched, tracker)

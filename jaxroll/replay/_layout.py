@@ -110,6 +110,28 @@ class Layout(Codec):
                         yield i, max(low - start, 0), part[..., max(start - low, 0) : stop - low]
                 low = high
 
+    def same_bits(self, a: PyTree, b: PyTree) -> jax.Array:
+        """Compares items along the first axis by bits: NaN equals itself, and the zeros differ."""
+        same = jnp.ones(len(jax.tree.leaves(a)[0]), bool)
+        for (_, _, x), (_, _, y) in zip(self.pieces(a), self.pieces(b), strict=True):
+            same &= jnp.all(x == y, axis=tuple(range(1, x.ndim)))
+        return same
+
+    def holders(self, numbers: Collection[int]) -> set[int]:
+        """The numbers of the blocks that hold any part of the leaves of these numbers."""
+        numbers = self._packed_as(numbers)
+        return {
+            block
+            for row in _plan(self.leaves)
+            for i, low, high in row.leaves
+            for block, start, stop in row.blocks
+            if i in numbers and start < high and low < stop
+        }
+
+    def _packed_as(self, numbers: Collection[int]) -> set[int]:
+        flags = _flags(self.leaves)
+        return {flags[0] if i in flags else i for i in numbers}
+
     def _row_parts(self, tree: PyTree) -> Iterator[tuple[_Row, list[jax.Array]]]:
         leaves = self.structure.flatten_up_to(tree)
         item_shape, _ = self.leaves[0]
@@ -130,8 +152,7 @@ class Layout(Codec):
         axes = at[0].shape if at else blocks[0].shape[:-1]
         leaves = [jnp.zeros((*axes, *shape), dtype) for shape, dtype in self.leaves]
         flags = _flags(self.leaves)
-        only = range(len(leaves)) if only is None else only
-        numbers = {flags[0] if i in flags else i for i in only}
+        numbers = self._packed_as(range(len(leaves)) if only is None else only)
         for row in _plan(self.leaves):
             wanted = [leaf for leaf in row.leaves if leaf[0] in numbers]
             if not wanted:

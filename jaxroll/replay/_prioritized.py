@@ -7,17 +7,13 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from jaxroll._core import checks, count, priority_tree
 from jaxroll._core.codecs import Codec, Coded
-from jaxroll._core.jit import jit
 from jaxroll._core.ring import Cursor
 from jaxroll._core.state import field
 from jaxroll._core.trees import PyTree
-from jaxroll.replay import _index
-from jaxroll.replay._sampler import Request, Sampler, Starts
-from jaxroll.replay._state import Replay, check_buffer
+from jaxroll.replay._sampler import Request, Sampler, Starts, strata
 
 # A full buffer of such priorities still has a finite sum.
 _MAX_PRIORITY = np.float32(2.0**96)
@@ -34,38 +30,77 @@ class PrioritizedSampler(Sampler):
     num_slots: int = field(static=True)
 
     @classmethod
-    def empty(cls, exponent: jax.Array, num_slots: int, num_envs: int) -> Self:
+    def empty(cls, exponent: jax.Array, num_slots: int, num_envs: int, **more: Any) -> Self:
         forest, largest = priority_tree.init(num_slots, num_envs), jnp.ones(num_envs, jnp.float32)
         out_of_range, not_finite = (jnp.zeros(num_envs, jnp.uint32) for _ in range(2))
-        return cls(forest, largest, out_of_range, not_finite, exponent, num_slots)
+        return cls(forest, largest, out_of_range, not_finite, exponent, num_slots, **more)
 
-    def add(self, cursor: Cursor, slot: jax.Array, mask: jax.Array | None) -> Self:
-        """Gives new steps the largest priority so far."""
-        forest = priority_tree.write(self.forest, self.num_slots, slot, self.largest, mask)
+    def add(self, cursor: Cursor, slot: jax.Array, mask: jax.Array | None, values: Any) -> Self:
+        """Gives new steps their values, or else the largest so far."""
+        values = self.largest if values is None else values
+        forest = priority_tree.write(self.forest, self.num_slots, slot, values, mask)
         return self.replace(forest=forest)
 
-    def extend(self, cursor: Cursor, slots: jax.Array, mask: jax.Array) -> Self:
-        forest = priority_tree.write_many(self.forest, self.num_slots, slots, self.largest, mask)
+    def extend(self, cursor: Cursor, slots: jax.Array, mask: jax.Array, values: Any) -> Self:
+        values = self.largest if values is None else values
+        forest = priority_tree.write_many(self.forest, self.num_slots, slots, values, mask)
         return self.replace(forest=forest)
+
+    def accept(
+        self, priority: jax.Array, given: jax.Array, out_of_range: jax.Array
+    ) -> tuple[Self, jax.Array, jax.Array]:
+        """Notes the `given` priorities and the faults. Returns their values, and which are good."""
+        magnitude = jnp.abs(jax.lax.stop_gradient(priority)).astype(jnp.float32)
+        values = magnitude**self.exponent
+        finite = jnp.isfinite(magnitude) & (values <= _MAX_PRIORITY)
+        values = jnp.where(given & finite, values, 0)
+
+        def add_faults(counter: jax.Array, faults: jax.Array) -> jax.Array:
+            first = jnp.arange(len(counter)) == 0  # counters are split like environments
+            total = jnp.sum(faults, dtype=jnp.uint32)
+            return count.saturating_add(counter, jnp.where(first, total, 0))
+
+        new = self.replace(
+            largest=jnp.maximum(self.largest, jnp.max(values, initial=0)),
+            out_of_range=add_faults(self.out_of_range, out_of_range),
+            not_finite=add_faults(self.not_finite, given & ~finite),
+        )
+        return new, values, given & finite
+
+    def update(
+        self, cursor: Cursor, age: jax.Array, env: jax.Array, values: jax.Array, mask: jax.Array
+    ) -> Self:
+        """Sets the values of `[B]` steps where `mask` is true. Of two for one, the larger wins."""
+        slot = cursor.slot(age)
+        forest = priority_tree.update(self.forest, self.num_slots, slot, env, values, mask)
+        return self.replace(forest=forest)
+
+    def values(self, slot: jax.Array, env: jax.Array) -> jax.Array:
+        """The `|priority| ** exponent` of steps."""
+        return priority_tree.read(self.forest, slot, env)
 
     def draw(self, cursor: Cursor, num_envs: int, key: chex.PRNGKey, request: Request) -> Starts:
-        """Draws among all stored steps, whether or not they begin a full window."""
+        """Without `windows`, draws among all steps, whether or not they begin a full window."""
         if not request.replace:
             raise ValueError("replace=False needs a buffer without priorities.")
+        rows = cursor.size if self.windows is None else self.windows.count(cursor)
+        stratum, key = strata(key, request)
         slot, env, priority, total = priority_tree.draw(
-            self.forest, self.num_slots, key, request.batch_size, cursor.size
+            self.forest, self.num_slots, key, request.batch_size, rows, stratum
         )
-        weighted = total > 0  # or else the draws were uniform
-        probability = jnp.where(weighted, priority, 1)
+        weighted, age = total > 0, cursor.age(slot)  # if not weighted, the draws were uniform
+        if self.windows is not None:
+            age = jnp.where(weighted, age, self.windows.age(cursor, slot))
+        priority = jnp.where(weighted, priority, 1)
+        size = jnp.maximum(rows * num_envs, 1).astype(jnp.float32)
+        probability = priority / jnp.where(weighted, total, size)
         if request.axis_name is None:
-            lowest = jnp.min(probability)
+            ratio = jnp.min(priority) / priority
         else:  # each shard has its own total
-            size = jnp.maximum(cursor.size * num_envs, 1).astype(jnp.float32)
-            probability /= jnp.where(weighted, total, size)
-            lowest = jax.lax.pmin(jnp.min(probability), request.axis_name)
-        found = jnp.broadcast_to(cursor.size > 0, env.shape)
-        weight = jnp.where(found, (lowest / probability) ** request.beta, 0)
-        return Starts(cursor.age(slot), env, found, weight)
+            ratio = jax.lax.pmin(jnp.min(probability), request.axis_name) / probability
+        found = jnp.broadcast_to(rows > 0, env.shape)
+        weight = jnp.where(found, ratio**request.beta, 0)
+        return Starts(age, env, found, weight, probability)
 
     def fault_counts(self) -> dict[str, jax.Array]:
         return {
@@ -77,63 +112,12 @@ class PrioritizedSampler(Sampler):
         return [self.forest]
 
     def _settings(self) -> dict[str, Any]:
-        return {"priority_exponent": "set"}
+        return super()._settings() | {"priority_exponent": "set"}
 
     def _stored(self) -> dict[str, PyTree]:
         named = super()._stored()
         named["values"] = Coded(_Leaves(self.num_slots), (named.pop("forest"),))
         return {"priority": named}
-
-
-@jit()
-def update_priorities(buf: Replay, index: ArrayLike, priority: ArrayLike) -> Replay:
-    """Sets priorities. Steps are then drawn in proportion to `|priority| ** priority_exponent`.
-
-    An index given twice takes the larger priority. Updates for steps overwritten since they were
-    sampled are dropped. So are indices that no step ever had and priorities that are not finite;
-    `jaxroll.check` reports those two.
-
-    Args:
-        buf: A buffer made with `priority_exponent`.
-        index: Integers of any shape, usually `sample.index`.
-        priority: Numbers of the same shape, such as TD errors. A step of priority 0 is not drawn.
-
-    Example:
-        >>> import jax, jax.numpy as jnp
-        >>> from jaxroll import replay
-        >>> buf = replay.init(0, capacity=4, priority_exponent=0.6)
-        >>> buf = replay.extend(buf, jnp.array([7, 8]))
-        >>> buf = replay.update_priorities(buf, jnp.array([0, 1]), jnp.array([0.0, 2.0]))
-        >>> replay.sample(buf, jax.random.key(0), 3).data.tolist()
-        [8, 8, 8]
-    """
-    check_buffer(buf)
-    if not isinstance(old := buf._sampler, PrioritizedSampler):
-        raise ValueError("This buffer has no priorities: pass priority_exponent to replay.init.")
-    index, priority = jnp.asarray(index), jnp.asarray(priority)
-    if index.shape != priority.shape:
-        raise ValueError(
-            f"priority: expected the index's shape {index.shape}, got {priority.shape}."
-        )
-    steps, out_of_range = _index.decode(buf, index.ravel())
-    magnitude = jnp.abs(jax.lax.stop_gradient(priority).ravel()).astype(jnp.float32)
-    value = magnitude**old.exponent
-    finite = jnp.isfinite(magnitude) & (value <= _MAX_PRIORITY)
-    accepted = steps.found & finite
-    value = jnp.where(accepted, value, 0)
-
-    def add_faults(counter: jax.Array, faults: jax.Array) -> jax.Array:
-        first = jnp.arange(len(counter)) == 0  # counters are split like environments
-        return count.saturating_add(counter, jnp.where(first, jnp.sum(faults, dtype=jnp.uint32), 0))
-
-    slot = buf._cursor.slot(steps.age)
-    new = old.replace(
-        forest=priority_tree.update(old.forest, old.num_slots, slot, steps.env, value, accepted),
-        largest=jnp.maximum(old.largest, jnp.max(value, initial=0)),
-        out_of_range=add_faults(old.out_of_range, out_of_range),
-        not_finite=add_faults(old.not_finite, steps.found & ~finite),
-    )
-    return buf.replace(_sampler=new)
 
 
 def check_exponent(exponent: Any) -> jax.Array:

@@ -1,48 +1,22 @@
-"""What a start, drawn or given, expands into: a step, an n-step transition or a sequence."""
-
-import dataclasses
+"""Reading steps, n-step transitions and sequences, from starts that are drawn or given."""
 
 import chex
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax.typing import ArrayLike
 
-from jaxroll._core import checks, loops
+from jaxroll._core import checks
 from jaxroll._core.jit import jit
-from jaxroll._core.trees import AxisName, PyTree, align, keep, wide_float
-from jaxroll.replay import _index
-from jaxroll.replay._fields import Fields, choose, named_children
-from jaxroll.replay._sampler import Request, Starts
+from jaxroll._core.trees import AxisName
+from jaxroll.replay import _episodes, _expand, _index
+from jaxroll.replay._fields import Fields
+from jaxroll.replay._result import Sample
+from jaxroll.replay._sampler import Request, Sampler, Starts, Windows
 from jaxroll.replay._state import Replay, check_buffer
 from jaxroll.transition import Transition
 
-_FLAGS = ("terminated", "truncated")
 
-
-class Sample(struct.PyTreeNode):
-    """Steps read from a buffer.
-
-    Attributes:
-        data: Like the example, with leading axes `[B]`, or `[L, B]` for sequences.
-        valid: Whether each entry of `data` is a stored step. The others are zero.
-        index: `[B]` int32 names of the (first) steps, for `get` and `update_priorities`.
-        weight: `[B]` importance weights: at most 1, always 1 without priorities, and 0 where the
-            (first) step is not valid.
-        discount: `[B]`, from `sample_n_step`: what to multiply the value of `next_obs` by.
-        same_episode: `[L, B]`, from `sample_sequences` of Transitions: true for valid steps up
-            to and including the first that ends an episode.
-    """
-
-    data: PyTree
-    valid: jax.Array
-    index: jax.Array
-    weight: jax.Array
-    discount: jax.Array | None = None
-    same_episode: jax.Array | None = None
-
-
-@jit("batch_size", "fields", "replace", "axis_name")
+@jit("batch_size", "fields", "replace", "axis_name", "stratified")
 def sample(
     buf: Replay,
     key: chex.PRNGKey,
@@ -52,6 +26,7 @@ def sample(
     fields: Fields = None,
     replace: bool = True,
     axis_name: AxisName = None,
+    stratified: bool = False,
 ) -> Sample:
     """Draws `[B]` steps, uniformly or by priority. From an empty buffer none is `valid`.
 
@@ -67,6 +42,8 @@ def sample(
             Needs a buffer without priorities.
         axis_name: Under `shard_map`, the mesh axis that the environments are split over. Shards
             then draw different numbers from one key, and weights are scaled over all shards.
+        stratified: Split all that can be drawn into `B` parts of equal probability, and draw once
+            from each. Steps keep their chances, and the batch varies less. Its order is random.
 
     Example:
         >>> import jax, jax.numpy as jnp
@@ -75,12 +52,50 @@ def sample(
         >>> sorted(replay.sample(buf, jax.random.key(0), 3, replace=False).data.tolist())
         [0, 1, 2]
     """
-    starts = _draw(buf, key, Request(batch_size, beta, axis_name, replace=replace))
-    # With replacement from plain storage, only an empty buffer gives invalid steps: already zero.
-    return _steps(buf, starts, fields, zero_invalid=buf._store.can_lose_steps or not replace)
+    request = Request(batch_size, beta, axis_name, replace=replace, stratified=stratified)
+    starts = _draw(buf, key, request)
+    return _expand.steps(buf, starts, fields, zero_invalid=not (replace and buf._draws_or_is_empty))
 
 
-@jit("batch_size", "n", "fields", "axis_name")
+@jit("batch_size", "fields", "axis_name")
+def sample_epoch(
+    buf: Replay,
+    key: chex.PRNGKey,
+    index: ArrayLike,
+    *,
+    batch_size: int,
+    fields: Fields = None,
+    axis_name: AxisName = None,
+) -> Sample:
+    """Returns minibatch `index` of the epoch that `key` shuffles, at the cost of one minibatch.
+
+    An epoch holds every stored step once, whatever its priority, in `ceil(buf.size / batch_size)`
+    minibatches. Entries past its end are not `valid`. Add no steps during an epoch.
+
+    Args:
+        buf: The buffer.
+        key: A PRNG key, the same for all minibatches of an epoch.
+        index: An integer scalar, from 0. May be traced.
+        batch_size: `B`.
+        fields: As for `sample`.
+        axis_name: As for `sample`. Each shard goes through its own steps.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from jaxroll import replay
+        >>> buf = replay.extend(replay.init(0, capacity=8), jnp.arange(4))
+        >>> epoch = [replay.sample_epoch(buf, jax.random.key(0), i, batch_size=2) for i in (0, 1)]
+        >>> sorted(replay.concatenate(epoch).data.tolist())
+        [0, 1, 2, 3]
+    """
+    check_buffer(buf)
+    key, request = Request(batch_size, 1.0, axis_name, replace=False).checked(key)
+    index = checks.conform("index", index, jax.ShapeDtypeStruct((), jnp.int32))
+    starts = Sampler().shuffled(buf._cursor, buf._store.num_envs, key, request, index)
+    return _expand.steps(buf, starts, fields)
+
+
+@jit("batch_size", "n", "fields", "axis_name", "stratified")
 def sample_n_step(
     buf: Replay,
     key: chex.PRNGKey,
@@ -91,6 +106,7 @@ def sample_n_step(
     beta: chex.Numeric = 1.0,
     fields: Fields = None,
     axis_name: AxisName = None,
+    stratified: bool = False,
 ) -> Sample:
     """Draws `[B]` Transitions that each span `k <= n` steps.
 
@@ -112,42 +128,13 @@ def sample_n_step(
         >>> batch.data.reward.tolist(), batch.discount.tolist()
         ([1.0], [0.5])
     """
-    starts = _draw(buf, key, Request(batch_size, beta, axis_name))
-    store, cursor, example = buf._store, buf._cursor, buf._example()
+    starts = _draw(buf, key, Request(batch_size, beta, axis_name, stratified=stratified))
     hint = "N-step sampling needs its fields."
-    checks.instance("The buffer's example", example, Transition, hint)
-    ages, envs, stored = _window(starts, min(checks.size("n", n), cursor.num_slots))
-    window = store.cut_at_seams(store.read(cursor, ages, envs, ("reward", *_FLAGS)), ages, envs)
-    inside = stored & _until_first(window.done)
-    span = jnp.sum(inside, axis=0, dtype=jnp.int32)
-    last_age = starts.age - jnp.maximum(span - 1, 0)
-
-    dtype = wide_float(gamma, *jax.tree.leaves(window.reward))
-    exponents = jnp.arange(len(ages), dtype=dtype)[:, None]
-    gamma = checks.scalar("gamma", gamma, dtype)
-
-    def discounted(reward: jax.Array) -> jax.Array:
-        terms = align(gamma**exponents, reward.ndim) * keep(inside, reward).astype(dtype)
-        return jnp.sum(terms, axis=0)
-
-    terminated = jnp.any(inside & window.terminated, axis=0)
-    names = named_children(example) or {}
-    first = tuple(name for name in names if name not in ("reward", "next_obs", *_FLAGS))
-    data = dataclasses.replace(
-        store.read(cursor, starts.age, starts.env, first),
-        reward=jax.tree.map(discounted, window.reward),
-        terminated=terminated,
-        truncated=jnp.any(inside & window.truncated, axis=0),
-        next_obs=store.read(cursor, last_age, starts.env, "next_obs").next_obs,
-    )
-    valid = store.readable(starts.age, starts.env, starts.found)
-    valid = store.readable(last_age, starts.env, valid)
-    data = choose(keep(valid, data) if store.can_lose_steps else data, fields)
-    discount = jnp.where(valid & ~terminated, gamma ** span.astype(dtype), 0)
-    return _result(buf, starts, data, valid).replace(discount=discount)
+    checks.instance("The buffer's example", buf._example(), Transition, hint)
+    return _expand.n_steps(buf, starts, checks.size("n", n), gamma, fields)
 
 
-@jit("batch_size", "length", "fields", "axis_name")
+@jit("batch_size", "length", "fields", "axis_name", "stratified", "within_episode")
 def sample_sequences(
     buf: Replay,
     key: chex.PRNGKey,
@@ -157,14 +144,25 @@ def sample_sequences(
     beta: chex.Numeric = 1.0,
     fields: Fields = None,
     axis_name: AxisName = None,
+    stratified: bool = False,
+    within_episode: bool = False,
 ) -> Sample:
     """Draws `[length, B]` consecutive steps, each sequence from one environment.
 
     Uniform draws take only full windows, so none is `valid` until `length` time steps are stored.
-    Prioritized draws start at any step, by its priority, and are not `valid` past the newest one.
-    A Transition that is followed by a step that is not `valid` comes back `truncated`, so returns
-    bootstrap there. Sequences run on across episode ends; `same_episode` marks the first episode
-    of each. See `sample` for the other arguments.
+    Prioritized draws start at any step, by its priority, and are not `valid` past the newest one,
+    unless the buffer was made with `sequence_length`. A Transition that is followed by a step that
+    is not `valid` comes back `truncated`, so returns bootstrap there.
+
+    Sequences run on across episode ends, and `same_episode` marks the first episode of each. With
+    `within_episode`, which needs `track_episodes`, each stays in one episode:
+
+    - A uniform draw takes an episode in proportion to its stored steps, and then any of its full
+      windows. Only a whole episode of fewer than `length` steps comes back padded.
+    - With priorities or a `period`, a sequence keeps the start that was drawn, and is not `valid`
+      past the end of that episode.
+
+    See `sample` for the other arguments.
 
     Example:
         >>> import jax, jax.numpy as jnp
@@ -174,24 +172,28 @@ def sample_sequences(
         [[2], [3], [4]]
     """
     check_buffer(buf)
-    store, cursor = buf._store, buf._cursor
+    cursor, sampler = buf._cursor, buf._sampler
     if checks.size("length", length) > cursor.num_slots:
         raise ValueError(
             f"length={length} is more than the {cursor.num_slots} steps that the buffer holds of "
             "each environment. Raise its capacity."
         )
-    starts = _draw(buf, key, Request(batch_size, beta, axis_name, window=length))
-    ages, envs, stored = _window(starts, length)
-    valid = store.readable(ages, envs, stored)
-    data, same_episode = store.read(cursor, ages, envs, fields), None
-    if isinstance(buf._example(), Transition):
-        flags = store.cut_at_seams(store.read(cursor, ages, envs, _FLAGS), ages, envs)
-        truncated = flags.truncated | (valid & ~jnp.concatenate([valid[1:], valid[-1:]]))
-        same_episode = valid & _until_first(flags.terminated | truncated)
-        if data.truncated is not None:
-            data = dataclasses.replace(data, truncated=truncated)
-    result = _result(buf, starts, keep(valid, data), valid[0])
-    return result.replace(valid=valid, same_episode=same_episode)
+    windows = sampler.windows or Windows(length)
+    if length > windows.length:
+        raise ValueError(
+            f"length={length} is more than the buffer's sequence_length={windows.length}."
+        )
+    checks.instance("within_episode", within_episode, bool)
+    request = Request(batch_size, beta, axis_name, window=length, stratified=stratified)
+    if not within_episode:
+        return _expand.sequences(buf, _draw(buf, key, request), length, fields)
+    tracker = _episodes.tracker_of(buf, "within_episode")
+    if type(sampler) is Sampler and windows.period == 1:
+        starts = _episodes.draw_windows(tracker, cursor, *request.checked(key))
+    else:
+        starts = _draw(buf, key, request)
+    last = tracker.span_at(cursor, starts.age, starts.env).last
+    return _expand.sequences(buf, starts, length, fields, last)
 
 
 @jit("fields")
@@ -213,7 +215,7 @@ def get(buf: Replay, index: ArrayLike, *, fields: Fields = None) -> Sample:
         ([0, 12], [False, True])
     """
     check_buffer(buf)
-    return _steps(buf, _index.decode(buf, index)[0], fields)
+    return _expand.steps(buf, _index.decode(buf, index)[0], fields)
 
 
 @jit("fields")
@@ -233,42 +235,13 @@ def contents(buf: Replay, *, fields: Fields = None) -> Sample:
     shape = (buf._cursor.num_slots, *buf._step_axes)
     age = buf._cursor.size - jax.lax.broadcasted_iota(jnp.int32, shape, 0)
     env = jax.lax.broadcasted_iota(jnp.int32, shape, 1) if buf._batched else jnp.zeros_like(age)
-    return _steps(buf, Starts(jnp.maximum(age, 1), env, age > 0), fields)
+    return _expand.steps(buf, Starts(jnp.maximum(age, 1), env, age > 0), fields)
 
 
 def _draw(buf: Replay, key: chex.PRNGKey, request: Request) -> Starts:
     """Checks the arguments that all sample functions have, and asks the sampler for starts."""
     check_buffer(buf)
-    size = checks.size("batch_size", request.batch_size)
-    beta = checks.scalar("beta", request.beta, jnp.float32)
-    checks.key(key)
-    key = loops.shard_key(key, request.axis_name)
-    request = request._replace(batch_size=size, beta=beta)
+    key, request = request.checked(key)
     starts = buf._sampler.draw(buf._cursor, buf._store.num_envs, key, request)
-    chex.assert_tree_shape_prefix(starts, (size,))
+    chex.assert_tree_shape_prefix(starts, (request.batch_size,))
     return starts
-
-
-def _steps(buf: Replay, starts: Starts, fields: Fields, zero_invalid: bool = True) -> Sample:
-    """Expands each start into its own step."""
-    valid = buf._store.readable(starts.age, starts.env, starts.found)
-    data = buf._store.read(buf._cursor, starts.age, starts.env, fields)
-    return _result(buf, starts, keep(valid, data) if zero_invalid else data, valid)
-
-
-def _window(starts: Starts, length: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The `[length, B]` ages and environments from each start on, and which steps exist."""
-    ages = starts.age[None] - jnp.arange(length, dtype=jnp.int32)[:, None]
-    envs = jnp.broadcast_to(starts.env, ages.shape)
-    return jnp.maximum(ages, 1), envs, starts.found[None] & (ages >= 1)
-
-
-def _until_first(done: jax.Array) -> jax.Array:
-    """True along the first axis up to and including the first `done`."""
-    position = jax.lax.broadcasted_iota(jnp.int32, done.shape, 0)
-    return position <= jnp.min(jnp.where(done, position, len(done)), axis=0, keepdims=True)
-
-
-def _result(buf: Replay, starts: Starts, data: PyTree, valid: jax.Array) -> Sample:
-    weight = valid if starts.weight is None else jnp.where(valid, starts.weight, 0)
-    return Sample(data, valid, _index.encode(buf, starts), weight.astype(jnp.float32))

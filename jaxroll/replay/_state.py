@@ -1,4 +1,4 @@
-"""The buffer's state: a storage, a sampler and the cursor of their ring.
+"""The buffer's state: a storage, a sampler, the cursor of their ring, and perhaps a tracker.
 
 Each part declares its own settings, stored names and faults. The buffer presents them as its own.
 """
@@ -10,12 +10,14 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, state
+from jaxroll._core import checks, count, state
+from jaxroll._core.count import Count
 from jaxroll._core.ring import Cursor
 from jaxroll._core.state import State, field
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._sampler import Sampler
 from jaxroll.replay._storage import Storage
+from jaxroll.replay._tracker import Tracker
 from jaxroll.transition import Transition
 
 # Every checkpoint lists these settings, as None where no part has them.
@@ -29,11 +31,18 @@ class Replay(State):
     _sampler: Sampler
     _cursor: Cursor  # a slot holds one time step of all environments
     _batched: bool = field(static=True)  # with `num_envs=None`, false, and the parts have N = 1
+    _tracker: Tracker | None = None
 
     @property
     def size(self) -> jax.Array:
         """The number of stored steps, over all environments."""
         return self._cursor.size * self._store.num_envs
+
+    @property
+    def num_added(self) -> Count:
+        """The steps ever stored, over all environments. Exact for 2**32 laps of the ring."""
+        laps = Count(jnp.zeros_like(self._cursor.laps), self._cursor.laps)
+        return count.times(laps, self.capacity) + self._cursor.head * self._store.num_envs
 
     @property
     def capacity(self) -> int:
@@ -49,6 +58,15 @@ class Replay(State):
     def _step_axes(self) -> tuple[int, ...]:
         return (self._store.num_envs,) if self._batched else ()
 
+    @property
+    def _parts(self) -> list[Storage | Sampler | Tracker]:
+        return [self._store, self._sampler, *([] if self._tracker is None else [self._tracker])]
+
+    @property
+    def _draws_or_is_empty(self) -> bool:
+        """Whether a step drawn with replacement is invalid only while the storage is all zeros."""
+        return not self._store.can_lose_steps and self._sampler.windows is None
+
     def _example(self, axes: chex.Shape = ()) -> PyTree:
         return self._store.example(axes)
 
@@ -58,13 +76,14 @@ class Replay(State):
 
     def _settings(self) -> dict[str, Any]:
         own = {"capacity": self.capacity, "num_envs": self.num_envs, **dict.fromkeys(_OPTIONS)}
-        return own | state.settings(self._store) | state.settings(self._sampler)
+        return own | {k: v for part in self._parts for k, v in state.settings(part).items()}
 
     def _stored(self) -> dict[str, PyTree]:
-        return state.stored(self._store) | state.stored(self._sampler) | state.stored(self._cursor)
+        parts = (*self._parts, self._cursor)
+        return {name: x for part in parts for name, x in state.stored(part).items()}
 
     def _storage(self) -> list[jax.Array]:
-        return self._store.large_arrays() + self._sampler.large_arrays()
+        return [x for part in self._parts for x in part.large_arrays()]
 
     def _split_problem(self, devices: int) -> str | None:
         if self.num_envs and self.num_envs % devices:

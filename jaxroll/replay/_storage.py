@@ -23,6 +23,7 @@ class Storage(State):
 
     can_write_many: ClassVar[bool] = True  # if not, `extend` writes one step at a time
     can_lose_steps: ClassVar[bool] = False  # whether `readable` ever drops one
+    shared_fields: ClassVar[tuple[str, ...]] = ()  # those that `overwrite` cannot change
 
     @property
     def num_envs(self) -> int:
@@ -65,6 +66,18 @@ class Storage(State):
         blocks = platforms.choose(tpu=by_env, default=lambda: trees.put(self.blocks, slots, rows))
         return self.replace(blocks=blocks)
 
+    def overwrite(
+        self, slot: jax.Array, env: jax.Array, mask: jax.Array, leaves: dict[int, jax.Array]
+    ) -> Self:
+        """Replaces leaves, by number, in the `[B]` steps where `mask` is true, which differ."""
+        old = jax.tree.leaves(self.layout.unpack(self.blocks, (slot, env)))
+        steps = self.layout.structure.unflatten(leaves.get(i, x) for i, x in enumerate(old))
+        blocks, rows = list(self.blocks), self.layout.pack(steps)
+        at = trees.apart(jnp.where(mask, slot, len(blocks[0])), len(blocks[0])), env
+        for i in self.layout.holders(leaves):
+            blocks[i] = blocks[i].at[at].set(rows[i], **trees.UNIQUE)
+        return self.replace(blocks=tuple(blocks))
+
     def truncate(self, slot: jax.Array, mask: jax.Array) -> Self:
         """Sets the `truncated` flags in one slot, where the `[N]` mask is true."""
         i, column, bit = self.layout.find_flag(self.layout.numbered().truncated)
@@ -87,6 +100,16 @@ class Storage(State):
         chex.assert_equal_shape((age, env))
         only = jax.tree.leaves(choose(self.layout.numbered(), fields))
         return choose(self.layout.unpack(self.blocks, (cursor.slot(age), env), only), fields)
+
+    def read_many(self, slots: jax.Array) -> PyTree:
+        """Gathers the `[K, N]` steps in `[K]` slots."""
+
+        def by_env() -> Blocks:  # as in `write_many`
+            at = jnp.broadcast_to(slots[:, None], (len(slots), self.num_envs))
+            return jax.vmap(trees.take, in_axes=1, out_axes=1)(self.blocks, at)
+
+        rows = platforms.choose(tpu=by_env, default=lambda: trees.take(self.blocks, slots))
+        return self.layout.unpack(rows)
 
     def readable(self, age: jax.Array, env: jax.Array, stored: jax.Array) -> jax.Array:
         """Narrows `stored` to the steps that have not been lost."""

@@ -9,12 +9,20 @@ from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._fields import merge
 from jaxroll.replay._layout import Layout
+from jaxroll.replay._priorities import admit
 from jaxroll.replay._state import Replay, check_buffer
 from jaxroll.transition import Transition
 
 
 @jit(stores=(Replay, Replay._example))
-def add(buf: Replay, step: PyTree, *, mask: ArrayLike = True, after: PyTree = None) -> Replay:
+def add(
+    buf: Replay,
+    step: PyTree,
+    *,
+    mask: ArrayLike = True,
+    after: PyTree = None,
+    priority: ArrayLike | None = None,
+) -> Replay:
     """Stores one time step, over the oldest one if the buffer is full.
 
     Args:
@@ -23,6 +31,8 @@ def add(buf: Replay, step: PyTree, *, mask: ArrayLike = True, after: PyTree = No
         mask: A bool scalar; false skips the step. Unlike a `cond`, it copies nothing under `vmap`.
         after: Everything sampled from `buf` earlier in the same compiled program. The write then
             waits for those reads; otherwise the compiler may copy the buffer to keep them apart.
+        priority: One number, or one for each environment, as for `update_priorities`. By default,
+            and in place of one that is not finite, a step gets the largest so far.
 
     Example:
         >>> import jax.numpy as jnp
@@ -34,29 +44,43 @@ def add(buf: Replay, step: PyTree, *, mask: ArrayLike = True, after: PyTree = No
     check_buffer(buf)
     step = checks.conform("step", step, buf._example(), buf._step_axes)
     wanted = None if mask is True else checks.flags("mask", mask, ())
-    return _add(buf, _with_env_axis(buf, step, 0), wanted, ring.zero_after(after))
+    buf, values = admit(buf, priority, (), wanted)
+    return _add(buf, _with_env_axis(buf, step, 0), wanted, values, ring.zero_after(after))
 
 
-def _add(buf: Replay, step: PyTree, mask: jax.Array | None, zero: jax.Array) -> Replay:
-    slot = buf._cursor.head + zero
+def _add(
+    buf: Replay, step: PyTree, mask: jax.Array | None, values: jax.Array | None, zero: jax.Array
+) -> Replay:
+    slot, tracker = buf._cursor.head + zero, buf._tracker
+    cursor = buf._cursor.advance(jnp.int32(1) if mask is None else mask.astype(jnp.int32))
+    if tracker is not None:
+        kept = slot if mask is None else jnp.where(mask, slot, cursor.num_slots)
+        tracker = tracker.extend(*jax.tree.map(lambda x: x[None], (step, mask, kept)))
     return buf.replace(
         _store=buf._store.write(slot, step, mask, zero),
-        _sampler=buf._sampler.add(buf._cursor, slot, mask),
-        _cursor=buf._cursor.advance(jnp.int32(1) if mask is None else mask.astype(jnp.int32)),
+        _sampler=buf._sampler.add(cursor, slot, mask, values),
+        _cursor=cursor,
+        _tracker=tracker,
     )
 
 
 @jit(stores=(Replay, Replay._example))
 def extend(
-    buf: Replay, steps: PyTree, *, mask: ArrayLike | None = None, after: PyTree = None
+    buf: Replay,
+    steps: PyTree,
+    *,
+    mask: ArrayLike | None = None,
+    after: PyTree = None,
+    priority: ArrayLike | None = None,
 ) -> Replay:
     """Stores `T` time steps, as `T` calls of `add` would. `T` may exceed the capacity.
 
     Args:
         buf: The buffer.
         steps: Like the example, with leading axes `[T, num_envs]`, or `[T]` if that is None.
-        mask: `[T]` bools; only the time steps where it is true are stored.
+        mask: `[T]` bools, or one for all; only the time steps where it is true are stored.
         after: As for `add`.
+        priority: As for `add`: one number, or one for each step.
 
     Example:
         >>> import jax.numpy as jnp
@@ -67,30 +91,38 @@ def extend(
         [2, 3, 5]
     """
     check_buffer(buf)
-    shapes = [jnp.shape(x) for x in jax.tree.leaves(steps)]
-    total = next((shape[0] for shape in shapes if shape), 1)
+    total = checks.length(steps)
     steps = checks.conform("steps", steps, buf._example(), (total, *buf._step_axes))
-    wanted = None if mask is None else checks.flags("mask", mask, (total,))
-    steps, zero = _with_env_axis(buf, steps, 1), ring.zero_after(after)
+    every = jnp.arange(1, total + 1, dtype=jnp.int32)
+    if mask is None:
+        wanted, rank = None, every
+    elif jnp.ndim(mask):
+        wanted = checks.flags("mask", mask, (total,))
+        rank = jnp.cumsum(wanted, dtype=jnp.int32)
+    else:
+        wanted = jnp.broadcast_to(checks.flags("mask", mask, ()), (total,))
+        rank = jnp.where(wanted, every, 0)
     if total == 0:
         return buf
+    buf, values = admit(buf, priority, (total,), wanted)
+    steps, zero = _with_env_axis(buf, steps, 1), ring.zero_after(after)
+    rows = steps, wanted, values
     if total == 1:
-        step, wanted = jax.tree.map(lambda x: x[0], (steps, wanted))
-        return _add(buf, step, wanted, zero)
+        step, wanted, values = jax.tree.map(lambda x: x[0], rows)
+        return _add(buf, step, wanted, values, zero)
     if not buf._store.can_write_many:
-        return loops.scan(lambda b, x: (_add(b, x[0], x[1], zero), None), buf, (steps, wanted))[0]
+        return loops.scan(lambda b, x: (_add(b, x[0], x[1], x[2], zero), None), buf, rows)[0]
 
-    if wanted is None:
-        wanted, rank = jnp.ones(total, bool), jnp.arange(1, total + 1, dtype=jnp.int32)
-    else:
-        rank = jnp.cumsum(wanted, dtype=jnp.int32)
-    cursor = buf._cursor
-    kept = wanted & (rank[-1] - rank < cursor.num_slots)  # later steps would overwrite the rest
-    slots = cursor.next_slot(rank) + zero
+    cursor, tracker = buf._cursor.advance(rank[-1]), buf._tracker
+    kept = rank[-1] - rank < cursor.num_slots  # later steps would overwrite the rest
+    kept = kept if wanted is None else kept & wanted
+    slots = buf._cursor.next_slot(rank) + zero
+    places = jnp.where(kept, slots, cursor.num_slots)
     return buf.replace(
-        _store=buf._store.write_many(steps, jnp.where(kept, slots, cursor.num_slots)),
-        _sampler=buf._sampler.extend(cursor, slots, kept),
-        _cursor=cursor.advance(rank[-1]),
+        _store=buf._store.write_many(steps, places),
+        _sampler=buf._sampler.extend(cursor, slots, kept, values),
+        _cursor=cursor,
+        _tracker=None if tracker is None else tracker.extend(steps, wanted, places),
     )
 
 
@@ -118,7 +150,8 @@ def truncate(buf: Replay, mask: ArrayLike = True, *, after: PyTree = None) -> Re
     chosen = checks.flags("mask", mask, buf._step_axes if jnp.ndim(mask) else ())
     chosen = jnp.broadcast_to(chosen & (buf._cursor.size > 0), (buf._store.num_envs,))
     newest = buf._cursor.slot(1) + ring.zero_after(after)
-    return buf.replace(_store=buf._store.truncate(newest, chosen))
+    tracker = None if buf._tracker is None else buf._tracker.truncate(chosen)
+    return buf.replace(_store=buf._store.truncate(newest, chosen), _tracker=tracker)
 
 
 def add_fields(buf: Replay, example: PyTree) -> Replay:
@@ -139,7 +172,11 @@ def add_fields(buf: Replay, example: PyTree) -> Replay:
         {'x': 5.0, 'y': 0.0}
     """
     check_buffer(buf)
-    return _repack(buf, Layout.of(merge("example", buf._example(), checks.spec(example))))
+    old = buf._example()
+    new = merge("example", old, checks.spec(example))
+    if buf._tracker and Layout.of((old.obs, old.next_obs)) != Layout.of((new.obs, new.next_obs)):
+        raise ValueError("A buffer that tracks episodes cannot add fields to obs or next_obs.")
+    return _repack(buf, Layout.of(new))
 
 
 @jit("layout")

@@ -21,7 +21,7 @@ class Newest(Sampler):
 
     skipped: jax.Array = jaxroll.field(env_axis=-1)
 
-    def add(self, cursor, slot, mask):
+    def add(self, cursor, slot, mask, values):
         return self if mask is None else self.replace(skipped=self.skipped + jnp.int32(~mask))
 
     def draw(self, cursor, num_envs, key, request):

@@ -1,0 +1,154 @@
+"""A queue of steps, which each come out once and in order, as from actors to a learner."""
+
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxroll import replay
+from jaxroll._core import checks, count, ring, state
+from jaxroll._core.jit import jit
+from jaxroll._core.trees import PyTree
+from jaxroll.replay import _queue
+
+__all__ = ["Fifo", "init", "pop", "push"]
+
+
+class Fifo(state.State):
+    """A queue of time steps from `N` environments, oldest out first. Make one with `fifo.init`."""
+
+    _buffer: replay.Replay
+    _waiting: jax.Array  # how many of its newest time steps have not been popped
+    _refused_pushes: jax.Array
+    _refused_pops: jax.Array
+
+    @property
+    def size(self) -> jax.Array:
+        """The number of steps that wait, over all environments."""
+        return self._waiting * (self.num_envs or 1)
+
+    @property
+    def capacity(self) -> int:
+        """The most steps that can wait, over all environments."""
+        return self._buffer.capacity
+
+    @property
+    def num_envs(self) -> int | None:
+        """The number of environments, or None if steps have no environment axis."""
+        return self._buffer.num_envs
+
+    def faults(self) -> dict[str, jax.Array]:
+        """See `State.faults`."""
+        return {
+            "pushes did not fit, and were dropped. Raise capacity, or pop first.": (
+                self._refused_pushes
+            ),
+            "pops found too few steps, and took none. Give pop a mask= to wait.": (
+                self._refused_pops
+            ),
+        }
+
+    def _example(self, axes: chex.Shape = ()) -> PyTree:
+        return _queue.example(self._buffer, axes)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"capacity": self.capacity, "num_envs": self.num_envs}
+
+    def _stored(self) -> dict[str, PyTree]:
+        return {name.lstrip("_"): value for name, value in super()._stored().items()}
+
+    def _fill(self) -> tuple[Any, int]:
+        return self.size, self.capacity
+
+    def _contents(self) -> dict[str, PyTree]:
+        return {"buffer": self._buffer}
+
+
+def init(example: PyTree, *, capacity: int, num_envs: int | None = None) -> Fifo:
+    """Returns an empty queue.
+
+    Args:
+        example: One step of one environment: any pytree of arrays or `ShapeDtypeStruct`s.
+        capacity: Steps held over all environments, rounded down to a multiple of `num_envs`.
+        num_envs: The size of the environment axis of steps, or None if they have none.
+
+    Example:
+        >>> from jaxroll import fifo
+        >>> q = fifo.init({"x": 0.0}, capacity=64, num_envs=4)
+        >>> int(q.size), q.capacity
+        (0, 64)
+    """
+    buf = replay.init(example, capacity=capacity, num_envs=num_envs)
+    return Fifo(buf, jnp.zeros((), jnp.int32), *(jnp.zeros((), jnp.uint32) for _ in range(2)))
+
+
+@jit(stores=(Fifo, Fifo._example))
+def push(q: Fifo, steps: PyTree, *, mask: ArrayLike = True) -> Fifo:
+    """Appends `T` time steps. If they do not all fit, none is stored, and `jaxroll.check` says so.
+
+    Args:
+        q: The queue.
+        steps: Like the example, with leading axes `[T, num_envs]`, or `[T]` if that is None.
+        mask: A bool scalar; false skips the push, which is then no fault.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jaxroll import fifo
+        >>> int(fifo.push(fifo.init(0, capacity=4), jnp.arange(3)).size)
+        3
+    """
+    length = checks.length(steps)
+    wanted = _check(q, "The push", length, mask)
+    fits = wanted & (q._waiting + length <= _num_slots(q))
+    return q.replace(
+        _buffer=replay.extend(q._buffer, steps, mask=fits),
+        _waiting=q._waiting + jnp.where(fits, jnp.int32(length), 0),
+        _refused_pushes=count.saturating_add(q._refused_pushes, wanted & ~fits),
+    )
+
+
+@jit("length")
+def pop(q: Fifo, *, length: int, mask: ArrayLike = True) -> tuple[Fifo, replay.Sample]:
+    """Takes the oldest time steps. If too few wait, it takes none, and `jaxroll.check` says so.
+
+    Args:
+        q: The queue.
+        length: How many time steps to take.
+        mask: A bool scalar; false skips the pop, which is then no fault.
+
+    Returns:
+        The queue, and a sample whose fields are all `[length, num_envs]`, or `[length]` if that is
+        None. If nothing was taken, its steps are zeros and not `valid`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jaxroll import fifo
+        >>> q, taken = fifo.pop(fifo.push(fifo.init(0, capacity=4), jnp.arange(3)), length=2)
+        >>> taken.data.tolist(), int(q.size)
+        ([0, 1], 1)
+    """
+    wanted = _check(q, "The pop", checks.size("length", length), mask)
+    enough = wanted & (length <= q._waiting)
+    taken = _queue.read(q._buffer, q._waiting, length, enough)
+    # A later push depends on `waiting`, and so writes in place, after these reads.
+    waiting = q._waiting - jnp.where(enough, jnp.int32(length), 0) + ring.zero_after(taken.data)
+    refused = count.saturating_add(q._refused_pops, wanted & ~enough)
+    return q.replace(_waiting=waiting, _refused_pops=refused), taken
+
+
+def _num_slots(q: Fifo) -> int:
+    return q.capacity // (q.num_envs or 1)
+
+
+def _check(q: Fifo, what: str, length: int, mask: ArrayLike) -> jax.Array:
+    checks.instance("q", q, Fifo, "fifo.init makes one.")
+    if runs := jnp.shape(q._waiting):
+        raise ValueError(f"q is a batch of queues, of shape {runs}. Call this under jax.vmap.")
+    if length > _num_slots(q):
+        raise ValueError(
+            f"{what} has {length} time steps, and the queue holds only {_num_slots(q)} of each "
+            "environment. Raise its capacity."
+        )
+    return checks.flags("mask", mask, ())

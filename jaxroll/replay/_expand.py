@@ -1,0 +1,112 @@
+"""What a start, drawn or given, expands into: a step, an n-step transition or a sequence."""
+
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxroll._core import checks
+from jaxroll._core.trees import align, keep, wide_float
+from jaxroll.replay import _index
+from jaxroll.replay._fields import FLAGS, Fields, choose, named_children
+from jaxroll.replay._result import Sample, result
+from jaxroll.replay._sampler import Starts
+from jaxroll.replay._state import Replay
+from jaxroll.transition import Transition
+
+
+def steps(buf: Replay, starts: Starts, fields: Fields, zero_invalid: bool = True) -> Sample:
+    """Expands each start into its own step."""
+    valid = buf._store.readable(starts.age, starts.env, starts.found)
+    data = buf._store.read(buf._cursor, starts.age, starts.env, fields)
+    return result(buf, starts, keep(valid, data) if zero_invalid else data, valid)
+
+
+def n_steps(buf: Replay, starts: Starts, n: int, gamma: chex.Numeric, fields: Fields) -> Sample:
+    """Expands each start into a Transition that spans up to `n` steps."""
+    store, cursor = buf._store, buf._cursor
+    ages, envs, stored = _window(starts, min(n, cursor.num_slots))
+    window = _read_with_seams(buf, ages, envs, ("reward", *FLAGS))
+    inside = stored & _until_first(window.done)
+    span = jnp.sum(inside, axis=0, dtype=jnp.int32)
+    last_age = starts.age - jnp.maximum(span - 1, 0)
+
+    dtype = wide_float(gamma, *jax.tree.leaves(window.reward))
+    exponents = jnp.arange(len(ages), dtype=dtype)[:, None]
+    gamma = checks.scalar("gamma", gamma, dtype)
+
+    def discounted(reward: jax.Array) -> jax.Array:
+        terms = align(gamma**exponents, reward.ndim) * keep(inside, reward).astype(dtype)
+        return jnp.sum(terms, axis=0)
+
+    terminated = jnp.any(inside & window.terminated, axis=0)
+    names = named_children(window) or {}
+    first = tuple(name for name in names if name not in ("reward", "next_obs", *FLAGS))
+    data = dataclasses.replace(
+        store.read(cursor, starts.age, starts.env, first),
+        reward=jax.tree.map(discounted, window.reward),
+        terminated=terminated,
+        truncated=jnp.any(inside & window.truncated, axis=0),
+        next_obs=store.read(cursor, last_age, starts.env, "next_obs").next_obs,
+    )
+    valid = store.readable(starts.age, starts.env, starts.found)
+    valid = store.readable(last_age, starts.env, valid)
+    data = choose(data if buf._draws_or_is_empty else keep(valid, data), fields)
+    discount = jnp.where(valid & ~terminated, gamma ** span.astype(dtype), 0)
+    return result(buf, starts, data, valid).replace(discount=discount)
+
+
+def sequences(
+    buf: Replay,
+    starts: Starts,
+    length: int,
+    fields: Fields,
+    last: jax.Array | None = None,
+    whole: bool = False,
+) -> Sample:
+    """Expands each start into `length` steps, which are valid up to the one of age `last`.
+
+    With `whole`, a sequence that lacks any of the steps up to that one has no valid step.
+    """
+    store, cursor = buf._store, buf._cursor
+    ages, envs, stored = _window(starts, length, last)
+    valid = store.readable(ages, envs, stored)
+    if whole:
+        valid &= jnp.asarray(starts.age - valid.sum(0, dtype=jnp.int32) + 1 == last)[None]
+    data, same_episode = store.read(cursor, ages, envs, fields), None
+    if isinstance(buf._example(), Transition):
+        flags = _read_with_seams(buf, ages, envs, FLAGS)
+        cut = valid & ~jnp.concatenate([valid[1:], valid[-1:]])
+        truncated = flags.truncated | (cut if last is None else cut & ~flags.terminated)
+        same_episode = valid & _until_first(flags.terminated | truncated)
+        if data.truncated is not None:
+            data = dataclasses.replace(data, truncated=truncated)
+    step_index = _index.encode(buf, Starts(ages, envs, valid))
+    sample = result(buf, starts, keep(valid, data), valid[0])
+    return sample.replace(valid=valid, same_episode=same_episode, step_index=step_index)
+
+
+def _window(
+    starts: Starts, length: int, last: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The `[length, B]` ages and environments from each start on, and which steps exist."""
+    ages = starts.age[None] - jnp.arange(length, dtype=jnp.int32)[:, None]
+    envs = jnp.broadcast_to(starts.env, ages.shape)
+    exists = ages >= (1 if last is None else last[None])
+    return jnp.maximum(ages, 1), envs, starts.found[None] & exists
+
+
+def _read_with_seams(buf: Replay, ages: jax.Array, envs: jax.Array, fields: Fields) -> Transition:
+    """Reads `[L, B]` windows, truncated where the next step is known to be of another episode."""
+    window = buf._store.cut_at_seams(buf._store.read(buf._cursor, ages, envs, fields), ages, envs)
+    if buf._tracker is None:
+        return window
+    seams = buf._tracker.precedes_first(buf._cursor, ages, envs) & ~window.terminated
+    return dataclasses.replace(window, truncated=window.truncated | seams)
+
+
+def _until_first(done: jax.Array) -> jax.Array:
+    """True along the first axis up to and including the first `done`."""
+    position = jax.lax.broadcasted_iota(jnp.int32, done.shape, 0)
+    return position <= jnp.min(jnp.where(done, position, len(done)), axis=0, keepdims=True)

@@ -1,0 +1,122 @@
+"""Filling a new buffer with steps that are on the host."""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxroll._core import casts, checks, faults, meshes, trees
+from jaxroll._core.trees import PyTree
+from jaxroll.replay._init import init
+from jaxroll.replay._state import Replay
+from jaxroll.replay._write import extend, truncate
+from jaxroll.transition import Transition
+
+# Writing a part takes up to three times its size, and the device may still hold the one before.
+_LEAST_PARTS = 48
+_PART_BYTES = 2**24
+
+
+def from_steps(
+    steps: PyTree,
+    *,
+    capacity: int | None = None,
+    num_envs: int | None = None,
+    mesh: Mesh | None = None,
+    axis_name: meshes.Axes = "env",
+    **options: Any,
+) -> Replay:
+    """Returns a buffer that holds `steps`, such as an offline dataset. Call it outside `jit`.
+
+    The steps go to the device in parts, which take at most a tenth of the buffer's memory besides.
+    Each environment gets one stretch of `M // num_envs` steps. A stretch of Transitions that ends
+    without a flag is truncated, so that its episode is never joined to what is added next.
+
+    Args:
+        steps: A pytree of flat `[M, ...]` arrays, episode after episode, as from `datasets`. 64-bit
+            numbers are stored in 32 bits, unless x64 is on.
+        capacity: As for `init`; by default `M`. Give more to add steps without overwriting these.
+        num_envs: As for `init`. If it does not divide `M`, a warning says that the last steps are
+            left out.
+        mesh: Devices to split the environments over, as `sharding.create` does.
+        axis_name: The axis, or axes, of `mesh` to split them over.
+        **options: For `init`, such as `priority_exponent`, `track_episodes` and `compact`.
+
+    Raises:
+        ValueError: If the steps exceed `capacity`, or a number does not fit in 32 bits.
+        FaultError: If a compact buffer would lose steps.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxroll import replay
+        >>> replay.contents(replay.from_steps(np.arange(6), num_envs=2)).data.tolist()
+        [[0, 3], [1, 4], [2, 5]]
+    """
+    envs = () if num_envs is None else (checks.size("num_envs", num_envs),)
+    stretches = _stretches(steps, *envs)
+    length, width = jax.tree.leaves(stretches)[0].shape[:2]
+    capacity = length * width if capacity is None else checks.size("capacity", capacity)
+    if capacity < length * width:
+        raise ValueError(f"capacity={capacity} cannot hold the {length * width} steps.")
+    example = checks.spec(stretches, skip=2, name="steps")
+    empty = functools.partial(init, example, capacity=capacity, num_envs=num_envs, **options)
+    buf, sharding = empty() if mesh is None else meshes.create(empty, (), mesh, axis_name), None
+    if mesh is not None:
+        sharding = NamedSharding(mesh, PartitionSpec(None, *(axis_name for _ in envs)))
+
+    row_bytes = trees.nbytes(example) * width
+    rows = min(max(min(trees.nbytes(buf) // _LEAST_PARTS, _PART_BYTES) // row_bytes, 1), length)
+    for done in range(0, length, rows):
+        first = min(done, length - rows)  # the last part overlaps, to have the shape of the others
+        at = (slice(first, first + rows), slice(None) if envs else 0)
+        part = jax.tree.map(lambda x, at=at: x[at], stretches)
+        casts.check_narrowing("steps", part, lambda x: isinstance(x, np.ndarray))
+        part = jax.tree.map(lambda x: meshes.put(x, sharding), part)
+        buf = _extend(jax.block_until_ready(buf), part, np.arange(first, first + rows) >= done)
+    if isinstance(steps, Transition):
+        running = ~(stretches.terminated[-1] | stretches.truncated[-1])
+        buf = _truncate(buf, running if envs else running[0])
+    faults.check(buf)
+    return buf
+
+
+def _stretches(steps: PyTree, num_envs: int = 1) -> PyTree:
+    """Checks flat steps, and views them as `[T, N]`."""
+    checks.spec(steps, name="steps")
+    leaves = jax.tree.leaves(steps)
+    if any(isinstance(x, jax.core.Tracer) for x in leaves):
+        raise TypeError(
+            "from_steps loads from the host: call it outside jit, or use replay.extend."
+        )
+    if not leaves or not np.ndim(leaves[0]):
+        raise ValueError("steps must hold arrays, whose first axis runs over the steps.")
+    if isinstance(steps, Transition) and np.ndim(steps.terminated) != 1:
+        raise ValueError(
+            f"steps.terminated: expected flat [M] steps, got shape {np.shape(steps.terminated)}. "
+            "For [T, N] steps, use replay.init and replay.extend."
+        )
+    total = len(leaves[0])
+    checks.leading("steps", steps, (total,))
+    length, rest = divmod(total, num_envs)
+    if not length:
+        raise ValueError(f"steps holds {total} steps, and needs at least {num_envs}.")
+    if rest:
+        warnings.warn(
+            f"The last {rest} of {total} steps are left out, since num_envs={num_envs} must get "
+            f"equal shares. Pass the first {total - rest} to avoid this warning.",
+            stacklevel=3,
+        )
+    return jax.tree.map(
+        lambda x: x[: total - rest].reshape(num_envs, length, *x.shape[1:]).swapaxes(0, 1), steps
+    )
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _extend(buf: Replay, part: PyTree, mask: jax.Array) -> Replay:
+    return extend(buf, part, mask=mask)
+
+
+_truncate = jax.jit(truncate, donate_argnums=0)

@@ -1,0 +1,88 @@
+"""Setting and reading the priorities of a buffer's steps."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxroll._core import trees
+from jaxroll._core.jit import jit
+from jaxroll.replay import _index
+from jaxroll.replay._prioritized import PrioritizedSampler
+from jaxroll.replay._state import Replay, check_buffer
+
+
+@jit()
+def update_priorities(buf: Replay, index: ArrayLike, priority: ArrayLike) -> Replay:
+    """Sets priorities. Steps are then drawn in proportion to `|priority| ** priority_exponent`.
+
+    An index given twice takes the larger priority. Updates for steps overwritten since they were
+    sampled are dropped. So are indices that no step ever had and priorities that are not finite;
+    `jaxroll.check` reports those two.
+
+    Args:
+        buf: A buffer made with `priority_exponent`.
+        index: Integers of any shape, usually `sample.index`.
+        priority: Numbers of the same shape, such as TD errors. A step of priority 0 is not drawn.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from jaxroll import replay
+        >>> buf = replay.init(0, capacity=4, priority_exponent=0.6)
+        >>> buf = replay.extend(buf, jnp.array([7, 8]))
+        >>> buf = replay.update_priorities(buf, jnp.array([0, 1]), jnp.array([0.0, 2.0]))
+        >>> replay.sample(buf, jax.random.key(0), 3).data.tolist()
+        [8, 8, 8]
+    """
+    sampler, index, priority = _sampler_of(buf), jnp.asarray(index), jnp.asarray(priority)
+    if index.shape != priority.shape:
+        raise ValueError(
+            f"priority: expected the index's shape {index.shape}, got {priority.shape}."
+        )
+    steps, out_of_range = _index.decode(buf, index.ravel())
+    sampler, values, accepted = sampler.accept(priority.ravel(), steps.found, out_of_range)
+    return buf.replace(_sampler=sampler.update(buf._cursor, steps.age, steps.env, values, accepted))
+
+
+@jit()
+def priorities(buf: Replay, index: ArrayLike) -> jax.Array:
+    """Returns `|priority|` as it was set, up to rounding, or 0 where no such step is stored.
+
+    Only `|priority| ** priority_exponent` is kept, so with an exponent of 0 all come back as 1.
+
+    Args:
+        buf: A buffer made with `priority_exponent`.
+        index: Integers of any shape.
+
+    Example:
+        >>> from jaxroll import replay
+        >>> buf = replay.add(replay.init(0, capacity=4, priority_exponent=0.5), 7, priority=-4.0)
+        >>> float(replay.priorities(buf, 0))
+        4.0
+    """
+    sampler = _sampler_of(buf)
+    steps, _ = _index.decode(buf, index)
+    values = sampler.values(buf._cursor.slot(steps.age), steps.env)
+    return trees.keep(steps.found, values ** (1 / sampler.exponent))
+
+
+def admit(
+    buf: Replay, priority: ArrayLike | None, time: tuple[int, ...], wanted: jax.Array | None
+) -> tuple[Replay, jax.Array | None]:
+    """Checks the `priority` of new steps, and returns the `[*time, N]` values to store for them."""
+    if priority is None:
+        return buf, None
+    old, shape = _sampler_of(buf), (*time, *buf._step_axes)
+    if jnp.shape(priority) not in ((), shape):
+        raise ValueError(f"priority: expected shape {shape} or (), got {jnp.shape(priority)}.")
+    priority = jnp.broadcast_to(priority, shape).reshape(-1, buf._store.num_envs)
+    given = jnp.broadcast_to(True if wanted is None else wanted.reshape(-1, 1), priority.shape)
+    new, values, accepted = old.accept(priority, given, jnp.bool_(False))
+    largest = jnp.maximum(old.largest[None], jax.lax.cummax(values.max(1, keepdims=True)))
+    return buf.replace(_sampler=new), jnp.where(accepted, values, largest).reshape(*time, -1)
+
+
+def _sampler_of(buf: Replay) -> PrioritizedSampler:
+    check_buffer(buf)
+    if not isinstance(buf._sampler, PrioritizedSampler):
+        raise ValueError("This buffer has no priorities: pass priority_exponent to replay.init.")
+    return buf._sampler

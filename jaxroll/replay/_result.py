@@ -1,0 +1,107 @@
+"""What reading a buffer returns."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxroll._core import checks, trees
+from jaxroll._core.codecs import ABSENT
+from jaxroll._core.jit import jit
+from jaxroll._core.trees import PyTree
+from jaxroll.replay import _index
+from jaxroll.replay._sampler import Starts
+from jaxroll.replay._state import Replay
+
+_PER_STEP = ("data", "valid", "same_episode", "step_index")  # the others are per sequence
+
+
+class Sample(struct.PyTreeNode):
+    """Steps read from a buffer.
+
+    Attributes:
+        data: Like the example, with leading axes `[B]`, or `[L, B]` for sequences.
+        valid: Whether each entry of `data` is a stored step. The others are zero.
+        index: `[B]` int32 names of the (first) steps, for `get` and `update_priorities`.
+        weight: `[B]` importance weights: at most 1, always 1 without priorities, and 0 where the
+            (first) step is not valid.
+        discount: `[B]`, from `sample_n_step`: what to multiply the value of `next_obs` by.
+        same_episode: `[L, B]`, for sequences of Transitions: true for valid steps up to and
+            including the first that ends an episode.
+        probability: `[B]`, for what was drawn: the chance that one draw gives it, and 0 where the
+            (first) step is not valid. Under `shard_map`, that is one draw on this device.
+        step_index: `[L, B]`, for sequences: the index of each step, for `overwrite`. Where a step
+            is not valid, it names none.
+    """
+
+    data: PyTree
+    valid: jax.Array
+    index: jax.Array
+    weight: jax.Array
+    discount: jax.Array | None = None
+    same_episode: jax.Array | None = None
+    probability: jax.Array | None = struct.field(default=None, metadata={ABSENT: np.nan})
+    step_index: jax.Array | None = struct.field(default=None, metadata={ABSENT: _index.NOTHING})
+
+
+def result(buf: Replay, starts: Starts, data: PyTree, valid: jax.Array) -> Sample:
+    """Returns the sample that these starts expanded into."""
+    weight = valid if starts.weight is None else jnp.where(valid, starts.weight, 0)
+    index, probability = _index.encode(buf, starts), trees.keep(valid, starts.probability)
+    return Sample(data, valid, index, weight.astype(jnp.float32), probability=probability)
+
+
+@jit()
+def concatenate(samples: Sequence[Sample]) -> Sample:
+    """Joins samples along their batch axis, in order, as for a batch that is half offline data.
+
+    Every part keeps its own indices, weights and probabilities. To update a buffer, slice out the
+    indices that came from it: in another buffer they would name other steps.
+
+    Args:
+        samples: Samples of one kind, with the same fields. `fields=` leaves out those that only
+            some buffers have.
+
+    Example:
+        >>> import jax
+        >>> from jaxroll import replay
+        >>> online, offline = (replay.add(replay.init(0, capacity=4), x) for x in (1, 2))
+        >>> parts = [replay.sample(buf, jax.random.key(0), 2) for buf in (online, offline)]
+        >>> replay.concatenate(parts).data.tolist()
+        [1, 1, 2, 2]
+    """
+    if not isinstance(samples, list | tuple) or not samples:
+        raise TypeError("samples must be a list of one or more Samples.")
+    for i, part in enumerate(samples):
+        checks.instance(f"samples[{i}]", part, Sample)
+        if not part.index.ndim:
+            raise ValueError(f"samples[{i}] is one step, with no batch axis to join along.")
+    if any(part.probability is None for part in samples):
+        samples = [part.replace(probability=None) for part in samples]
+    first, joined = samples[0], {}
+    for name in (f.name for f in dataclasses.fields(Sample)):
+        axis = (first.valid if name in _PER_STEP else first.index).ndim - 1
+        parts = [
+            _like(f"samples[{i}].{name}", getattr(x, name), getattr(first, name), axis, x.index)
+            for i, x in enumerate(samples)
+        ]
+        joined[name] = jax.tree.map(lambda *xs, axis=axis: jnp.concatenate(xs, axis), *parts)
+    return Sample(**joined)
+
+
+def _like(name: str, part: PyTree, first: PyTree, axis: int, index: jax.Array) -> PyTree:
+    """Checks that `part` is like `first`, but for the size of its batch."""
+
+    def resized(x: jax.Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            (*x.shape[:axis], index.shape[-1], *x.shape[axis + 1 :]), x.dtype
+        )
+
+    try:
+        return checks.conform(name, part, jax.tree.map(resized, first))
+    except (TypeError, ValueError) as error:
+        error.add_note("The example here is samples[0]. All samples must be alike: see fields=.")
+        raise
