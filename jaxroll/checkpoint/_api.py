@@ -74,6 +74,7 @@ def restore(path: str | os.PathLike[str], like: T) -> T:
     with _hosts.together():
         plan = _plan.make(like)
         with _bad_entries(folder):
+            plan = _plan.without_newer(plan, manifest)
             differences = _plan.compare(plan, manifest)
         if differences:
             heading = f"The checkpoint at {folder} differs from the tree given as like=."

@@ -93,6 +93,8 @@ def read(folder: Path, plan: Plan, entries: dict[str, Any]) -> list[Any]:
             results[number] = _join(group, likes, results.get(number), pieces, axis, start)
 
     leaves = list(plan.leaves)
+    for i, value in plan.fills.items():
+        leaves[i] = _as_like(np.full(leaves[i].shape, value, leaves[i].dtype), leaves[i])
     for number, group in enumerate(plan.groups):
         for i, x in zip(group.leaf_indices, results.pop(number), strict=True):
             leaves[i] = _as_like(x, leaves[i])

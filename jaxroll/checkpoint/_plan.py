@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxroll._core import count, state, trees
-from jaxroll._core.codecs import Codec, Coded
+from jaxroll._core.codecs import ABSENT, Codec, Coded
 from jaxroll._core.count import Count
 from jaxroll._core.trees import PyTree, is_key
 
@@ -42,6 +42,7 @@ class Plan:
     structure: Any
     states: dict[str, dict[str, Any]]
     groups: list[Group]
+    fills: dict[int, Any] = dataclasses.field(default_factory=dict)  # for leaves in no group
 
 
 def is_python(leaf: Any) -> bool:
@@ -85,6 +86,30 @@ def make(tree: PyTree) -> Plan:
         twice = next(name for name in names if names.count(name) > 1)
         raise ValueError(f"Two leaves would both be stored as {twice!r}. Give them distinct keys.")
     return Plan([leaf for _, leaf in with_paths], structure, states, groups)
+
+
+def without_newer(plan: Plan, manifest: dict[str, Any]) -> Plan:
+    """Plans to fill in, and not read, the fields marked `ABSENT` that a checkpoint lacks."""
+    values = dict(_fills(plan.structure.unflatten(range(len(plan.leaves)))))
+    fills, groups = {}, []
+    for group in plan.groups:
+        i = group.leaf_indices[0]
+        if i in values and group.arrays.keys().isdisjoint(manifest["arrays"]):
+            fills[i] = values[i]
+        else:
+            groups.append(group)
+    return dataclasses.replace(plan, groups=groups, fills=fills)
+
+
+def _fills(numbered: PyTree) -> Iterator[tuple[int, Any]]:
+    def marked(node: Any) -> list[dataclasses.Field[Any]]:
+        fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
+        return [field for field in fields if ABSENT in field.metadata]
+
+    for node in jax.tree.leaves(numbered, is_leaf=lambda node: bool(marked(node))):
+        for field in marked(node):
+            for i in jax.tree.leaves(getattr(node, field.name)):
+                yield i, field.metadata[ABSENT]
 
 
 def compare(plan: Plan, manifest: dict[str, Any]) -> list[str]:

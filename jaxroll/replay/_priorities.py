@@ -4,15 +4,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxroll._core import trees
+from jaxroll._core import ring, trees
 from jaxroll._core.jit import jit
+from jaxroll._core.trees import PyTree
 from jaxroll.replay import _index
 from jaxroll.replay._prioritized import PrioritizedSampler
 from jaxroll.replay._state import Replay, check_buffer
 
 
 @jit()
-def update_priorities(buf: Replay, index: ArrayLike, priority: ArrayLike) -> Replay:
+def update_priorities(
+    buf: Replay, index: ArrayLike, priority: ArrayLike, *, after: PyTree = None
+) -> Replay:
     """Sets priorities. Steps are then drawn in proportion to `|priority| ** priority_exponent`.
 
     An index given twice takes the larger priority. Updates for steps overwritten since they were
@@ -23,6 +26,7 @@ def update_priorities(buf: Replay, index: ArrayLike, priority: ArrayLike) -> Rep
         buf: A buffer made with `priority_exponent`.
         index: Integers of any shape, usually `sample.index`.
         priority: Numbers of the same shape, such as TD errors. A step of priority 0 is not drawn.
+        after: What `priorities` read earlier in the same program, as for `add`.
 
     Example:
         >>> import jax, jax.numpy as jnp
@@ -40,7 +44,8 @@ def update_priorities(buf: Replay, index: ArrayLike, priority: ArrayLike) -> Rep
         )
     steps, out_of_range = _index.decode(buf, index.ravel())
     sampler, values, accepted = sampler.accept(priority.ravel(), steps.found, out_of_range)
-    return buf.replace(_sampler=sampler.update(buf._cursor, steps.age, steps.env, values, accepted))
+    age = steps.age + ring.zero_after(after)
+    return buf.replace(_sampler=sampler.update(buf._cursor, age, steps.env, values, accepted))
 
 
 @jit()

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks import _compilers
-from jaxroll import Transition, debug, replay, sharding
+from jaxroll import Transition, replay, sharding
 from jaxroll._core import platforms
 
 KEY = jax.random.key(0)
@@ -33,18 +33,6 @@ COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|collective-permute|
 
 def described(mode):
     return jax.eval_shape(lambda: replay.init(EXAMPLE, capacity=2**20, num_envs=8, **MODES[mode]))
-
-
-@pytest.fixture(params=["cpu", pytest.param("h100", marks=pytest.mark.gpu)])
-def assert_no_copy(request, default_code_generator):
-    def check(fn, *args):
-        args = args if request.param == "cpu" else _compilers.placed(request.param, args)
-        jitted = jax.jit(fn, donate_argnums=0)
-        temporaries = jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes
-        assert temporaries < 0.01 * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(args[0]))
-        debug.assert_in_place(jitted, *args)
-
-    return check
 
 
 @pytest.mark.parametrize("many", [False, True])

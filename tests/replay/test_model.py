@@ -150,7 +150,7 @@ class Machine(RuleBasedStateMachine):
         return window
 
     def episodes(self):
-        """The stored records of each episode, whether its first is one, and whether it has ended."""
+        """Each episode's stored records, whether its first is one, and whether it has ended."""
         for past in self.history:
             groups = []
             for r in past:
