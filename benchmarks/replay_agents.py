@@ -95,7 +95,7 @@ def sequences(batch_size, length, period, prioritized):
         make = flashbax.make_trajectory_buffer
         make = flashbax.make_prioritised_trajectory_buffer if prioritized else make
         sizes = NUM_ENVS, batch_size, length, period, length
-        buffer = quietly(make, *sizes, max_length_time_axis=SLOTS)
+        buffer = quietly(make, *sizes, max_length_time_axis=SLOTS - SLOTS % period)
         add = functools.partial(buffer.add, device=device) if prioritized else buffer.add
 
         def body(state, step, key):
@@ -122,9 +122,7 @@ def queue(length, shape, dtype, num_envs):
     """Each side gets the steps, and gives them, in the order of axes that it uses."""
     steps, slots = random_steps((length, num_envs), shape, dtype), 64 * length
     example = first(first(steps))
-    peer = quietly(
-        flashbax.make_trajectory_queue, num_envs, length, length, max_length_time_axis=slots
-    )
+    peer = flashbax.make_trajectory_queue(slots, num_envs, length, length)
 
     def our_body(state, _, key):
         q, taken = fifo.pop(fifo.push(*state), length=length)

@@ -9,6 +9,7 @@ from jaxroll._core.jit import jit
 from jaxroll._core.ring import Cursor
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._compact import CompactStorage
+from jaxroll.replay._env_major import EnvMajorStorage
 from jaxroll.replay._layout import Layout
 from jaxroll.replay._prioritized import PrioritizedSampler, check_exponent
 from jaxroll.replay._prioritized_windows import PrioritizedWindows
@@ -108,10 +109,13 @@ def _empty(
     windows: Windows | None,
     tracks: bool,
 ) -> Replay:
-    if stacking is None:
-        store = Storage(layout.zeros(shape), layout)
-    else:
+    store: Storage
+    if stacking is not None:
         store = CompactStorage.empty(layout.example(), *shape, stacking, episodes)
+    elif windows is not None:
+        store = EnvMajorStorage(layout.zeros(shape[::-1]), layout)
+    else:
+        store = Storage(layout.zeros(shape), layout)
     if exponent is None:
         sampler = Sampler(windows=windows)
     elif windows is None:

@@ -34,6 +34,10 @@ class Storage(State):
         """Describes a step, with these leading axes."""
         return self.layout.example(axes)
 
+    def at(self, slot: jax.Array, env: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The index of steps in a block."""
+        return slot, env
+
     def write(self, slot: jax.Array, step: PyTree, mask: jax.Array | None, zero: jax.Array) -> Self:
         """Writes an `[N]` step, unless the scalar `mask` is false.
 
@@ -70,10 +74,11 @@ class Storage(State):
         self, slot: jax.Array, env: jax.Array, mask: jax.Array, leaves: dict[int, jax.Array]
     ) -> Self:
         """Replaces leaves, by number, in the `[B]` steps where `mask` is true, which differ."""
-        old = jax.tree.leaves(self.layout.unpack(self.blocks, (slot, env)))
+        old = jax.tree.leaves(self.layout.unpack(self.blocks, self.at(slot, env)))
         steps = self.layout.structure.unflatten(leaves.get(i, x) for i, x in enumerate(old))
         blocks, rows = list(self.blocks), self.layout.pack(steps)
-        at = trees.apart(jnp.where(mask, slot, len(blocks[0])), len(blocks[0])), env
+        past = max(blocks[0].shape[:2])
+        at = self.at(trees.apart(jnp.where(mask, slot, past), past), env)
         for i in self.layout.holders(leaves):
             blocks[i] = blocks[i].at[at].set(rows[i], **trees.UNIQUE)
         return self.replace(blocks=tuple(blocks))
@@ -99,7 +104,7 @@ class Storage(State):
         """Gathers these fields of the steps at `age` and `env`."""
         chex.assert_equal_shape((age, env))
         only = jax.tree.leaves(choose(self.layout.numbered(), fields))
-        return choose(self.layout.unpack(self.blocks, (cursor.slot(age), env), only), fields)
+        return choose(self.layout.unpack(self.blocks, self.at(cursor.slot(age), env), only), fields)
 
     def read_many(self, slots: jax.Array) -> PyTree:
         """Gathers the `[K, N]` steps in `[K]` slots."""

@@ -1,0 +1,44 @@
+"""Storage for sequences: each environment's steps lie side by side in memory."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxroll._core import trees
+from jaxroll._core.state import field
+from jaxroll._core.trees import PyTree
+from jaxroll.replay._layout import Blocks
+from jaxroll.replay._storage import Storage
+
+
+class EnvMajorStorage(Storage):
+    """`[N, T]` steps. A sequence is then one stretch of memory, and not a cache miss a step."""
+
+    blocks: Blocks = field(env_axis=-3)
+
+    @property
+    def num_envs(self) -> int:
+        return self.blocks[0].shape[-3]
+
+    def at(self, slot: jax.Array, env: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return env, slot
+
+    def write(self, slot: jax.Array, step: PyTree, mask: jax.Array | None, zero: jax.Array) -> Self:
+        slot = slot if mask is None else jnp.where(mask, slot, self.blocks[0].shape[1])
+        return self.write_many(*jax.tree.map(lambda x: x[None], (step, slot)))
+
+    def write_many(self, steps: PyTree, slots: jax.Array) -> Self:
+        at = jnp.broadcast_to(slots, (self.num_envs, len(slots)))
+        put = jax.vmap(trees.put, (0, 0, 1))
+        return self.replace(blocks=put(self.blocks, at, self.layout.pack(steps)))
+
+    def truncate(self, slot: jax.Array, mask: jax.Array) -> Self:
+        i, column, bit = self.layout.find_flag(self.layout.numbered().truncated)
+
+        def of_env(rows: jax.Array, at: jax.Array, chosen: jax.Array) -> jax.Array:
+            flag = (chosen & (jnp.arange(rows.shape[1]) == column)).astype(rows.dtype) << bit
+            return trees.put(rows, at, trees.take(rows, at) | flag[None])
+
+        new = jax.vmap(of_env)(self.blocks[i], jnp.broadcast_to(slot, (len(mask), 1)), mask)
+        return self.replace(blocks=(*self.blocks[:i], new, *self.blocks[i + 1 :]))
