@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import pandas as pd
 import pytest
 
-from jaxroll import driver, envs, logs, replay, reward_scaler
+from jaxroll import collector, driver, envs, logs, replay, reward_scaler
 from jaxroll._core import platforms
-from jaxroll.examples import _experiment, _folder, dqn, ppo
+from jaxroll.examples import _experiment, _folder, dqn, her, ppo
 from tests.support import assert_trees_close
 
-NAMES = ["ppo", "recurrent_ppo", "dqn", "sac", "pqn"]
+NAMES = ["ppo", "recurrent_ppo", "dqn", "sac", "pqn", "her"]
 OPTIMIZED = {key: value for key, value in os.environ.items() if key != "XLA_FLAGS"}
 
 
@@ -91,6 +91,10 @@ def test_help_lists_the_flags(name, monkeypatch, capsys):
         ("ppo --out ~no-such-user/x", "cannot be made a folder"),
         ("dqn --env Pendulum-v1", "needs discrete actions"),
         ("sac --env CartPole-v1", "needs continuous actions"),
+        ("her --env CartPole-v1", "needs an environment with goals"),
+        ("her --env BitFlip-1", "from 2 to 999"),
+        ("her --env BitFlip-1000", "from 2 to 999"),
+        ("her --relabel 1.5 --out run", "--relabel must be at most 1"),
     ],
 )
 def test_bad_flags_get_one_clear_line(command, message, monkeypatch, capsys, tmp_path):
@@ -200,12 +204,46 @@ def test_ppo_clips_its_scaled_rewards(monkeypatch, default_promotion):
     assert apply.call_args.kwargs["clip"] == 10
 
 
+def test_her_relabels_like_a_python_model():
+    env, key = her.bit_flip(3), jax.random.key(0)
+    policy = collector.random_policy(env)
+
+    @jax.jit
+    def draw():
+        col = collector.init(env, key, num_envs=32)
+        _, steps = collector.collect(col, env, policy, None, key, num_steps=16)
+        example = collector.example(env, policy, None)
+        buf = replay.init(example, capacity=384, num_envs=32, track_episodes=True)
+        buf = replay.extend(buf, steps)
+        batch = replay.sample(buf, key, 512)
+        # With "future", a step that terminated could only get its own goal back.
+        goals = replay.sample_goals(buf, jax.random.key(1), batch.index, strategy="episode")
+        valid, chosen = jax.random.bernoulli(jax.random.key(2), 0.7, (2, 512))
+        goals = goals.replace(valid=valid)
+        new = her.relabel(batch.data, goals, chosen)
+        return batch.data, goals, chosen, new, her.td_target(new, jnp.full(512, 0.5), 0.5)
+
+    drawn, seen = jax.device_get(draw()), set()
+    for i in range(512):
+        old, goals, chosen, new, target = jax.tree.map(lambda x, i=i: x[i].tolist(), drawn)
+        goal = goals.data.next_obs["bits"] if chosen and goals.valid else old.obs["goal"]
+        bits = [bit != (place == old.action) for place, bit in enumerate(old.obs["bits"])]
+        reached = bits == goal
+        assert old.reward == old.terminated == (bits == old.obs["goal"])
+        assert new.obs == {"bits": old.obs["bits"], "goal": goal}
+        assert new.next_obs == {"bits": bits, "goal": goal}
+        assert (new.action, new.truncated) == (old.action, old.truncated)
+        assert (new.reward, new.terminated, target) == (reached, reached, 1 if reached else 0.25)
+        seen.add((old.terminated, old.truncated, reached))
+    assert len(seen) == 8  # each pair of stored flags, with the goal reached and missed
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_updates_lower_for_cuda(name):
     module = importlib.import_module(f"jaxroll.examples.{name}")
     config, key = module.Config(num_envs=32), jax.random.key(0)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        agent = module.build(config, envs.make(config.env))
+        agent = module.build(config, config.make_env())
         state = jax.eval_shape(agent.init, key)
         exported = jax.export.export(jax.jit(agent.update), platforms=["cuda"])(state, key)
     assert exported.platforms == ("cuda",)
@@ -284,6 +322,12 @@ def test_with_the_code_for_accelerators_chunks_change_no_bit(name):
 )
 def test_reaches_its_documented_score(command, low, high):
     assert low <= score(finish(start(command, env=OPTIMIZED))) <= high
+
+
+@pytest.mark.slow
+def test_her_solves_bit_flipping_only_with_relabelling():
+    assert score(finish(start("her", env=OPTIMIZED))) >= 0.9
+    assert score(finish(start("her --relabel 0", env=OPTIMIZED))) <= 0.05
 
 
 @pytest.mark.slow

@@ -6,12 +6,12 @@ import re
 import jax
 import pytest
 
-from jaxroll import envs, sharding
+from jaxroll import sharding
 
 pytestmark = pytest.mark.tpu
 
 
-@pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "her"])
 @pytest.mark.parametrize(
     ("chips", "topology"), [(1, "v5e:2x2"), (4, "v5e:2x2"), (256, "v5e:16x16")]
 )
@@ -21,7 +21,7 @@ def test_updates_compile_and_move_only_small_things(tpu, name, chips, topology):
     config = module.Config(devices=chips, num_envs=32 * chips, **options)
     mesh = tpu.mesh(chips, topology=topology, axis_name="env")
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        agent = module.build(config, envs.make(config.env))
+        agent = module.build(config, config.make_env())
         key = jax.eval_shape(jax.random.key, 0)
         state, update = jax.eval_shape(agent.init, key), agent.update
         if chips > 1:
@@ -32,6 +32,6 @@ def test_updates_compile_and_move_only_small_things(tpu, name, chips, topology):
         re.findall(r" (all-[a-z-]+?|collective-permute)(?:-start)?\(", compiled.as_text())
     )
     assert collectives == ({"all-reduce"} if chips > 1 else set())
-    if name != "ppo":  # rows of 9 or 11 words get one copy, padded to 16
+    if name in ("dqn", "sac"):  # rows of 9 or 11 words get one copy, padded to 16
         memory = compiled.memory_analysis()
         assert memory.temp_size_in_bytes < 2 * memory.argument_size_in_bytes
