@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll._core import trees
+from jaxroll._core.ring import Cursor
 from jaxroll._core.state import field
 from jaxroll._core.trees import PyTree
+from jaxroll.replay._fields import Fields
 from jaxroll.replay._layout import Blocks
 from jaxroll.replay._storage import Storage
 
@@ -32,6 +34,12 @@ class EnvMajorStorage(Storage):
         at = jnp.broadcast_to(slots, (self.num_envs, len(slots)))
         put = jax.vmap(trees.put, (0, 0, 1))
         return self.replace(blocks=put(self.blocks, at, self.layout.pack(steps)))
+
+    def read(self, cursor: Cursor, age: jax.Array, env: jax.Array, fields: Fields) -> PyTree:
+        if age.ndim != 2:
+            return super().read(cursor, age, env, fields)
+        by_sequence = super().read(cursor, age.T, env.T, fields)  # in the order of memory
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), by_sequence)
 
     def truncate(self, slot: jax.Array, mask: jax.Array) -> Self:
         i, column, bit = self.layout.find_flag(self.layout.numbered().truncated)

@@ -42,7 +42,12 @@ class PrioritizedWindows(PrioritizedSampler):
         slots = cursor.slot(ages)
         values = jax.vmap(trees.take, (0, None), 1)(given, slots)
         values = trees.keep(self.windows.is_start(cursor, ages), values)
-        return super().extend(cursor, slots, jnp.ones(len(ages), bool), values).replace(given=given)
+        trees_only = self.replace(given=given)
+        if len(new) > 1:
+            return PrioritizedSampler.extend(trees_only, cursor, slots, ages > 0, values)
+        for slot, row in zip(slots, values, strict=True):
+            trees_only = PrioritizedSampler.add(trees_only, cursor, slot, None, row)
+        return trees_only
 
     def update(
         self, cursor: Cursor, age: jax.Array, env: jax.Array, values: jax.Array, mask: jax.Array
