@@ -80,8 +80,8 @@ def tracking():
     return Comparison(*sides, peer="jaxroll's plain buffer", per_call=REPEATS, note=note)
 
 
-def sequences(batch_size, length, period, prioritized):
-    steps = random_steps((REPEATS, NUM_ENVS), *OBS)
+def sequences(batch_size, length, period, prioritized, obs=OBS, num_envs=NUM_ENVS, slots=SLOTS):
+    steps = random_steps((REPEATS, num_envs), *obs)
     options = {"sequence_length": length, "period": period}
 
     def body(buf, step, key):
@@ -94,8 +94,8 @@ def sequences(batch_size, length, period, prioritized):
     def their_side(device):
         make = flashbax.make_trajectory_buffer
         make = flashbax.make_prioritised_trajectory_buffer if prioritized else make
-        sizes = NUM_ENVS, batch_size, length, period, length
-        buffer = quietly(make, *sizes, max_length_time_axis=SLOTS - SLOTS % period)
+        sizes = num_envs, batch_size, length, period, length
+        buffer = quietly(make, *sizes, max_length_time_axis=slots - slots % period)
         add = functools.partial(buffer.add, device=device) if prioritized else buffer.add
 
         def body(state, step, key):
@@ -107,13 +107,15 @@ def sequences(batch_size, length, period, prioritized):
                 state = update(state, batch.indices, priority)
             return state, batch.experience
 
-        half = env_first(random_steps((SLOTS // 2, NUM_ENVS), *OBS))
+        half = env_first(random_steps((slots // 2, num_envs), *obs))
         state = buffer.init(first(first(steps)))
         for _ in range(2):
             state = jax.jit(buffer.add)(state, half)
         return scanned(body, state, steps)
 
-    buf = ours(steps, NUM_ENVS, CAPACITY, priority_exponent=0.6 if prioritized else None, **options)
+    buf = ours(
+        steps, num_envs, slots * num_envs, priority_exponent=0.6 if prioritized else None, **options
+    )
     peers = [their_side(device) for device in ("cpu", "gpu")[: 1 + prioritized]]
     return Comparison(scanned(body, buf, steps), peers, peer="flashbax", per_call=REPEATS)
 
@@ -166,9 +168,13 @@ def rows():
     row, image = functools.partial, ((64, 64, 3), jnp.uint8)
     yield "replay sample_goals 256, episodes of 1,000", goals
     yield "replay track_episodes: add 64 + sample 256", tracking
-    yield "replay add + 16 sequences of 64", row(sequences, 16, 64, 1, False)
+    yield "replay add + 16 sequences of 64, 17 floats", row(sequences, 16, 64, 1, False)
     yield (
-        "replay add + 64 sequences of 120, period 40 + priorities",
+        "replay add + 16 sequences of 64, 64x64x3 uint8",
+        row(sequences, 16, 64, 1, False, image, num_envs=8, slots=2048),
+    )
+    yield (
+        "replay add + 64 sequences of 120 + update, period 40, 17 floats",
         row(sequences, 64, 120, 40, True),
     )
     yield "fifo push + pop 16 x 128 envs, 17 floats", row(queue, 16, *OBS, 128)

@@ -21,8 +21,9 @@ class Fifo(state.State):
 
     _buffer: replay.Replay
     _waiting: jax.Array  # how many of its newest time steps have not been popped
-    _refused_pushes: jax.Array
-    _refused_pops: jax.Array
+    _dropped: jax.Array = state.field(env_axis=-1)  # steps of the pushes that were refused
+    _missed: jax.Array = state.field(env_axis=-1)  # and of the pops
+    _batched: bool = state.field(static=True)
 
     @property
     def size(self) -> jax.Array:
@@ -41,14 +42,9 @@ class Fifo(state.State):
 
     def faults(self) -> dict[str, jax.Array]:
         """See `State.faults`."""
-        return {
-            "pushes did not fit, and were dropped. Raise capacity, or pop first.": (
-                self._refused_pushes
-            ),
-            "pops found too few steps, and took none. Give pop a mask= to wait.": (
-                self._refused_pops
-            ),
-        }
+        dropped = "steps were in pushes that did not fit, and were dropped. Raise capacity."
+        missed = "steps were asked for by pops that found too few. Give pop a mask= to wait."
+        return {dropped: self._dropped, missed: self._missed}
 
     def _example(self, axes: chex.Shape = ()) -> PyTree:
         return _queue.example(self._buffer, axes)
@@ -81,7 +77,8 @@ def init(example: PyTree, *, capacity: int, num_envs: int | None = None) -> Fifo
         (0, 64)
     """
     buf = replay.init(example, capacity=capacity, num_envs=num_envs)
-    return Fifo(buf, jnp.zeros((), jnp.int32), *(jnp.zeros((), jnp.uint32) for _ in range(2)))
+    dropped, missed = (jnp.zeros(num_envs or 1, jnp.uint32) for _ in range(2))
+    return Fifo(buf, jnp.zeros((), jnp.int32), dropped, missed, num_envs is not None)
 
 
 @jit(stores=(Fifo, Fifo._example))
@@ -103,9 +100,9 @@ def push(q: Fifo, steps: PyTree, *, mask: ArrayLike = True) -> Fifo:
     wanted = _check(q, "The push", length, mask)
     fits = wanted & (q._waiting + length <= _num_slots(q))
     return q.replace(
-        _buffer=replay.extend(q._buffer, steps, mask=fits),
+        _buffer=replay.extend(q._buffer, steps, mask=fits, after=q._missed),
         _waiting=q._waiting + jnp.where(fits, jnp.int32(length), 0),
-        _refused_pushes=count.saturating_add(q._refused_pushes, wanted & ~fits),
+        _dropped=count.saturating_add(q._dropped, jnp.where(wanted & ~fits, length, 0)),
     )
 
 
@@ -132,10 +129,10 @@ def pop(q: Fifo, *, length: int, mask: ArrayLike = True) -> tuple[Fifo, replay.S
     wanted = _check(q, "The pop", checks.size("length", length), mask)
     enough = wanted & (length <= q._waiting)
     taken = _queue.read(q._buffer, q._waiting, length, enough)
-    # A later push depends on `waiting`, and so writes in place, after these reads.
-    waiting = q._waiting - jnp.where(enough, jnp.int32(length), 0) + ring.zero_after(taken.data)
-    refused = count.saturating_add(q._refused_pops, wanted & ~enough)
-    return q.replace(_waiting=waiting, _refused_pops=refused), taken
+    waiting = q._waiting - jnp.where(enough, jnp.int32(length), 0)
+    # A later push waits for this counter, and so for the reads above, and then writes in place.
+    missed = jnp.where(wanted & ~enough, length, ring.zero_after(taken.data))
+    return q.replace(_waiting=waiting, _missed=count.saturating_add(q._missed, missed)), taken
 
 
 def _num_slots(q: Fifo) -> int:

@@ -4,7 +4,6 @@ import warnings
 import jax
 
 from benchmarks import _compilers
-from jaxroll import envs
 
 
 def cost(chip, function, *args, **options):
@@ -23,5 +22,5 @@ def row_cost(chip, module, name, side="ours"):
 def example_cost(chip, name, **options):
     module = importlib.import_module(f"jaxroll.examples.{name}")
     config, key = module.Config(), jax.random.key(0)
-    agent = module.build(config, envs.make(config.env))
+    agent = module.build(config, config.make_env())
     return cost(chip, agent.update, jax.eval_shape(agent.init, key), key, **options)

@@ -13,7 +13,17 @@ import numpy as np
 import pytest
 
 import jaxroll
-from jaxroll import collector, envs, episodes, monitor, normalizer, replay, reward_scaler, rollout
+from jaxroll import (
+    collector,
+    envs,
+    episodes,
+    fifo,
+    monitor,
+    normalizer,
+    replay,
+    reward_scaler,
+    rollout,
+)
 from tests.support import assert_trees_close, at, stop_with_chance, walk
 
 N = 2
@@ -44,6 +54,11 @@ def use_replay(buf, key):
     return replay.update_priorities(buf, batch.index, batch.data.action), batch.data
 
 
+def use_fifo(q, key):
+    q = fifo.push(q, jax.tree.map(lambda x: x[None], make_step(key)))
+    return fifo.pop(q, length=2, mask=q.size >= 2 * N)
+
+
 def use_monitor(mon, key):
     mon, records = monitor.drain(monitor.add(mon, make_step(key)))
     return mon, (records, monitor.summary(mon), monitor.per_env(mon))
@@ -69,6 +84,7 @@ CASES = {
         lambda: replay.init(example(), capacity=4, num_envs=N, priority_exponent=0.5),
         use_replay,
     ),
+    "Fifo": (lambda: fifo.init(example(), capacity=4, num_envs=N), use_fifo),
     "Episodes": (
         lambda: episodes.init(example(), max_steps=2, num_envs=N),
         lambda batch, key: (episodes.add(batch, make_step(key)), batch.episode_return),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxroll import checkpoint, driver, logs
+from jaxroll import checkpoint, datasets, driver, logs
 
 
 def count(out, num_updates):
@@ -52,6 +52,8 @@ def test_a_save_that_orbax_leaves_unreadable_keeps_the_old_one(monkeypatch):
         logs.MonitorWriter,
         logs.load_results,
         logs.load_progress,
+        datasets.from_d4rl,
+        datasets.from_ogbench,
         lambda url: checkpoint.save(url, 0),
         lambda url: count(url, 1),
     ],

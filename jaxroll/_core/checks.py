@@ -182,7 +182,8 @@ def _typeof(where: str, x: Any) -> Any:
     try:
         return jax.typeof(x)
     except TypeError:
-        raise TypeError(f"{where}: expected an array, got {type(x).__name__}.") from None
+        got = f"one of dtype {x.dtype}" if isinstance(x, np.ndarray) else type(x).__name__
+        raise TypeError(f"{where}: expected an array, got {got}.") from None
 
 
 def _structure_message(name: str, value: PyTree, example: PyTree) -> str:

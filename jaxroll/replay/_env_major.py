@@ -19,16 +19,11 @@ class EnvMajorStorage(Storage):
 
     blocks: Blocks = field(env_axis=-3)
 
-    @property
-    def num_envs(self) -> int:
-        return self.blocks[0].shape[-3]
+    time_axis = 1
 
-    def at(self, slot: jax.Array, env: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return env, slot
-
-    def write(self, slot: jax.Array, step: PyTree, mask: jax.Array | None, zero: jax.Array) -> Self:
+    def _whole_row(self, slot: jax.Array, step: PyTree, mask: jax.Array | None) -> Blocks:
         slot = slot if mask is None else jnp.where(mask, slot, self.blocks[0].shape[1])
-        return self.write_many(*jax.tree.map(lambda x: x[None], (step, slot)))
+        return self.write_many(*jax.tree.map(lambda x: x[None], (step, slot))).blocks
 
     def write_many(self, steps: PyTree, slots: jax.Array) -> Self:
         at = jnp.broadcast_to(slots, (self.num_envs, len(slots)))
@@ -38,8 +33,13 @@ class EnvMajorStorage(Storage):
     def read(self, cursor: Cursor, age: jax.Array, env: jax.Array, fields: Fields) -> PyTree:
         if age.ndim != 2:
             return super().read(cursor, age, env, fields)
-        by_sequence = super().read(cursor, age.T, env.T, fields)  # in the order of memory
-        return jax.tree.map(lambda x: x.swapaxes(0, 1), by_sequence)
+        return _swap(super().read(cursor, age.T, env.T, fields))  # gathered in the order of memory
+
+    def read_sequences(
+        self, cursor: Cursor, ages: jax.Array, envs: jax.Array, fields: Fields, valid: jax.Array
+    ) -> PyTree:
+        # With the swap last, the compiler can often leave it to whatever reads the result.
+        return _swap(trees.keep(valid.T, super().read(cursor, ages.T, envs.T, fields)))
 
     def truncate(self, slot: jax.Array, mask: jax.Array) -> Self:
         i, column, bit = self.layout.find_flag(self.layout.numbered().truncated)
@@ -50,3 +50,7 @@ class EnvMajorStorage(Storage):
 
         new = jax.vmap(of_env)(self.blocks[i], jnp.broadcast_to(slot, (len(mask), 1)), mask)
         return self.replace(blocks=(*self.blocks[:i], new, *self.blocks[i + 1 :]))
+
+
+def _swap(steps: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), steps)

@@ -74,16 +74,16 @@ def sequences(
     valid = store.readable(ages, envs, stored)
     if whole:
         valid &= jnp.asarray(starts.age - valid.sum(0, dtype=jnp.int32) + 1 == last)[None]
-    data, same_episode = store.read(cursor, ages, envs, fields), None
+    data, same_episode = store.read_sequences(cursor, ages, envs, fields, valid), None
     if isinstance(buf._example(), Transition):
         flags = _read_with_seams(buf, ages, envs, FLAGS)
         cut = valid & ~jnp.concatenate([valid[1:], valid[-1:]])
         truncated = flags.truncated | (cut if last is None else cut & ~flags.terminated)
         same_episode = valid & _until_first(flags.terminated | truncated)
         if data.truncated is not None:
-            data = dataclasses.replace(data, truncated=truncated)
+            data = dataclasses.replace(data, truncated=valid & truncated)
     step_index = _index.encode(buf, Starts(ages, envs, valid))
-    sample = result(buf, starts, keep(valid, data), valid[0])
+    sample = result(buf, starts, data, valid[0])
     return sample.replace(valid=valid, same_episode=same_episode, step_index=step_index)
 
 

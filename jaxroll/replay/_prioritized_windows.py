@@ -36,18 +36,18 @@ class PrioritizedWindows(PrioritizedSampler):
         given = jax.vmap(trees.put, (0, 1, 1))(self.given, at, values)
 
         # The new steps may have replaced starts, and filled the windows of earlier ones.
-        new = np.arange(len(slots), dtype=np.int32)
-        changed = np.union1d(new + 1, new + self.windows.length)
+        added = np.arange(len(slots), dtype=np.int32)
+        changed = np.union1d(added + 1, added + self.windows.length)
         ages = jnp.asarray(changed[changed <= self.num_slots])
         slots = cursor.slot(ages)
         values = jax.vmap(trees.take, (0, None), 1)(given, slots)
         values = trees.keep(self.windows.is_start(cursor, ages), values)
-        trees_only = self.replace(given=given)
-        if len(new) > 1:
-            return PrioritizedSampler.extend(trees_only, cursor, slots, ages > 0, values)
-        for slot, row in zip(slots, values, strict=True):
-            trees_only = PrioritizedSampler.add(trees_only, cursor, slot, None, row)
-        return trees_only
+        new = self.replace(given=given)
+        if len(mask) > 1:
+            return PrioritizedSampler.extend(new, cursor, slots, ages > 0, values)
+        for slot, row in zip(slots, values, strict=True):  # a CPU does this much sooner
+            new = PrioritizedSampler.add(new, cursor, slot, None, row)
+        return new
 
     def update(
         self, cursor: Cursor, age: jax.Array, env: jax.Array, values: jax.Array, mask: jax.Array

@@ -21,6 +21,7 @@ class Storage(State):
     blocks: Blocks = field(env_axis=-2)
     layout: Layout = field(static=True)
 
+    time_axis: ClassVar[int] = 0  # of a block; the other of the first two runs over environments
     can_write_many: ClassVar[bool] = True  # if not, `extend` writes one step at a time
     can_lose_steps: ClassVar[bool] = False  # whether `readable` ever drops one
     shared_fields: ClassVar[tuple[str, ...]] = ()  # those that `overwrite` cannot change
@@ -28,7 +29,7 @@ class Storage(State):
     @property
     def num_envs(self) -> int:
         """`N`, which is 1 in a buffer made with `num_envs=None`."""
-        return self.blocks[0].shape[-2]
+        return self.blocks[0].shape[-2 - self.time_axis]
 
     def example(self, axes: chex.Shape = ()) -> PyTree:
         """Describes a step, with these leading axes."""
@@ -36,7 +37,7 @@ class Storage(State):
 
     def at(self, slot: jax.Array, env: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The index of steps in a block."""
-        return slot, env
+        return (env, slot) if self.time_axis else (slot, env)
 
     def write(self, slot: jax.Array, step: PyTree, mask: jax.Array | None, zero: jax.Array) -> Self:
         """Writes an `[N]` step, unless the scalar `mask` is false.
@@ -45,19 +46,21 @@ class Storage(State):
         `slot` includes it already.
         """
 
-        def whole_row() -> Blocks:
-            return ring.write(self.blocks, self.layout.pack(step), slot, mask)
-
         def in_pieces() -> Blocks:
             blocks = list(self.blocks)
             for i, column, piece in self.layout.pieces(step):
-                at, new = (slot, jnp.zeros_like(slot), jnp.full_like(slot, column)), piece[None]
+                at = (*self.at(slot, jnp.zeros_like(slot)), jnp.full_like(slot, column))
+                new = jnp.expand_dims(piece, self.time_axis)
                 if mask is not None:
                     new = trees.select(mask, new, jax.lax.dynamic_slice(blocks[i], at, new.shape))
                 blocks[i] = jax.lax.dynamic_update_slice(blocks[i], new, at)
             return tuple(blocks)
 
-        return self.replace(blocks=platforms.choose(cpu=in_pieces, default=whole_row))
+        blocks = platforms.choose(cpu=in_pieces, default=lambda: self._whole_row(slot, step, mask))
+        return self.replace(blocks=blocks)
+
+    def _whole_row(self, slot: jax.Array, step: PyTree, mask: jax.Array | None) -> Blocks:
+        return ring.write(self.blocks, self.layout.pack(step), slot, mask)
 
     def write_many(self, steps: PyTree, slots: jax.Array) -> Self:
         """Writes `[K, N]` steps into `[K]` slots. A slot past the end drops its step."""
@@ -77,7 +80,7 @@ class Storage(State):
         old = jax.tree.leaves(self.layout.unpack(self.blocks, self.at(slot, env)))
         steps = self.layout.structure.unflatten(leaves.get(i, x) for i, x in enumerate(old))
         blocks, rows = list(self.blocks), self.layout.pack(steps)
-        past = max(blocks[0].shape[:2])
+        past = blocks[0].shape[self.time_axis]
         at = self.at(trees.apart(jnp.where(mask, slot, past), past), env)
         for i in self.layout.holders(leaves):
             blocks[i] = blocks[i].at[at].set(rows[i], **trees.UNIQUE)
@@ -105,6 +108,12 @@ class Storage(State):
         chex.assert_equal_shape((age, env))
         only = jax.tree.leaves(choose(self.layout.numbered(), fields))
         return choose(self.layout.unpack(self.blocks, self.at(cursor.slot(age), env), only), fields)
+
+    def read_sequences(
+        self, cursor: Cursor, ages: jax.Array, envs: jax.Array, fields: Fields, valid: jax.Array
+    ) -> PyTree:
+        """`read`, for `[L, B]` steps, with zeros where they are not `valid`."""
+        return trees.keep(valid, self.read(cursor, ages, envs, fields))
 
     def read_many(self, slots: jax.Array) -> PyTree:
         """Gathers the `[K, N]` steps in `[K]` slots."""

@@ -3,11 +3,12 @@ from pathlib import Path
 
 import chex
 import jax
+import numpy as np
 import pytest
 
-from jaxroll import checkpoint, monitor, replay
+from jaxroll import checkpoint, fifo, monitor, replay
 from jaxroll._core.state import State
-from tests.checkpoint import format_1, format_1_transforms
+from tests.checkpoint import format_1, format_1_replay, format_1_transforms
 
 FIXTURES = Path(__file__).parent
 
@@ -18,6 +19,7 @@ def trees():
     return {
         "format-1": jax.jit(format_1.build)() | {"plain": format_1.plain()},
         "format-1-transforms": jax.jit(format_1_transforms.build)(),
+        "format-1-replay": jax.jit(format_1_replay.build)(),
     }
 
 
@@ -60,7 +62,32 @@ def test_transforms_restore_to_what_this_version_would_build(trees):
     assert old["rollout"].target["x"][:, 0].tolist() == [6, 12, 6, 12, 6]
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-transforms"])
+def test_episodes_starts_and_queues_restore_to_what_this_version_would_build(trees):
+    old = checkpoint.restore(FIXTURES / "format-1-replay", trees["format-1-replay"])
+    chex.assert_trees_all_equal(old, trees["format-1-replay"])
+
+    for name in ("starts", "compact"):
+        bounds = replay.episode_bounds(old[name], np.array([4, 5, 12, 13]))
+        assert np.array(bounds).T.tolist() == [[0, 1, 1], [0, 2, 1], [2, 0, 0], [1, 0, 0]]
+    assert replay.priorities(old["starts"], np.arange(4, 14)).tolist() == list(range(4, 14))
+    drawn = replay.sample(old["starts"], jax.random.key(0), 99)
+    assert set(drawn.data.action.tolist()) == {4, 5, 8, 9}
+    assert fifo.pop(old["queue"], length=3)[1].data.ravel().tolist() == list(range(4, 10))
+
+
+def test_a_sample_saved_before_it_had_probabilities_and_step_indices(tmp_path):
+    buf = replay.extend(replay.init(0, capacity=4), np.arange(4))
+    batch = replay.sample_sequences(buf, jax.random.key(0), 3, length=2)
+    released = batch.replace(probability=None, step_index=None)
+    checkpoint.save(tmp_path, [released, batch])
+    old, new = checkpoint.restore(tmp_path, jax.eval_shape(lambda: [batch, batch]))
+    chex.assert_trees_all_equal(
+        [old.replace(probability=None, step_index=None), new], [released, batch]
+    )
+    assert np.isnan(old.probability).all() and not replay.get(buf, old.step_index).valid.any()
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-1-transforms", "format-1-replay"])
 def test_this_version_writes_the_names_of_format_1(name, trees, tmp_path):
     def described(folder):
         manifest = json.loads((folder / "jaxroll-checkpoint.json").read_text())

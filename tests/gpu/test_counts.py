@@ -10,7 +10,6 @@ import pytest
 from benchmarks import _compilers
 from jaxroll import collector, envs, monitor, replay, returns, rollout
 from jaxroll.driver import _chunk
-from jaxroll.examples import her
 from tests.counting import cost, example_cost, row_cost
 from tests.support import at, random_steps, stop_with_chance, walk
 
@@ -84,15 +83,9 @@ def test_the_ppo_example():
     assert found.waits <= 2
 
 
-@pytest.mark.parametrize("name", ["ppo", "recurrent_ppo", "dqn", "sac", "pqn"])
+@pytest.mark.parametrize("name", ["ppo", "recurrent_ppo", "dqn", "sac", "pqn", "her"])
 def test_no_example_has_a_serial_scatter(name):
     assert example_cost("h100", name, deterministic=True).serial_scatters == 0
-
-
-def test_the_her_example_has_no_serial_scatter():
-    config = her.Config()
-    agent = her.build(config, config.make_env())
-    assert deterministic(agent.update, jax.eval_shape(agent.init, KEY), KEY).serial_scatters == 0
 
 
 def test_lazy_resets_monitors_and_whole_episodes_have_no_serial_scatter():

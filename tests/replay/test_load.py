@@ -1,0 +1,108 @@
+"""Loading flat host steps."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+import jaxroll
+from benchmarks import _compilers
+from jaxroll import Transition, replay, sharding
+from jaxroll._core import trees
+from jaxroll.replay import _load
+from tests.support import assert_trees_close, at
+
+KEY = jax.random.key(0)
+
+
+def flat(total, length=7):
+    """64-bit steps, whose `action` is the number of their episode."""
+    time = np.arange(total)
+    obs, done = (time + time // length)[:, None] * np.ones(3), time % length == length - 1
+    return Transition(
+        obs, time // length, np.ones(total), done & (time % 2 == 0), done & (time % 2 == 1), obs + 1
+    )
+
+
+def spread(steps, num_envs):
+    rows = jax.tree.map(lambda x: np.stack(np.split(x, num_envs), 1), steps)
+    rows.truncated[-1] = ~rows.terminated[-1]
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("num_envs", "options"),
+    [
+        (None, {}),
+        (4, {"priority_exponent": 0.5, "sequence_length": 2}),
+        (4, {"compact": True, "episode_capacity": 200, "track_episodes": True}),
+    ],
+)
+def test_holds_every_step_and_joins_no_episodes(num_envs, options):
+    steps = flat(1004)
+    buf = replay.from_steps(steps, capacity=1200, num_envs=num_envs, **options)
+    expected = spread(steps, 4) if num_envs else at(spread(steps, 1), slice(None), 0)
+    assert int(buf.size) == 1004 and not steps.truncated[-1]
+    assert_trees_close(at(replay.contents(buf).data, slice(len(expected.obs))), expected)
+
+    online = at(expected, 0)
+    buf = replay.add(buf, online.replace(reward=online.reward * 1000))
+    batch = replay.sample_n_step(buf, KEY, 4000, n=5, gamma=1.0).data
+    assert not ((batch.reward > 1000) | (batch.next_obs[:, 0] - batch.obs[:, 0] > 5)).any()
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_loads_onto_a_mesh(kind):
+    mesh, steps = jax.make_mesh((4,), ("d",), (kind,)), flat(400)
+    buf = replay.from_steps(steps, num_envs=8, mesh=mesh, axis_name="d", track_episodes=True)
+    specs = sharding.specs(buf, axis_name="d")
+    for x, spec in zip(*map(jax.tree.leaves, (buf, specs)), strict=True):
+        assert x.sharding.is_equivalent_to(jax.NamedSharding(mesh, spec), x.ndim)
+    assert_trees_close(replay.contents(jax.device_get(buf)).data, spread(steps, 8))
+
+
+@pytest.mark.parametrize("chip", [None, pytest.param("h100", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "options", [{}, {"frame_stack": 4}, {"track_episodes": True, "sequence_length": 2}], ids=str
+)
+def test_the_parts_take_a_tenth_of_the_buffer(options, chip, monkeypatch, default_code_generator):
+    obs = np.broadcast_to(np.uint8(0), (4000, 16, 16, 4))
+    calls, extend = [], _load._extend
+    monkeypatch.setattr(_load, "_extend", lambda *args: (calls.append(args), args[0])[1])
+    replay.from_steps(flat(4000).replace(obs=obs, next_obs=obs), num_envs=4, **options)
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), calls[0])
+    args = args if chip is None else _compilers.placed(chip, args)
+    memory = extend.lower(*args).compile().memory_analysis()
+    assert memory.alias_size_in_bytes >= trees.nbytes(args[0])
+    assert 2 * trees.nbytes(args[1]) + memory.temp_size_in_bytes < trees.nbytes(args[0]) / 10
+
+
+def test_steps_that_do_not_divide_are_named():
+    with pytest.warns(UserWarning, match="The last 1 of 7 steps are left out"):
+        buf = replay.from_steps({"x": np.arange(7)}, num_envs=2)
+    assert replay.contents(buf).data["x"].T.tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+@pytest.mark.parametrize(
+    ("steps", "options", "message"),
+    [
+        (flat(8), {"capacity": 7}, "capacity=7 cannot hold the 8 steps"),
+        (flat(0), {}, "steps holds 0 steps"),
+        (flat(8).replace(action=np.arange(7)), {}, r"steps.action: expected leading axes \(8,\)"),
+        (flat(8).replace(action=np.arange(8) << 29), {}, "steps.action: .* does not fit in int32"),
+        (flat(8).replace(reward=np.full(8, 1e300)), {}, "steps.reward: .* does not fit in float32"),
+        (flat(8).replace(info=np.array(["a"] * 8, object)), {}, "steps.info: .* dtype object"),
+        (flat(8).replace(terminated=np.zeros(8)), {}, "terminated: expected dtype bool"),
+        (spread(flat(8), 2), {}, r"expected flat \[M\] steps"),
+        ([1, 2], {}, "steps must hold arrays"),
+        (flat(80, length=2), {"compact": True}, "raise episode_capacity"),
+    ],
+)
+def test_bad_input(steps, options, message):
+    with pytest.raises((TypeError, ValueError, jaxroll.FaultError), match=message):
+        replay.from_steps(steps, **options)
+
+
+def test_refuses_tracers():
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(replay.from_steps)(np.arange(4))
