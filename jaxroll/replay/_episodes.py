@@ -101,7 +101,8 @@ def sample_goals(
         found &= (gamma >= 0) & (gamma <= 1)
         offset, probability = _geometric(words, choices, gamma)
     goals = Starts(jnp.where(found, first - offset, 1), steps.env, found, None, probability)
-    return _expand.steps(buf, goals, fields)
+    # A GPU would otherwise read few fields inside whatever uses them, which `after=` cannot order.
+    return jax.tree.map(jax.lax.optimization_barrier, _expand.steps(buf, goals, fields))
 
 
 def _geometric(

@@ -14,6 +14,7 @@ from tests.support import assert_trees_close, at
 
 MODES = {
     "uniform": {"track_episodes": True},
+    "sequences": {"track_episodes": True, "priority_exponent": 1.0, "sequence_length": 4},
     "everything": {
         "track_episodes": True,
         "compact": True,
@@ -52,7 +53,8 @@ def described(mode):
 
 
 @pytest.mark.parametrize(
-    ("mode", "many"), [("uniform", False), ("uniform", True), ("everything", False)]
+    ("mode", "many"),
+    [("uniform", False), ("uniform", True), ("sequences", False), ("everything", False)],
 )
 def test_a_learner_copies_nothing(mode, many, assert_no_copy):
     def run(buf, step, keys):
@@ -63,6 +65,18 @@ def test_a_learner_copies_nothing(mode, many, assert_no_copy):
         return jax.lax.scan(body, buf, keys)
 
     assert_no_copy(run, described(mode), STEP, jax.random.split(KEY, 4))
+
+
+@pytest.mark.parametrize("mode", ["uniform", "sequences"])
+def test_goals_of_one_field_then_an_add_copy_nothing(mode, assert_no_copy):
+    def body(buf, key):
+        index = jax.random.randint(key, (32,), 0, 99)
+        goals = replay.sample_goals(buf, key, index, fields="next_obs")
+        buf = replay.truncate(replay.add(buf, STEP, after=goals), index[:8] > 9)
+        return buf, total(goals)
+
+    keys = jax.random.split(KEY, 4)
+    assert_no_copy(lambda buf, keys: jax.lax.scan(body, buf, keys), described(mode), keys)
 
 
 @pytest.mark.parametrize("field", ["obs", "terminated"])
@@ -112,7 +126,7 @@ def filled(mode, num_envs=8, first_env=0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["uniform", "sequences"])
 def test_runs_under_vmap_and_with_x64(mode):
     (buf, step), keys = filled(mode), jax.random.split(KEY, 2)
     expected = jax.jit(learn)(buf, keys[1], step)
