@@ -28,6 +28,7 @@ nav:
   - resets.md
   - targets.md
   - replay.md
+  - agents.md
   - datasets.md
   - driver.md
   - logs.md

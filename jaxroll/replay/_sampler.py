@@ -1,4 +1,4 @@
-"""The choice of the steps that a sample starts at. `_sample` expands them."""
+"""The choice of the steps that a sample starts at. `_expand` expands them."""
 
 import dataclasses
 from typing import Any, NamedTuple, Self

@@ -18,10 +18,16 @@ DRAWS = {
     "step": lambda buf, key: replay.sample(buf, key, BATCH),
     "n-step": lambda buf, key: replay.sample_n_step(buf, key, BATCH, n=3, gamma=0.99),
     "sequence": lambda buf, key: replay.sample_sequences(buf, key, BATCH, length=8),
+    "episodes": lambda buf, key: (
+        replay.sample_episodes(buf, key, 2, max_steps=16),
+        replay.sample_goals(buf, key, jnp.arange(BATCH)),
+    ),
 }
 
 
-def share(tpu, shape, dtype, *, chips=1, num_envs=16, draw="step", many=False, **options):
+def share(
+    tpu, shape, dtype, *, chips=1, num_envs=16, draw="step", many=False, write_back=False, **options
+):
     """Compiles a training loop on about 2 GB a chip, and returns the share that is stored data."""
     obs, flag = jax.ShapeDtypeStruct(shape, dtype), np.bool_(False)
     example = Transition(obs, np.int32(0), np.float32(0), flag, flag, obs)
@@ -34,6 +40,9 @@ def share(tpu, shape, dtype, *, chips=1, num_envs=16, draw="step", many=False, *
     def run(buf, steps, key):
         def body(buf, x):
             batch = DRAWS[draw](buf, x[1])
+            if write_back:
+                values = {"reward": batch.data.reward + 1}
+                buf = replay.overwrite(buf, batch.step_index, values, after=batch)
             buf = (replay.extend if many else replay.add)(buf, x[0], after=batch)
             if "priority_exponent" in options:
                 buf = replay.update_priorities(buf, batch.index, batch.weight)
@@ -79,6 +88,8 @@ def test_any_number_of_environments(tpu, shape, dtype, num_envs):
     [
         {"draw": "sequence"},
         {"draw": "n-step", "priority_exponent": 0.6},
+        {"draw": "episodes", "track_episodes": True},
+        {"draw": "sequence", "sequence_length": 8, "priority_exponent": 0.6, "write_back": True},
         {"compact": True},
         {"frame_stack": 4, "draw": "n-step", "priority_exponent": 0.6},
     ],
