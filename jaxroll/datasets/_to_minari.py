@@ -110,8 +110,11 @@ def _on_host(steps: Transition) -> Transition:
         where = "steps" + jax.tree_util.keystr(path)
         if "/" in where or not all(isinstance(getattr(part, "key", ""), str) for part in path):
             raise ValueError(f"{where}: Minari needs keys that are strings with no slash.")
-        text = isinstance(x, np.ndarray) and x.dtype == object
-        return x if text else _sources.numeric(where, x)
+        if isinstance(x, np.ndarray) and x.dtype == object:  # text
+            return x
+        if (x := _sources.numeric(where, x)).dtype.kind == "V":
+            raise TypeError(f"{where}: Minari stores only NumPy's own dtypes, got {x.dtype}.")
+        return x
 
     steps = jax.tree.map_with_path(convert, steps)
     reward = steps.reward[..., 0] if steps.reward.shape[rank:] == (1,) else steps.reward

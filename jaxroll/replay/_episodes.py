@@ -141,7 +141,8 @@ def sample_episodes(
         max_steps: The length to pad to, usually the environment's time limit.
         fields: As for `sample`.
         stratified: As for `sample`.
-        axis_name: As for `sample`.
+        axis_name: As for `sample`. Each shard draws among its own episodes, and `weight` makes up
+            for their different numbers.
 
     Example:
         >>> import jax
@@ -158,11 +159,12 @@ def sample_episodes(
     max_steps = checks.size("max_steps", max_steps)
     number, count, oldest, newest = tracker.edges(cursor)
     partial, running = (~oldest.begun).astype(jnp.int32), (~newest.ended).astype(jnp.int32)
-    env, offset, found, total = _pick(key, jnp.maximum(count - partial - running, 0), request)
-    number = (trees.take(number + partial, env) + offset) % cursor.num_slots
-    span = tracker.span(cursor, number, env)
-    starts = Starts(span.first, env, found, probability=one_in(total, found))
-    return _expand.sequences(buf, starts, max_steps, fields, last=span.last, whole=True)
+    drawn = _pick(key, jnp.maximum(count - partial - running, 0), request)
+    number = (trees.take(number + partial, drawn.env) + drawn.age) % cursor.num_slots
+    span = tracker.span(cursor, number, drawn.env)
+    starts = drawn._replace(age=span.first)
+    sample = _expand.sequences(buf, starts, max_steps, fields, last=span.last, whole=True)
+    return sample.replace(index=jnp.where(sample.valid[0], sample.index, _index.NOTHING))
 
 
 def draw_windows(tracker: Tracker, cursor: Cursor, key: chex.PRNGKey, request: Request) -> Starts:
@@ -178,13 +180,14 @@ def draw_windows(tracker: Tracker, cursor: Cursor, key: chex.PRNGKey, request: R
     )
     step_key, window_key = jax.random.split(key)
     counts = jnp.maximum(cursor.size - skip_old - skip_new, 0)
-    env, offset, found, total = _pick(step_key, counts, request)
-    age = jnp.where(found, trees.take(skip_new, env) + offset + 1, 1)
-    span = tracker.span_at(cursor, age, env)
+    drawn = _pick(step_key, counts, request)
+    age = jnp.where(drawn.found, trees.take(skip_new, drawn.env) + drawn.age + 1, 1)
+    span = tracker.span_at(cursor, age, drawn.env)
     choices = jnp.maximum(span.length - length + 1, 1)
-    first = span.first - bits.below(jax.random.bits(window_key, (2, len(env)), jnp.uint32), choices)
-    probability = span.length.astype(jnp.float32) * one_in(total, found) * one_in(choices, found)
-    return Starts(first, env, found, probability=probability)
+    offset = bits.below(jax.random.bits(window_key, (2, len(age)), jnp.uint32), choices)
+    share = span.length.astype(jnp.float32) / choices.astype(jnp.float32)
+    probability = share * one_in(counts.sum(), drawn.found)
+    return drawn._replace(age=span.first - offset, probability=probability)
 
 
 def tracker_of(buf: Replay, user: str) -> Tracker:
@@ -201,13 +204,13 @@ def _locate(buf: Replay, index: ArrayLike, user: str) -> tuple[Starts, Span]:
     return steps, tracker.span_at(cursor, steps.age, steps.env)
 
 
-def _pick(key: chex.PRNGKey, counts: jax.Array, request: Request) -> tuple[jax.Array, ...]:
-    """Draws uniformly from `counts[e]` things of each environment.
-
-    Returns:
-        Their environments, their numbers within those, whether there were any, and how many.
-    """
+def _pick(key: chex.PRNGKey, counts: jax.Array, request: Request) -> Starts:
+    """Draws uniformly from `counts[e]` things of each environment. `age` is its number there."""
     ends = jnp.cumsum(counts, dtype=jnp.int32)
     number, found = uniform(key, ends[-1], request)
-    env = jnp.sum(ends[None, :-1] <= number[:, None], axis=1, dtype=jnp.int32)
-    return env, number - trees.take(ends - counts, env), found, ends[-1]
+    env, weight = jnp.sum(ends[None, :-1] <= number[:, None], axis=1, dtype=jnp.int32), None
+    if request.axis_name is not None:  # a shard with fewer draws each more often
+        total = ends[-1].astype(jnp.float32)
+        weight = total * one_in(jax.lax.pmax(ends[-1], request.axis_name), found)
+    number -= trees.take(ends - counts, env)
+    return Starts(number, env, found, weight, one_in(ends[-1], found))

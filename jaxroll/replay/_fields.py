@@ -42,6 +42,8 @@ def as_dicts(tree: PyTree) -> PyTree:
 
 def part_like(where: str, tree: PyTree, wanted: PyTree) -> PyTree:
     """Returns, as dicts, the fields of `tree` that the nested dicts `wanted` name."""
+    if type(tree) is type(wanted) is tuple and len(tree) == len(wanted):
+        return tuple(None if x is None else part for part, x in zip(tree, wanted, strict=True))
     if (children := named_children(tree)) is None or not isinstance(wanted, dict):
         return as_dicts(tree)
     stored = {name: x for name, x in children.items() if x is not None}

@@ -56,6 +56,8 @@ def from_steps(
         [[0, 3], [1, 4], [2, 5]]
     """
     envs = () if num_envs is None else (checks.size("num_envs", num_envs),)
+    if mesh is not None and not envs:
+        raise ValueError("mesh splits environments: give num_envs, a multiple of its devices.")
     stretches = _stretches(steps, *envs)
     length, width = jax.tree.leaves(stretches)[0].shape[:2]
     capacity = length * width if capacity is None else checks.size("capacity", capacity)
@@ -65,7 +67,7 @@ def from_steps(
     empty = functools.partial(init, example, capacity=capacity, num_envs=num_envs, **options)
     buf, sharding = empty() if mesh is None else meshes.create(empty, (), mesh, axis_name), None
     if mesh is not None:
-        sharding = NamedSharding(mesh, PartitionSpec(None, *(axis_name for _ in envs)))
+        sharding = NamedSharding(mesh, PartitionSpec(None, axis_name))
 
     row_bytes = trees.nbytes(example) * width
     rows = min(max(min(trees.nbytes(buf) // _LEAST_PARTS, _PART_BYTES) // row_bytes, 1), length)
@@ -109,9 +111,12 @@ def _stretches(steps: PyTree, num_envs: int = 1) -> PyTree:
             f"equal shares. Pass the first {total - rest} to avoid this warning.",
             stacklevel=3,
         )
-    return jax.tree.map(
-        lambda x: x[: total - rest].reshape(num_envs, length, *x.shape[1:]).swapaxes(0, 1), steps
-    )
+
+    def of_leaf(x: Any) -> Any:
+        x = x if trees.is_key(x) else np.asarray(x)  # on a device, these views would be copies
+        return x[: total - rest].reshape(num_envs, length, *x.shape[1:]).swapaxes(0, 1)
+
+    return jax.tree.map(of_leaf, steps)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -77,8 +77,9 @@ def admit(
     if priority is None:
         return buf, None
     old, shape = _sampler_of(buf), (*time, *buf._step_axes)
-    if jnp.shape(priority) not in ((), shape):
-        raise ValueError(f"priority: expected shape {shape} or (), got {jnp.shape(priority)}.")
+    priority = jnp.asarray(priority)
+    if priority.shape not in ((), shape):
+        raise ValueError(f"priority: expected shape {shape} or (), got {priority.shape}.")
     priority = jnp.broadcast_to(priority, shape).reshape(-1, buf._store.num_envs)
     given = jnp.broadcast_to(True if wanted is None else wanted.reshape(-1, 1), priority.shape)
     new, values, accepted = old.accept(priority, given, jnp.bool_(False))

@@ -50,7 +50,8 @@ class PrioritizedSampler(Sampler):
         self, priority: jax.Array, given: jax.Array, out_of_range: jax.Array
     ) -> tuple[Self, jax.Array, jax.Array]:
         """Notes the `given` priorities and the faults. Returns their values, and which are good."""
-        magnitude = jnp.abs(jax.lax.stop_gradient(priority)).astype(jnp.float32)
+        # The lowest integer is its own absolute value until it is a float.
+        magnitude = jnp.abs(jnp.abs(jax.lax.stop_gradient(priority)).astype(jnp.float32))
         values = magnitude**self.exponent
         finite = jnp.isfinite(magnitude) & (values <= _MAX_PRIORITY)
         values = jnp.where(given & finite, values, 0)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxroll._core import checks, trees
+from jaxroll._core import checks
 from jaxroll._core.codecs import ABSENT
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
@@ -26,13 +26,13 @@ class Sample(struct.PyTreeNode):
         data: Like the example, with leading axes `[B]`, or `[L, B]` for sequences.
         valid: Whether each entry of `data` is a stored step. The others are zero.
         index: `[B]` int32 names of the (first) steps, for `get` and `update_priorities`.
-        weight: `[B]` importance weights: at most 1, always 1 without priorities, and 0 where the
-            (first) step is not valid.
+        weight: `[B]` importance weights: at most 1, and 0 where the (first) step is not valid.
+            Without priorities they are 1, but for draws by episode on several devices.
         discount: `[B]`, from `sample_n_step`: what to multiply the value of `next_obs` by.
         same_episode: `[L, B]`, for sequences of Transitions: true for valid steps up to and
             including the first that ends an episode.
-        probability: `[B]`, for what was drawn: the chance that one draw gives it, and 0 where the
-            (first) step is not valid. Under `shard_map`, that is one draw on this device.
+        probability: `[B]`: the chance that one draw, on this device, gives the (first) step. It is
+            1 for steps read by index, and 0 where the step is not valid.
         step_index: `[L, B]`, for sequences: the index of each step, for `overwrite`. Where a step
             is not valid, it names none.
     """
@@ -50,8 +50,9 @@ class Sample(struct.PyTreeNode):
 def result(buf: Replay, starts: Starts, data: PyTree, valid: jax.Array) -> Sample:
     """Returns the sample that these starts expanded into."""
     weight = valid if starts.weight is None else jnp.where(valid, starts.weight, 0)
-    index, probability = _index.encode(buf, starts), trees.keep(valid, starts.probability)
-    return Sample(data, valid, index, weight.astype(jnp.float32), probability=probability)
+    probability = valid if starts.probability is None else jnp.where(valid, starts.probability, 0)
+    weight, probability = weight.astype(jnp.float32), probability.astype(jnp.float32)
+    return Sample(data, valid, _index.encode(buf, starts), weight, probability=probability)
 
 
 @jit()
@@ -79,8 +80,6 @@ def concatenate(samples: Sequence[Sample]) -> Sample:
         checks.instance(f"samples[{i}]", part, Sample)
         if not part.index.ndim:
             raise ValueError(f"samples[{i}] is one step, with no batch axis to join along.")
-    if any(part.probability is None for part in samples):
-        samples = [part.replace(probability=None) for part in samples]
     first, joined = samples[0], {}
     for name in (f.name for f in dataclasses.fields(Sample)):
         axis = (first.valid if name in _PER_STEP else first.index).ndim - 1
@@ -103,5 +102,7 @@ def _like(name: str, part: PyTree, first: PyTree, axis: int, index: jax.Array) -
     try:
         return checks.conform(name, part, jax.tree.map(resized, first))
     except (TypeError, ValueError) as error:
-        error.add_note("The example here is samples[0]. All samples must be alike: see fields=.")
+        error.add_note(
+            "Every sample must be like samples[0]: from the same function, with the same fields."
+        )
         raise

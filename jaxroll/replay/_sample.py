@@ -38,8 +38,8 @@ def sample(
             weight in the batch.
         fields: A name or several names of the top-level fields to read. A dict comes back
             without the others, and a `Transition` with None in them.
-        replace: If false, no step is drawn twice, and draws beyond `buf.size` are not `valid`.
-            Needs a buffer without priorities.
+        replace: If false, no step is drawn twice, and draws beyond all that can be drawn are not
+            `valid`. Needs a buffer without priorities.
         axis_name: Under `shard_map`, the mesh axis that the environments are split over. Shards
             then draw different numbers from one key, and weights are scaled over all shards.
         stratified: Split all that can be drawn into `B` parts of equal probability, and draw once

@@ -45,7 +45,7 @@ class Starts(NamedTuple):
     env: jax.Array
     found: jax.Array
     weight: jax.Array | None = None  # None where all are 1
-    probability: jax.Array | None = None  # None for steps that were not drawn
+    probability: jax.Array | None = None  # likewise
 
 
 @dataclasses.dataclass(frozen=True)

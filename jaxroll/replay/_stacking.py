@@ -27,12 +27,7 @@ class Stacking:
         """Checks that the observations of `example` suit these arguments of `replay.init`."""
         size = checks.size("frame_stack", frame_stack)
         checks.instance("example", example, Transition, "Compact storage needs obs and next_obs.")
-        if Layout.of(example.obs) != Layout.of(example.next_obs):
-            raise ValueError(
-                "Compact storage needs example.obs and example.next_obs to be alike, got "
-                f"{jax.tree.map(checks.describe, example.obs)} and "
-                f"{jax.tree.map(checks.describe, example.next_obs)}."
-            )
+        check_alike("Compact storage", example)
         axes = checks.leaf_axes("frame_axis", frame_axis, example.obs)
         pairs = zip(jax.tree.leaves_with_path(example.obs), axes, strict=True)
         return cls(size, tuple(_check_axis(path, x.shape, size, axis) for (path, x), axis in pairs))
@@ -66,6 +61,16 @@ class Stacking:
         """Calls `function(axis, *leaves)` on each leaf."""
         leaves = map(function, self.axes, *map(jax.tree.leaves, obs))
         return trees.structure(obs[0]).unflatten(leaves)
+
+
+def check_alike(user: str, example: Transition) -> None:
+    """Checks that a step's `obs` can be compared with the `next_obs` before it."""
+    if Layout.of(example.obs) != Layout.of(example.next_obs):
+        raise ValueError(
+            f"{user} needs example.obs and example.next_obs to be alike, got "
+            f"{jax.tree.map(checks.describe, example.obs)} and "
+            f"{jax.tree.map(checks.describe, example.next_obs)}."
+        )
 
 
 def _check_axis(path: Any, shape: tuple[int, ...], stack: int, axis: Any) -> int | None:

@@ -14,6 +14,7 @@ from jaxroll._core.ring import Cursor
 from jaxroll._core.state import State, field
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._layout import Layout
+from jaxroll.replay._stacking import check_alike
 from jaxroll.transition import Transition
 
 
@@ -38,13 +39,14 @@ class Tracker(State):
     first_slots: jax.Array = field(env_axis=0)  # [N, T], by episode
     newest: jax.Array = field(env_axis=0)  # the number of the newest step's episode
     ended: jax.Array = field(env_axis=0)  # whether the newest step has a flag
-    last_obs: PyTree = field(env_axis=0)  # its next_obs, or None if that is not like obs
+    last_obs: PyTree = field(env_axis=0)  # its next_obs, or None if steps lack that or obs
 
     @classmethod
     def empty(cls, example: Transition, num_slots: int, num_envs: int) -> Self:
         """Returns the tracker of an empty ring."""
-        obs = Layout.of(example.obs)
-        comparable = obs.leaves and obs == Layout.of(example.next_obs)
+        comparable = all(map(jax.tree.leaves, (example.obs, example.next_obs)))
+        if comparable:
+            check_alike("track_episodes", example)
         return cls(
             numbers=jnp.zeros((num_envs, num_slots), jnp.int32),
             first_slots=jnp.zeros((num_envs, num_slots), jnp.int32),

@@ -214,6 +214,7 @@ def test_nothing_is_overwritten():
         ({"action": np.zeros(16)}, {}, "steps.action: expected leading axes"),
         ({"action": [np.zeros(17)]}, {}, "steps.action: a space is inferred only"),
         ({"action": np.zeros(17, jnp.bfloat16)}, {}, "got bfloat16"),
+        ({"reward": np.zeros(17, jnp.bfloat16)}, {}, "steps.reward: .* got bfloat16"),
         ({"info": np.zeros(17)}, {}, "steps.info must be of type dict"),
         ({"info": {"a": {"b": np.zeros(17)}}}, {"data_format": "arrow"}, "'a' is not an array"),
         ({"reward": np.zeros((17, 2))}, {"data_format": "arrow"}, "one reward a step"),

@@ -82,6 +82,21 @@ def test_shards_draw_different_goals():
     assert len(np.unique(jax.jit(draw)(buf), axis=0)) == 4
 
 
+def test_weights_make_up_for_shards_with_fewer_episodes():
+    time, env = np.indices((12, 4), np.int32)
+    ends = (time + 1) % np.array([[1, 2, 6, 99]]) == 0
+    steps = Transition(time, env, None, ends, ends, time + 1)
+    buf = replay.init(at(steps, 0, 0), capacity=48, num_envs=4, track_episodes=True)
+    mesh, specs, buf = mesh_and_specs(replay.extend(buf, steps))
+    draw = jax.shard_map(
+        lambda buf: replay.sample_episodes(buf, KEY, 1, max_steps=6, axis_name="d").weight,
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=P("d"),
+    )
+    np.testing.assert_allclose(jax.jit(draw)(buf), [1, 6 / 12, 2 / 12, 0], rtol=1e-6)
+
+
 def test_without_next_obs_only_flags_end_episodes():
     steps = STEPS.replace(next_obs=None)
     buf = replay.init(at(steps, 0, 0), capacity=40, num_envs=2, track_episodes=True)
@@ -121,6 +136,8 @@ def test_episodes_must_be_tracked(call):
 
 
 def test_bad_arguments(buf):
+    with pytest.raises(ValueError, match=r"track_episodes needs .* alike, got int32\[\] and int8"):
+        replay.init(at(STEPS, 0, 0).replace(next_obs=np.int8(0)), capacity=4, track_episodes=True)
     with pytest.raises(ValueError, match=r"Did you mean 'future'"):
         replay.sample_goals(buf, KEY, 0, strategy="futur")
     with pytest.raises(ValueError, match="gamma only applies with strategy='future'"):

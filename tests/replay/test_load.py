@@ -94,6 +94,7 @@ def test_steps_that_do_not_divide_are_named():
         (flat(8).replace(info=np.array(["a"] * 8, object)), {}, "steps.info: .* dtype object"),
         (flat(8).replace(terminated=np.zeros(8)), {}, "terminated: expected dtype bool"),
         (spread(flat(8), 2), {}, r"expected flat \[M\] steps"),
+        (flat(8), {"mesh": jax.sharding.AbstractMesh((2,), ("env",))}, "give num_envs"),
         ([1, 2], {}, "steps must hold arrays"),
         (flat(80, length=2), {"compact": True}, "raise episode_capacity"),
     ],

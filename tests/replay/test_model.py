@@ -333,9 +333,10 @@ class Machine(RuleBasedStateMachine):
         batch = replay.sample_episodes(self.buf, jax.random.key(seed), BATCH, max_steps=WINDOW)
         batch = jax.device_get(batch)
         whole = {held[0].index: held for held, begun, ended in self.episodes() if begun and ended}
+        good = [i for i, x in whole.items() if len(x) <= WINDOW and not any(r.lost for r in x)]
         for i, index in enumerate(batch.index.tolist()):
-            held = whole[index] if whole else []
-            fits = 0 < len(held) <= WINDOW and not any(r.lost for r in held)
+            held, fits = whole.get(index, []), index != NOTHING
+            assert index in good if fits else not good or len(good) < len(whole)
             steps = self.following(index)[: len(held)] if fits else []
             assert not fits or is_last(steps[-1])
             assert batch.valid[:, i].tolist() == [t < len(steps) for t in range(WINDOW)]

@@ -61,7 +61,8 @@ def test_an_example_without_names_is_written_whole():
     buf = replay.extend(replay.init((0, 0.0), capacity=2), (np.arange(2), np.zeros(2)))
     buf = replay.overwrite(replay.overwrite(buf, 1, (7, 0.5)), 0, (9, 9.0), mask=False)
     buf = replay.overwrite(buf, jnp.zeros(0, int), (jnp.zeros(0, int), jnp.zeros(0)))
-    assert [x.tolist() for x in replay.contents(buf).data] == [[0, 7], [0, 0.5]]
+    buf = replay.overwrite(buf, 0, (None, 2.0))
+    assert [x.tolist() for x in replay.contents(buf).data] == [[0, 7], [2, 0.5]]
 
 
 @pytest.mark.parametrize(

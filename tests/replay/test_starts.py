@@ -82,6 +82,13 @@ def test_one_priority_for_all_new_steps():
     np.testing.assert_allclose(replay.priorities(buf, np.arange(8)), [9] * 4 + [0.25] * 2 + [9] * 2)
 
 
+def test_priorities_in_a_list_or_of_a_narrow_integer():
+    buf = replay.init(0, capacity=4, num_envs=2, priority_exponent=1.0)
+    for priority in ([3.0, -2.0], np.int8([-128, 1])):
+        buf = replay.add(buf, np.zeros(2, int), priority=priority)
+    assert replay.priorities(buf, np.arange(4)).tolist() == [3, 2, 128, 1]
+
+
 def test_joined_samples_keep_their_parts():
     a, b = numbered(9), numbered(30, priority_exponent=1.0, sequence_length=4)
     parts = [replay.sample_sequences(x, KEY, n, length=4) for x, n in ((a, 2), (b, 3))]
@@ -89,7 +96,7 @@ def test_joined_samples_keep_their_parts():
     jax.tree.map(np.testing.assert_array_equal, replay.concatenate(parts), expected)
     drawn = replay.sample(a, KEY, 2)
     joined = replay.concatenate([drawn, replay.get(a, np.array([5]))])
-    assert joined.data.tolist() == [*drawn.data.tolist(), 5] and joined.probability is None
+    assert joined.data.tolist() == [*drawn.data.tolist(), 5] and joined.probability[2] == 1
 
 
 def pair(example):

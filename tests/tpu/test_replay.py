@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from jaxroll import Transition, replay, sharding
+from jaxroll import Transition, fifo, replay, sharding
 
 pytestmark = pytest.mark.tpu
 
@@ -114,3 +114,18 @@ def test_extend(tpu, options):
 def test_extend_with_vectors(tpu, width, least, num_envs):
     """The narrowest rows are copied once, but never padded to a whole lane of environments."""
     assert share(tpu, (width,), np.float32, many=True, num_envs=num_envs) >= least
+
+
+def test_a_queue(tpu):
+    obs = jax.ShapeDtypeStruct((84, 84, 4), np.uint8)
+    q = jax.eval_shape(lambda: fifo.init(obs, capacity=2**16, num_envs=16))
+
+    def run(q, steps):
+        def body(q, x):
+            q, taken = fifo.pop(q, length=4)
+            return fifo.push(q, x), jnp.sum(taken.data.astype(jnp.float32) ** 2)
+
+        return jax.lax.scan(body, q, steps)
+
+    compiled = tpu.compile(run, *tpu.place((q, q._example((2, 4, 16))), tpu.mesh(1), None))
+    assert tpu.stored_share(compiled, q._example((q.capacity,)), 1) >= 0.9
