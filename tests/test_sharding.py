@@ -470,7 +470,13 @@ def test_an_environment_with_arrays_of_its_own_can_be_made_on_a_mesh():
 
 
 def test_public_functions_keep_their_signatures():
-    assert list(inspect.signature(replay.add).parameters) == ["buf", "step", "mask", "after"]
+    assert list(inspect.signature(replay.add).parameters) == [
+        "buf",
+        "step",
+        "mask",
+        "after",
+        "priority",
+    ]
     assert replay.add.__doc__.startswith("Stores one time step")
 
 
