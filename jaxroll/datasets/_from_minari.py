@@ -60,8 +60,8 @@ def episodes(dataset: Any, info_keys: tuple[str, ...]) -> Iterator[Transition]:
         yield steps
     if total < dataset.total_steps:
         raise ValueError(
-            f"Minari returned {total} of the {dataset.total_steps} steps of {dataset.id}. It "
-            "misreads very long episodes in the arrow and parquet formats, but not in hdf5."
+            f"Minari returned {total} of the {dataset.total_steps} steps of {dataset.id}. Before "
+            "0.6 it misreads very long episodes in the arrow and parquet formats."
         )
 
 

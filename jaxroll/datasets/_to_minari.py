@@ -183,6 +183,5 @@ def _verify(dataset: Any, parts: list[Transition], info_keys: tuple[str, ...], l
             if not same:
                 raise ValueError(
                     f"Minari reads steps{jax.tree_util.keystr(path)} back changed, so nothing was "
-                    "written. Values must fit their spaces, an info can hold no tuple, and very "
-                    "long episodes need data_format='hdf5'."
+                    "written. Values must fit their spaces, and an info can hold no tuple."
                 )

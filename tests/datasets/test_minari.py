@@ -216,7 +216,6 @@ def test_nothing_is_overwritten():
         ({"action": np.zeros(17, jnp.bfloat16)}, {}, "got bfloat16"),
         ({"reward": np.zeros(17, jnp.bfloat16)}, {}, "steps.reward: .* got bfloat16"),
         ({"info": np.zeros(17)}, {}, "steps.info must be of type dict"),
-        ({"info": {"a": {"b": np.zeros(17)}}}, {"data_format": "arrow"}, "'a' is not an array"),
         ({"reward": np.zeros((17, 2))}, {"data_format": "arrow"}, "one reward a step"),
         ({"action": {"a/b": np.zeros(17)}}, {}, "'a/b'"),
         ({"action": {0: np.zeros(17)}}, {}, r"action\[0\]: Minari needs keys"),
@@ -248,15 +247,16 @@ def test_a_write_is_hidden_until_it_is_whole(root, monkeypatch):
     assert list(root.iterdir()) == []
 
 
-def test_an_episode_that_minari_would_misread_is_refused(root):
-    import minari
-    from gymnasium.spaces import Discrete
+@pytest.mark.parametrize("data_format", ["arrow", "parquet"])
+def test_long_episodes_and_nested_infos_come_back_whole(root, data_format):
+    steps = columns([episode(0, 40_000, True, False)]).replace(info={"a": {"b": np.arange(40_000)}})
+    dataset = datasets.to_minari(steps, "long-v0", data_format=data_format)
+    read = datasets.from_minari(dataset, info_keys=("a",))
+    np.testing.assert_array_equal(read.next_obs, steps.next_obs)
+    np.testing.assert_array_equal(read.info["a"]["b"], steps.info["a"]["b"])
 
-    long = episode(0, 40_000, True, False)
-    spaces = {"observation_space": Discrete(40_001), "action_space": Discrete(7)}
-    with pytest.raises(ValueError, match="hdf5"):
-        datasets.to_minari(columns([long]), "long-v0", data_format="arrow")
-    buffers = [minari.data_collector.EpisodeBuffer(**entries(long))]
-    minari.create_dataset_from_buffers("long-v0", buffers, data_format="arrow", **spaces)
-    with pytest.raises(ValueError, match="of the 40000 steps"):
+
+def test_steps_that_minari_does_not_return_are_missed(root):
+    datasets.to_minari(columns(EPISODES), "long-v0").storage.update_metadata({"total_steps": 18})
+    with pytest.raises(ValueError, match="17 of the 18 steps"):
         datasets.from_minari("long-v0")

@@ -411,7 +411,7 @@ class Machine(RuleBasedStateMachine):
     ("mode", "platform"),
     # The modes that run on a CPU alone add no code that differs by platform.
     [(mode, None) for mode in MODES]
-    + [(mode, "cuda") for mode in MODES if mode not in ("tracked", "periodic", "windows")],
+    + [(mode, "cuda") for mode in MODES if mode not in ("tracked", "periodic")],
     ids=lambda x: {None: "cpu", "cuda": "accelerator"}.get(x, x),
 )
 def test_against_the_model(mode, platform):
