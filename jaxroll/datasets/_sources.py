@@ -1,7 +1,6 @@
 """Opens files and reads their named arrays, with errors that name the file and the array."""
 
 import contextlib
-import importlib
 import json
 import os
 import textwrap
@@ -14,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxroll._core import casts, checks, paths
+from jaxroll._core import casts, checks, extras, paths
 from jaxroll._core.trees import PyTree
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
@@ -22,11 +21,7 @@ Source = Mapping[str, Any] | str | os.PathLike[str]
 
 def require(module: str, extra: str) -> ModuleType:
     """Imports an optional package, or says which extra installs it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        message = f"This format needs the {extra} extra ({error}): pip install 'jaxroll[{extra}]'"
-        raise ModuleNotFoundError(message, name=error.name) from error
+    return extras.require(module, extra, "This format")
 
 
 def find(title: str, group: Any, name: str) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NoReturn
@@ -11,7 +10,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, trees
+from jaxroll._core import checks, extras, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _params
 from jaxroll.envs._dynamics import Dynamics, Outcome, numpy_promotion, one_flag
@@ -41,14 +40,8 @@ class Adapter(Dynamics):
 
 def load(module: str, extra: str, *, is_32_bit: bool = False) -> ModuleType:
     """Imports an optional package, or says which extra installs it."""
-    try:
-        with constructing(), jax.enable_x64(jax.enable_x64.value and not is_32_bit):
-            return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"This environment needs the {extra} extra ({error}): pip install 'jaxroll[{extra}]'",
-            name=error.name,
-        ) from error
+    with constructing(), jax.enable_x64(jax.enable_x64.value and not is_32_bit):
+        return extras.require(module, extra, "This environment")
 
 
 @contextlib.contextmanager

@@ -65,8 +65,10 @@ def from_steps(
         raise ValueError(f"capacity={capacity} cannot hold the {length * width} steps.")
     example = checks.spec(stretches, skip=2, name="steps")
     empty = functools.partial(init, example, capacity=capacity, num_envs=num_envs, **options)
-    buf, sharding = empty() if mesh is None else meshes.create(empty, (), mesh, axis_name), None
-    if mesh is not None:
+    if mesh is None:
+        buf, sharding = empty(), None
+    else:
+        buf = meshes.create(empty, (), mesh, axis_name)
         sharding = NamedSharding(mesh, PartitionSpec(None, axis_name))
 
     row_bytes = trees.nbytes(example) * width
