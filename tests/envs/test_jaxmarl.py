@@ -219,7 +219,9 @@ def test_the_import_leaves_the_streams_alone(jaxmarl, monkeypatch, capfd):
         print("Importing", flush=True)
 
     monkeypatch.delitem(sys.modules, "jaxmarl")
-    monkeypatch.setattr(_jaxmarl._suites, "importlib", types.SimpleNamespace(import_module=noisy))
+    monkeypatch.setattr(
+        _jaxmarl._suites.extras, "importlib", types.SimpleNamespace(import_module=noisy)
+    )
     before = sys.stdout, sys.stderr, sys.__stdout__
     _jaxmarl._load_quietly()
     assert (sys.stdout, sys.stderr, sys.__stdout__) == before and not capfd.readouterr().out
