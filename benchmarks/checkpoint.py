@@ -1,7 +1,8 @@
 """Saving a replay buffer, beside Orbax alone.
 
 `python -m benchmarks.checkpoint [GB]` prints the host memory that saving and restoring a full
-buffer take, each measured in a process of its own. It needs Linux.
+buffer take, each measured in a process of its own, and how long `driver.run` pauses to save it.
+It needs Linux.
 """
 
 import itertools
@@ -14,10 +15,11 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 
 from benchmarks._harness import Comparison, Side, resident
-from jaxroll import Transition, checkpoint, replay
+from jaxroll import Transition, checkpoint, driver, replay
 
 NUM_ENVS = 16
 FRAME = (84, 84, 4)
@@ -97,15 +99,58 @@ def measure(gigabytes, work, folder):
     print(f"| {name} | {size / 1e6:.0f} MB | {extra / 1e6:.0f} MB | {seconds:.1f} s |", flush=True)
 
 
+def pauses(gigabytes, in_background):
+    """Prints the time that training loses to a save, over five of them."""
+    weights = jax.random.normal(jax.random.key(0), (64, 64)) / 8
+
+    def update(state, _):
+        x, buf = state
+        return (jax.lax.fori_loop(0, 5000, lambda _, x: jnp.tanh(x @ weights), x), buf), {}
+
+    def chunk_times(**options):
+        marks = []
+        driver.run(
+            update,
+            (weights + 0, full_buffer(gigabytes)),
+            jax.random.key(0),
+            chunk_size=1,
+            donate=True,
+            progress=False,
+            callback=lambda _: marks.append(time.perf_counter()),
+            **options,
+        )
+        return np.diff(marks)
+
+    every = round(25 / np.median(chunk_times(num_updates=50)))  # so that saves do not queue
+    Path("/proc/self/clear_refs").write_text("5")
+    with tempfile.TemporaryDirectory() as out:
+        options = {"checkpoint_every": every, "save_in_background": in_background}
+        times = chunk_times(num_updates=6 * every, out=out, **options)
+    # Each row starts with the chunk that saves. Its last quarter is at full speed again.
+    rounds = times[every - 2 : 6 * every - 2].reshape(5, every)
+    usual = np.median(rounds[:, -every // 4 :], axis=1)
+    pause, lost = rounds[:, 0] - usual, rounds.sum(1) - usual * every
+    cells = [f"{np.median(x):.2f} s ({x.min():.2f}-{x.max():.2f})" for x in (pause, lost)]
+    peak = f"{resident('VmHWM') / 1e9:.1f} GB"
+    print(f"| {in_background} | {' | '.join(cells)} | {peak} |", flush=True)
+
+
 def main(gigabytes="2", *task):
+    if task and task[0] == "pause":
+        return pauses(float(gigabytes), task[1] == "True")
     if task:
-        measure(float(gigabytes), *task)
-        return
+        return measure(float(gigabytes), *task)
+    program = [sys.executable, "-m", "benchmarks.checkpoint", gigabytes]
     print("| work | buffer | peak beyond the buffer | time |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for work in ("save", "restore", "orbax"):
-            command = [sys.executable, "-m", "benchmarks.checkpoint", gigabytes, work, folder]
-            subprocess.run(command, check=True)
+            subprocess.run([*program, work, folder], check=True)
+    print(
+        "\n| save_in_background | pause | training time lost | peak |\n|---|---|---|---|",
+        flush=True,
+    )
+    for in_background in ("False", "True"):
+        subprocess.run([*program, "pause", in_background], check=True)
 
 
 if __name__ == "__main__":

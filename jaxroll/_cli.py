@@ -1,15 +1,19 @@
-"""The `jaxroll` command: summaries and plots of monitor logs."""
+"""The `jaxroll` command: summaries and plots of logs."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from jaxroll import logs
-from jaxroll._core import paths
+from jaxroll._core import buckets, paths
+from jaxroll.logs import _experiments, _labels
+
+_EPISODES = 100
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,15 +39,24 @@ def _positive(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument(
-        "folders", nargs="+", metavar="DIR", help="a folder of monitor logs, or of such folders"
+        "folders", nargs="+", metavar="DIR", help="a log, or a folder with logs in or below it"
     )
     common.add_argument("--strict", action="store_true", help="fail on a damaged row")
-    parser = argparse.ArgumentParser(prog="jaxroll", description="Look at monitor logs.")
+    common.add_argument(
+        "--y", default="r", help="a column of the monitor or progress logs (default: r, the return)"
+    )
+    common.add_argument(
+        "--by",
+        action="append",
+        metavar="LABEL",
+        help="group runs by this label; may be repeated (default: all that differ, except seed)",
+    )
+    parser = argparse.ArgumentParser(prog="jaxroll", description="Look at the logs of runs.")
     commands = parser.add_subparsers(required=True)
 
     summary = commands.add_parser("summary", parents=[common], help="print a line for each run")
     summary.add_argument(
-        "--last", type=_positive, default=100, help="episodes to average (default: %(default)s)"
+        "--last", type=_positive, help="rows to average (default: 100 episodes, or 1 progress row)"
     )
     summary.set_defaults(command=_summary)
 
@@ -52,7 +65,6 @@ def _parser() -> argparse.ArgumentParser:
         "-o", "--out", default="learning_curve.png", help="a PNG, SVG or PDF (default: %(default)s)"
     )
     plot.add_argument("--x", choices=["steps", "episodes", "time"], default="steps")
-    plot.add_argument("--y", default="r", help="the column to plot (default: r, the return)")
     plot.add_argument("--estimator", choices=["mean", "iqm"], default="mean", help="across runs")
     plot.add_argument("--bins", type=_positive, default=50, help="points (default: %(default)s)")
     plot.set_defaults(command=_plot)
@@ -60,26 +72,71 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _summary(args: argparse.Namespace) -> None:
-    rows = []
+    tables: dict[str, tuple[pd.DataFrame, str]] = {}
+    labels: list[str] = []
     for folder in args.folders:
-        for name, episodes in logs.load_runs(folder, strict=args.strict).items():
-            if "complete" in episodes and (cut := episodes["complete"].isin([False]).sum()):
-                message = f"{Path(folder, name)} counts {cut} episode(s) that were cut off"
-                warnings.warn(message, stacklevel=1)
-            last = episodes.tail(args.last)
-            rows.append(
-                {
-                    "run": str(Path(folder, name)),
-                    "episodes": len(episodes),
-                    "steps": episodes["l"].sum(),
-                    "seconds": episodes["t"].max(),
-                    "return_mean": last["r"].mean(skipna=False),
-                    "return_std": last["r"].std(ddof=0, skipna=False),
-                    "return_best": episodes["r"].max(),
-                    "length_mean": last["l"].mean(),
-                }
-            )
-    print(pd.DataFrame(rows).to_string(index=False, float_format="{:.6g}".format))
+        runs = _experiments.load(folder, args.y, strict=args.strict)
+        root = paths.locate(folder) if "://" in folder else Path(folder)
+        tables |= {str(root / name): (table, runs.column) for name, table in runs.tables.items()}
+        labels += runs.labels
+    by = args.by or _labels.varying([table for table, _ in tables.values()], labels)
+    shown = list(dict.fromkeys([*labels, *by]))
+    _labels.check_names([table for table, _ in tables.values()], by)
+    lines, scores = [], []
+    for run, (table, column) in tables.items():
+        for values, rows in _labels.split(table, shown):
+            score, figures = _describe(run, rows, column, args.last)
+            setting = dict(zip(shown, values, strict=True))
+            lines.append({"run": run} | _as_text(setting) | figures)
+            scores.append((tuple(setting[name] for name in by), score))
+    _print(lines)
+    if by:
+        print()
+        _print([_over_runs(by, values, group) for values, group in _labels.gather(scores).items()])
+
+
+def _describe(
+    run: str, table: pd.DataFrame, column: str, last: int | None
+) -> tuple[float, dict[str, Any]]:
+    """Returns a run's mean over its last rows, and its line of the summary."""
+    if _experiments.is_progress(table):
+        table = _experiments.rows_with(table, column)
+        steps = _experiments.step_column([table])
+        line = {"rows": len(table), steps: table[steps].max() if steps in table else None}
+    else:
+        if "complete" in table and (cut := table["complete"].isin([False]).sum()):
+            warnings.warn(f"{run} counts {cut} episode(s) that were cut off", stacklevel=1)
+        line = {"episodes": len(table), "steps": table["l"].sum(), "seconds": table["t"].max()}
+        last = last or _EPISODES
+    values = pd.Series(_experiments.numbers(table, column) if len(table) else [], dtype=float)
+    recent, name = values.tail(last or 1), "return" if column == "r" else column
+    line |= {
+        f"{name}_mean": (mean := recent.mean(skipna=False)),
+        f"{name}_std": recent.std(ddof=0, skipna=False),
+    }
+    if column == "r":
+        return mean, line | {
+            "return_best": values.max(),
+            "length_mean": table["l"].tail(len(recent)).mean(),
+        }
+    return mean, line | {f"{name}_min": values.min(), f"{name}_max": values.max()}
+
+
+def _over_runs(by: list[str], values: tuple[Any, ...], scores: list[float]) -> dict[str, Any]:
+    """Returns a setting's line. Each run counts once, however many episodes it has."""
+    each = pd.Series(scores)
+    figures = each.agg(["mean", "std", "min", "max"], skipna=False).add_suffix("_of_runs")
+    return _as_text(dict(zip(by, values, strict=True))) | {"runs": len(each), **figures}
+
+
+def _as_text(setting: dict[str, Any]) -> dict[str, str]:
+    """Spells labels out, since two may agree in the six digits that the figures get."""
+    return {f"{name}=": str(value) for name, value in setting.items()}
+
+
+def _print(lines: list[dict[str, Any]]) -> None:
+    table = pd.DataFrame(lines).rename(columns=lambda name: name.removesuffix("="))
+    print(table.to_string(index=False, float_format="{:.6g}".format))
 
 
 def _plot(args: argparse.Namespace) -> None:
@@ -89,16 +146,23 @@ def _plot(args: argparse.Namespace) -> None:
 
     figure = Figure(layout="constrained")
     ax = figure.subplots()
-    options = {name: getattr(args, name) for name in ("x", "y", "estimator", "bins")}
+    options = {name: getattr(args, name) for name in ("x", "estimator", "bins")}
     for folder in args.folders:
-        runs = list(logs.load_runs(folder, strict=args.strict).values())
-        label = folder if len(runs) == 1 else f"{folder} ({len(runs)} runs)"
+        runs = _experiments.load(folder, args.y, strict=args.strict)
+        tables = list(runs.tables.values())
+        by = args.by or _labels.varying(tables, runs.labels)
+        label = folder if len(tables) == 1 or by else f"{folder} ({len(tables)} runs)"
+        label = None if by and len(args.folders) == 1 else label
         try:
-            plot.learning_curve(runs, label=label, ax=ax, **options)
+            plot.learning_curve(tables, y=runs.column, by=by, label=label, ax=ax, **options)
         except ValueError as error:
             raise ValueError(f"{folder}: {error}") from None
     known = Path(args.out).suffix[1:].lower() in figure.canvas.get_supported_filetypes()
-    out = paths.local(args.out if known else args.out + ".png")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(out, dpi=150)
+    out = paths.locate(args.out if known else args.out + ".png")
+    if buckets.holds(out):
+        figure.savefig(picture := io.BytesIO(), dpi=150, format=out.suffix[1:].lower())
+        buckets.write(out, picture.getvalue())
+    else:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(out, dpi=150)
     print(f"Wrote {out}")

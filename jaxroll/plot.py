@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from jaxroll import logs
 from jaxroll._core.records import Records
+from jaxroll.logs import _experiments, _labels
+from jaxroll.logs._experiments import numbers
 from jaxroll.transition import Transition
 
 __all__ = ["learning_curve", "rollout"]
@@ -23,6 +25,8 @@ _Source = str | os.PathLike[str] | Records | pd.DataFrame
 _X_LABELS = {"steps": "environment steps", "episodes": "episodes", "time": "wall time (s)"}
 _Y_LABELS = {"r": "episode return", "l": "episode length"}
 _RESAMPLES = 2000
+_MAX_LEGEND = 20
+_MAX_MARKERS = 25
 
 
 def learning_curve(
@@ -36,24 +40,27 @@ def learning_curve(
     run_axis: int | None = None,
     label: str | None = None,
     ax: Axes | None = None,
+    by: str | Sequence[str] | None = None,
 ) -> Axes:
-    """Draws one curve, averaging episodes within each run first and then across runs.
+    """Draws a curve for each setting, averaging within each run first and then across runs.
 
-    So a run with many short episodes counts no more than any other. The curve covers the range
+    So a run with many short episodes counts no more than any other. A curve covers the range
     in which every run has episodes, and a run's empty bins within it are interpolated. With
     several runs, the band is a percentile bootstrap interval over runs.
 
     Args:
-        source: A log folder (see `logs.load_runs`), records, a table with the columns of a
-            monitor log, or a list of these. A `run` column tells a table's runs apart.
-        x: What to plot against. Records have no time.
-        y: The column to plot: `r`, `l`, or an info value.
+        source: A log folder (see `logs.load_runs`), a log, records, a table of episodes or of
+            progress, or a list of these. A `run` column tells a table's runs apart.
+        x: What to plot against. Records have no time, and progress tables only steps.
+        y: The column to plot: `r`, `l`, an info value, or any column of the progress tables.
         estimator: Across runs, the mean or the interquartile mean (of the middle half).
         confidence: The coverage of the band.
         bins: The number of equal intervals of `x` to average within.
         run_axis: The axis of the records that is seeds, if any.
         label: The curve's name in the legend.
         ax: Where to draw. By default, a new figure.
+        by: A label or other column, or several: each of their values gets a curve. By default,
+            the labels from `driver.run` that differ among the logs, other than `seed`.
 
     Examples:
         >>> from matplotlib.figure import Figure
@@ -71,31 +78,76 @@ def learning_curve(
         raise ValueError(f"confidence must be between 0 and 1, got {confidence}")
     if bins < 1:
         raise ValueError(f"bins must be at least 1, got {bins}")
-    runs = [_points(frame, x, y) for frame in _runs(source, run_axis)]
-    points = [(xs, ys) for xs, ys in runs if len(xs)]
-    if not points:
-        raise ValueError(f"There is no finished episode with a value of {y!r} to plot")
-    if len(points) < len(runs):
-        warnings.warn(f"Left out {len(runs) - len(points)} run(s) with no episodes", stacklevel=2)
-    grid, curves = _binned(points, bins)
+    found = _runs(source, y, run_axis)
+    tables = [table for runs in found for table in runs.tables.values()]
+    if by is None:
+        by = _labels.varying(tables, (name for runs in found for name in runs.labels))
+    by = [by] if isinstance(by, str) else list(by)
+    y = next((runs.column for runs in found), y)
+    is_progress = any(map(_experiments.is_progress, (table for table in tables if len(table))))
+    steps = ""
+    if is_progress:
+        if x != "steps":
+            raise ValueError(f"{y!r} is a progress column, which has steps and no {x}")
+        tables = [_experiments.rows_with(table, y) for table in tables]
+        steps = _experiments.step_column(tables)
+
+    _labels.check_names(tables, by)
+    groups = _labels.gather(part for table in tables for part in _labels.split(table, by))
+    curves, empty = {}, 0
+    for values, group in groups.items():
+        runs = [_points(table, steps or x, y) for table in group]
+        if points := [(xs, ys) for xs, ys in runs if len(xs)]:
+            pairs = (f"{name}={value}" for name, value in zip(by, values, strict=True))
+            name = ": ".join(filter(None, [label, ", ".join(pairs)]))
+            curves[name] = _binned(points, bins, keep_few=is_progress)
+        empty += len(runs) - len(points)
+    kind = "row" if is_progress else "episode"
+    if not curves:
+        raise ValueError(f"There is no finished {kind} with a value of {y!r} to plot")
+    if empty:
+        warnings.warn(f"Left out {empty} run(s) with no {kind}s", stacklevel=2)
 
     ax = ax or _new_axes()
-    (line,) = ax.plot(grid, _across_runs(curves, estimator), marker="o" if len(grid) < 3 else "")
-    if len(curves) > 1:
-        draws = np.random.default_rng(0).integers(len(curves), size=(len(curves), _RESAMPLES))
-        tails = [(1 - confidence) / 2, (1 + confidence) / 2]
-        band = np.array([np.quantile(_across_runs(c[draws], estimator), tails) for c in curves.T])
-        ax.fill_between(grid, *band.T, color=line.get_color(), alpha=0.2, linewidth=0)
-    ax.set_xlabel(_X_LABELS[x])
+    most_markers = _MAX_MARKERS if is_progress else 2
+    for i, (name, (grid, means)) in enumerate(curves.items()):
+        style = _style(i, len(curves), name)
+        style["marker"] = "o" if len(grid) <= most_markers else ""
+        (line,) = ax.plot(grid, _across_runs(means, estimator), markersize=4, **style)
+        if len(means) > 1:
+            band = _band(means, estimator, confidence)
+            ax.fill_between(grid, *band, color=line.get_color(), alpha=0.2, linewidth=0)
+    ax.set_xlabel("step" if steps == "step" else _X_LABELS[x])
     ax.set_ylabel(_Y_LABELS.get(y, y), parse_math=False)
     if x != "time":
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.grid(alpha=0.3)
-    if label is not None:
-        # Escaped, or matplotlib would typeset $...$ and hide a label that starts with _.
-        line.set_label(("\u200b" if label.startswith("_") else "") + label.replace("$", r"\$"))
-        ax.legend()
+    if any(curves):
+        many = len(ax.get_legend_handles_labels()[1]) > _MAX_LEGEND // 2
+        ax.legend(
+            **{"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"} if many else {}
+        )
     return ax
+
+
+def _style(index: int, count: int, name: str) -> dict[str, Any]:
+    """Gives each of many curves a colour of its own. Of very many, the legend names only some."""
+    style: dict[str, Any] = {}
+    if count > _MAX_LEGEND:
+        style["color"] = colormaps["viridis"](index / (count - 1))
+    elif count > _MAX_LEGEND // 2:
+        style["color"] = colormaps["tab20"](index)
+    if name and index in np.linspace(0, count - 1, min(count, _MAX_LEGEND)).round():
+        # Escaped, or matplotlib would typeset $...$ and hide a label that starts with _.
+        style["label"] = ("\u200b" if name.startswith("_") else "") + name.replace("$", r"\$")
+    return style
+
+
+def _band(means: np.ndarray, estimator: str, confidence: float) -> np.ndarray:
+    """Returns the ends [2, B] of a percentile bootstrap interval over the runs [runs, B]."""
+    draws = np.random.default_rng(0).integers(len(means), size=(len(means), _RESAMPLES))
+    tails = [(1 - confidence) / 2, (1 + confidence) / 2]
+    return np.array([np.quantile(_across_runs(x[draws], estimator), tails) for x in means.T]).T
 
 
 def _new_axes() -> Axes:
@@ -104,56 +156,51 @@ def _new_axes() -> Axes:
     return pyplot.subplots(layout="constrained")[1]
 
 
-def _runs(source: _Source | Sequence[_Source], run_axis: int | None) -> list[pd.DataFrame]:
+def _runs(
+    source: _Source | Sequence[_Source], y: str, run_axis: int | None
+) -> list[_experiments.Runs]:
     if isinstance(source, str | os.PathLike):
-        return list(logs.load_runs(source).values())
+        return [_experiments.load(source, y)]
     if isinstance(source, Sequence):
-        return [run for part in source for run in _runs(part, run_axis)]
+        return [runs for part in source for runs in _runs(part, y, run_axis)]
     if isinstance(source, Records):
         source = logs.to_dataframe(source, run_axis=run_axis)
     if not isinstance(source, pd.DataFrame):
         raise TypeError(f"Expected a path, Records or a DataFrame, got {type(source).__name__}")
-    if "run" in source:
-        return [frame for _, frame in source.groupby("run", dropna=False)]
-    return [source]
-
-
-def _column(frame: pd.DataFrame, name: str) -> np.ndarray:
-    if name not in frame:
-        raise ValueError(f"The episodes have no column {name!r}, only {list(frame.columns)}")
-    try:
-        return frame[name].to_numpy(np.float64)
-    except (TypeError, ValueError):
-        raise ValueError(f"The column {name!r} holds text, not numbers") from None
+    return [_experiments.Runs(_experiments.split_runs(source), [], y)]
 
 
 def _points(frame: pd.DataFrame, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
-    """Returns where each episode of one run ended, and its value."""
+    """Returns where each row of one run lies, and its value. `x` is a kind of axis, or a column."""
     if frame.empty:
         return np.empty(0), np.empty(0)
     if x == "episodes":
         xs = np.arange(1.0, len(frame) + 1)
-    elif x == "time":
-        xs = _column(frame, "t")
+    elif x != "steps":
+        xs = numbers(frame, "t" if x == "time" else x)
     elif "step" in frame and frame["step"].is_monotonic_increasing:
-        xs = _column(frame, "step")
+        xs = numbers(frame, "step")
     else:
-        xs = _column(frame, "l").cumsum()
-    ys = _column(frame, y)
+        xs = numbers(frame, "l").cumsum()
+    ys = numbers(frame, y)
     if "complete" in frame and (cut := frame["complete"].isin([False]).sum()):
         warnings.warn(f"The curve counts {cut} episode(s) that were cut off", stacklevel=2)
     if not np.isfinite(xs).all():
         raise ValueError(f"Cannot plot against x={x!r}: an episode has no finite value of it")
     finite = np.isfinite(ys)
     if not finite.all():
-        warnings.warn(f"Left out {np.sum(~finite)} episode(s) with no finite {y!r}", stacklevel=2)
+        kind = "row" if _experiments.is_progress(frame) else "episode"
+        warnings.warn(f"Left out {np.sum(~finite)} {kind}(s) with no finite {y!r}", stacklevel=2)
     return xs[finite], ys[finite]
 
 
 def _binned(
-    points: list[tuple[np.ndarray, np.ndarray]], bins: int
+    points: list[tuple[np.ndarray, np.ndarray]], bins: int, *, keep_few: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns a common grid [B], and each run's mean on it [runs, B]."""
+    first = points[0][0]
+    if keep_few and len(first) <= bins and all(np.array_equal(xs, first) for xs, _ in points):
+        return first, np.array([ys for _, ys in points])
     start, end = min(xs.min() for xs, _ in points), min(xs.max() for xs, _ in points)
     edges = np.linspace(start, end, bins + 1)
     means = []

@@ -129,7 +129,7 @@ def keys(monkeypatch):
     """Replaces training with noting its key and being interrupted."""
     seen = []
 
-    def train(config, agent, mesh, init_key, train_key):
+    def train(config, env, agent, mesh, init_key, train_key):
         seen.append(jax.random.key_data(train_key).tolist())
         return driver.Result(None, 0, None, interrupted=True)
 

@@ -30,6 +30,13 @@ def in_calling_thread(x: jax.Array) -> jax.Array:
     return platforms.choose(x, default=lambda x: x, cpu=on_cpu)
 
 
+def coordinator() -> Any:
+    """Returns the client of `jax.distributed`'s barriers and key-value store, if it is running."""
+    from jax._src import distributed
+
+    return distributed.global_state.client
+
+
 def is_mesh_mismatch(error: Exception) -> bool:
     """Whether JAX refused an array whose mesh has other axis types than the current one."""
     return isinstance(error, ValueError) and "should match the aval mesh" in str(error)

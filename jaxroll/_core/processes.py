@@ -2,13 +2,34 @@
 
 import builtins
 import contextlib
+import itertools
 import json
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from jaxroll._core import fragile
+
+_WAIT_MS = 3_600_000  # for the slowest process to write one part of a checkpoint
+_thread = threading.local()
+_rounds = itertools.count()
+
+
+@contextlib.contextmanager
+def without_devices() -> Iterator[None]:
+    """Makes this thread agree through JAX's coordinator. Only one thread at a time may.
+
+    On the devices, its collectives would fall among training's in another order in each process.
+    """
+    _thread.without_devices = True
+    try:
+        yield
+    finally:
+        del _thread.without_devices
 
 
 def is_first() -> bool:
@@ -20,6 +41,8 @@ def where(condition: bool) -> list[int]:
     """Returns the processes in which `condition` holds."""
     if jax.process_count() == 1:
         return [0] * condition
+    if hasattr(_thread, "without_devices"):
+        return sorted(_gather({} if condition else None))
     with jax.set_mesh(None):
         return np.flatnonzero(multihost_utils.process_allgather(np.int32(condition))).tolist()
 
@@ -50,7 +73,8 @@ def _describe(error: BaseException) -> tuple[str, list[Any]]:
     """The built-in class and the arguments of an error like this one."""
     if isinstance(error, OSError) and error.errno:
         return "OSError", [error.errno, error.strerror, error.filename and str(error.filename)]
-    kinds = (FileNotFoundError, FileExistsError, OSError, ValueError, TypeError, KeyboardInterrupt)
+    kinds: tuple[type[BaseException], ...] = (FileNotFoundError, FileExistsError, PermissionError)
+    kinds += (OSError, ValueError, TypeError, KeyboardInterrupt)
     kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
     return kind.__name__, [str(error)]
 
@@ -58,9 +82,21 @@ def _describe(error: BaseException) -> tuple[str, list[Any]]:
 def _broadcast(value: Any, *, source: int) -> Any:
     if jax.process_count() == 1:
         return value
+    if hasattr(_thread, "without_devices"):
+        return _gather(value if jax.process_index() == source else None).get(source)
     text, is_source = json.dumps(value).encode(), jax.process_index() == source
     with jax.set_mesh(None):
         size = int(multihost_utils.broadcast_one_to_all(np.int32(len(text)), is_source))
         padded = max(4096, 1 << size.bit_length())  # each size is compiled
         data = np.frombuffer(text[:size].ljust(padded), np.int32)
         return json.loads(multihost_utils.broadcast_one_to_all(data, is_source).tobytes())
+
+
+def _gather(value: Any) -> dict[int, Any]:
+    """Returns the JSON value of each process that has one."""
+    client, folder = fragile.coordinator(), f"jaxroll/{next(_rounds)}/"
+    if value is not None:
+        client.key_value_set(f"{folder}{jax.process_index()}", json.dumps(value))
+    client.wait_at_barrier("jaxroll", _WAIT_MS)
+    pairs = client.key_value_dir_get(folder)
+    return {int(key.rpartition("/")[2]): json.loads(text) for key, text in pairs}

@@ -2,16 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jaxroll._core import processes
+from jaxroll._core import buckets, processes
 from jaxroll._core.trees import PyTree
-from jaxroll.checkpoint import _folder, _parts, _plan
+from jaxroll.checkpoint import _background, _bucket, _folder, _parts, _plan
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     several processes, all must make the same call, and `path` must be on storage that they share.
 
     Args:
-        path: A new or empty folder, or a checkpoint.
+        path: A new or empty folder, or a checkpoint. It may be in a bucket, as `gs://...`.
         tree: States, JAX and NumPy arrays, keys and Python numbers, in any pytree.
 
     Raises:
@@ -44,44 +44,87 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     save_with_notes(path, tree, {})
 
 
-def save_with_notes(path: str | os.PathLike[str], tree: PyTree, notes: dict[str, Any]) -> None:
-    """`save`, with JSON values that go into the manifest. Those of the first process are kept."""
+def save_with_notes(
+    path: str | os.PathLike[str],
+    tree: PyTree,
+    notes: dict[str, Any],
+    *,
+    before: Callable[[], None] = lambda: None,
+    guard: _bucket.Guard = lambda: None,
+    writer: _background.Writer | None = None,
+) -> None:
+    """`save`, for the driver.
+
+    Args:
+        path: As for `save`.
+        tree: As for `save`.
+        notes: JSON values that go into the manifest. Those of the first process are kept.
+        before: Called in each process before anything is written.
+        guard: Keeps a job that has been replaced from saving to a bucket.
+        writer: If given, this returns once the arrays are copied, and the writer does the rest.
+    """
+    _background.wait()
     _check_values(tree)
+
+    def write(parts: Iterable[dict[str, Any]]) -> None:
+        with processes.together():
+            before()
+        with (
+            _bucket.replacing(root, manifest, guard)
+            if buckets.holds(root)
+            else _folder.replacing(root, manifest)
+        ) as folder:
+            _parts.write(folder, parts)
+
     with jax.set_mesh(None):
         with processes.together():
-            path, plan = _folder.locate(path), _plan.make(tree)
-        manifest = {"notes": notes, "states": plan.states}
-        with _folder.replacing(path, manifest) as folder:
-            manifest["arrays"] = _parts.write(folder, plan)
+            root, plan = _folder.locate(path), _plan.make(tree)
+        manifest = {"notes": notes, "states": plan.states, "arrays": {}}
+        parts = _parts.cut(plan, manifest["arrays"], copy=writer is not None)
+        if writer is None:
+            write(parts)
+        else:
+            with processes.together():
+                copies = writer.hand_out(list(parts))
+            writer.start(lambda: write(copies))
 
 
-def restore(path: str | os.PathLike[str], like: T) -> T:
-    """Returns the tree that was saved at `path`.
+def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> T:
+    """Returns the tree that was saved at `path`, or one subtree of it.
 
     Args:
         path: The folder given to `save`.
         like: A tree like the saved one, such as a fresh state. Its values are not used, so leaves
             may be `ShapeDtypeStruct`s. Each restored leaf gets the sharding of its counterpart,
             whatever devices it was saved from.
+        at: The keys, fields and indices that lead to a subtree, as in `"learner/params"`. Then
+            `like` is like that subtree, and the rest is neither read nor compared.
 
     Raises:
         FileNotFoundError: If nothing has been saved there.
-        ValueError: If a setting, name, shape or dtype differs from `like`'s, naming it; or if the
-            checkpoint is damaged, foreign or of a newer format.
+        ValueError: If a setting, name, shape or dtype differs from `like`'s, naming it; if there is
+            nothing `at`; or if the checkpoint is damaged, foreign or of a newer format.
         OSError: If a read fails, or the processes do not share `path`.
     """
-    folder = _folder.locate(path)
+    if not isinstance(at, str | None):
+        raise TypeError(f"at must be a string such as 'learner/params', got {at!r}")
+    _background.wait()
+    folder, at = _folder.locate(path), (at or "").strip("/")
     manifest = processes.from_first(lambda: _folder.read(folder))
     with processes.together():
-        plan = _plan.make(like)
+        plan = _plan.make(like, at)
         with _bad_entries(folder):
+            manifest = _plan.select(manifest, at, folder) if at else manifest
             plan = _plan.without_newer(plan, manifest)
             differences = _plan.compare(plan, manifest)
         if differences:
             heading = f"The checkpoint at {folder} differs from the tree given as like=."
             raise ValueError("\n".join([heading, *differences]))
     with _bad_entries(folder):
-        _folder.verify(folder, manifest)
+        if buckets.holds(folder):
+            processes.from_first(lambda: _bucket.verify(folder, manifest))
+        else:
+            _folder.verify(folder, manifest)
     with jax.set_mesh(None):
         leaves = _parts.read(folder / manifest["folder"], plan, manifest["arrays"])
     return plan.structure.unflatten(leaves)

@@ -17,13 +17,13 @@ from typing import Any
 
 import jax
 
-from jaxroll._core import files, paths, processes
+from jaxroll._core import buckets, files, paths, processes
 from jaxroll.checkpoint import _hosts
 
 FORMAT = 1
 MANIFEST = "jaxroll-checkpoint.json"
 _TEMPORARY = MANIFEST + files.TEMPORARY_SUFFIX
-_ARRAYS = re.compile(r"jaxroll-arrays-(\d+)")
+ARRAYS = re.compile(r"jaxroll-arrays-(\d+)")
 _FIELDS = {"folder": str, "files": dict, "states": dict, "arrays": dict, "notes": dict}
 _MAX_BYTES = 256 * 2**20
 _MAX_DEPTH = 100
@@ -32,17 +32,19 @@ _NESTED = (dict, list, tuple)
 
 def locate(path: str | os.PathLike[str]) -> Path:
     """Returns the absolute path, which Orbax needs."""
-    return paths.local(path).resolve()
+    path = paths.locate(path)
+    return path if buckets.holds(path) else path.resolve()
 
 
 def exists(path: Path) -> bool:
     """Tells whether a save to `path` has ever finished, as this host sees it."""
-    return (path / MANIFEST).exists() and _load(path).get("folder") is not None
+    with buckets.accessing(path):
+        return (path / MANIFEST).exists() and _load(path).get("folder") is not None
 
 
 def read(path: Path) -> dict[str, Any]:
     """Returns the manifest, as this host sees it."""
-    manifest = _current(path)
+    manifest = current(path)
     if manifest.get("folder") is None:
         shared = " With several processes, storage must be shared." * (jax.process_count() > 1)
         raise FileNotFoundError(
@@ -51,7 +53,7 @@ def read(path: Path) -> dict[str, Any]:
     for field, kind in _FIELDS.items():
         if not isinstance(manifest.get(field), kind):
             raise damaged(path, f"{MANIFEST} has no valid {field!r}")
-    if not _ARRAYS.fullmatch(manifest["folder"]):
+    if not ARRAYS.fullmatch(manifest["folder"]):
         raise damaged(path, f"{MANIFEST} has no valid 'folder'")
     return manifest
 
@@ -84,15 +86,15 @@ def replacing(path: Path, manifest: dict[str, Any]) -> Iterator[Path]:
 
 def _begin(path: Path, stack: contextlib.ExitStack) -> str:
     """Makes the folder for a save. Returns a file in it that only shared storage can show."""
-    _current(path)
+    current(path)
     stack.enter_context(_locked(path))
     if not (path / MANIFEST).exists():
         _store(path, {"folder": None})  # marks the folder as ours, in case this save is killed
-    current = _load(path).get("folder")
+    saved = _load(path).get("folder")
     # No name is used twice: Orbax's threads may still be writing the arrays of a failed save.
-    used = filter(None, map(_ARRAYS.fullmatch, [str(current), *(x.name for x in path.iterdir())]))
+    used = filter(None, map(ARRAYS.fullmatch, [str(saved), *(x.name for x in path.iterdir())]))
     folder = path / f"jaxroll-arrays-{max((int(name[1]) for name in used), default=-1) + 1}"
-    _delete_old_arrays(path, keep=current)
+    _delete_old_arrays(path, keep=saved)
     stack.callback(_empty_if_unfinished, folder)
     folder.mkdir()
     marker = folder / uuid.uuid4().hex
@@ -118,7 +120,7 @@ def _empty_if_unfinished(folder: Path) -> None:
 def _delete_old_arrays(path: Path, *, keep: str | None) -> None:
     """Deletes the arrays of replaced and of unfinished saves. What is in use stays until later."""
     for entry in path.iterdir():
-        if _ARRAYS.fullmatch(entry.name) and entry.name != keep:
+        if ARRAYS.fullmatch(entry.name) and entry.name != keep:
             shutil.rmtree(entry, ignore_errors=True)
 
 
@@ -132,11 +134,12 @@ def _verify(path: Path, listed: dict[Path, Any]) -> None:
             raise damaged(path, f"{file} fails its checksum")
 
 
-def _current(path: Path) -> dict[str, Any]:
-    """The manifest, or nothing for a new or empty folder."""
-    if (path / MANIFEST).exists():
-        return _load(path)
-    _refuse_foreign(path)
+def current(path: Path) -> dict[str, Any]:
+    """Returns the manifest, or nothing for a new or empty folder."""
+    with buckets.accessing(path):
+        if (path / MANIFEST).exists():
+            return _load(path)
+        _refuse_foreign(path)
     return {}
 
 
@@ -151,9 +154,10 @@ def _load(path: Path) -> dict[str, Any]:
     file = path / MANIFEST
     if not file.is_file():
         raise damaged(path, f"{MANIFEST} is not a file")
-    _check_size(file, file.stat().st_size)
+    _check_size(file, paths.size(file))
+    data = paths.read(file)
     try:
-        manifest = json.loads(file.read_bytes())
+        manifest = json.loads(data)
     except ValueError as error:
         raise damaged(path, f"{MANIFEST} is not JSON ({error})") from None
     except RecursionError:
@@ -196,12 +200,18 @@ def _fields_checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
-def _store(path: Path, manifest: dict[str, Any]) -> None:
+def encode(path: Path, manifest: dict[str, Any]) -> bytes:
+    """Returns the bytes of a manifest, with its format and checksum."""
     _check_depth(path / MANIFEST, manifest)
     manifest = json.loads(json.dumps({"format": FORMAT, **manifest}))  # as `_load` will see it
     manifest["crc32"] = _fields_checksum(manifest)
     data = json.dumps(manifest).encode() + b"\n"
     _check_size(path / MANIFEST, len(data))
+    return data
+
+
+def _store(path: Path, manifest: dict[str, Any]) -> None:
+    data = encode(path, manifest)
     with files.replacing(path / MANIFEST) as temporary:
         temporary.write_bytes(data)
 

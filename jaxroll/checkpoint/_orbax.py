@@ -21,25 +21,33 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxroll._core import files, processes
+from jaxroll._core import buckets, files, processes
 from jaxroll.checkpoint import _folder, _hosts
 
 _ERRNO = re.compile(r"os_error_code='(\d+)'")  # TensorStore reports these in a ValueError
+_HTTP_FAILURE = re.compile(r"^(?:UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|ABORTED)|CURL error")
 
 
 def save(path: Path, arrays: dict[str, Any]) -> None:
     """Writes arrays to a new folder. Each process writes its shards, and the first their index."""
     import orbax.checkpoint as ocp  # takes a second, which a run that never saves is spared
 
-    # Or this would wait on the signals of the program's own asynchronous Orbax saves.
-    ocp.Checkpointer(_handler()).synchronize_next_awaitable_signal_operation_id()
-    with processes.together():
+    # Or this would wait on the signals of the program's own asynchronous Orbax saves. The options
+    # leave out a barrier on the devices, which a thread may not use.
+    alone = ocp.options.MultiprocessingOptions(None, active_processes={jax.process_index()})
+    checkpointer = ocp.Checkpointer(_handler(), multiprocessing_options=alone)
+    checkpointer.synchronize_next_awaitable_signal_operation_id()
+    with processes.together(), buckets.accessing(path):
         # Orbax has the first process make this, and the others wait even if it fails.
-        (path / "array_metadatas").mkdir(parents=True, exist_ok=True)
+        if not buckets.holds(path):
+            (path / "array_metadatas").mkdir(parents=True, exist_ok=True)
+        elif jax.process_count() > 1:  # A folder exists only while it has an object.
+            buckets.write(path / "array_metadatas" / f"made_by_{jax.process_index()}", b"\n")
         with _syncing(path), _calling(path) as plain:
             _handler().save(plain, args=ocp.args.PyTreeSave(arrays))
-    writers = processes.where((path / f"ocdbt.process_{jax.process_index()}").exists())
-    with processes.together():
+        has_written = (path / f"ocdbt.process_{jax.process_index()}").exists()
+    writers = processes.where(has_written)
+    with processes.together(), buckets.accessing(path):
         if processes.is_first():
             # Orbax indexes the shards that it finds, and only logs it if there are none.
             shards = {path / f"ocdbt.process_{i}" for i in writers}
@@ -53,14 +61,14 @@ def save(path: Path, arrays: dict[str, Any]) -> None:
 
 
 def load(path: Path, shardings: dict[str, Sharding | None]) -> dict[str, Any]:
-    """Reads arrays onto their shardings, or into host memory."""
+    """Reads some of a part's arrays onto their shardings, or into host memory."""
     import orbax.checkpoint as ocp
 
     options = {
         item: ocp.RestoreArgs(np.ndarray) if at is None else ocp.ArrayRestoreArgs(sharding=at)
         for item, at in shardings.items()
     }
-    args = ocp.args.PyTreeRestore(dict.fromkeys(options, 0), restore_args=options)
+    args = ocp.args.PyTreeRestore(dict.fromkeys(options, 0), options, partial_restore=True)
     try:
         with _calling(path) as plain:
             return _handler().restore(plain, args=args)
@@ -68,6 +76,8 @@ def load(path: Path, shardings: dict[str, Sharding | None]) -> dict[str, Any]:
         raise
     except Exception as error:  # Orbax raises many types, plain Exception among them
         if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
+            raise
+        if buckets.holds(path) and type(error) in (OSError, PermissionError):
             raise
         raise _folder.damaged(path.parent.parent, f"Orbax cannot read {path}") from error
 
@@ -80,17 +90,21 @@ def _handler() -> Any:
 
 @contextlib.contextmanager
 def _calling(path: Path) -> Iterator[Any]:
-    """Yields the path to give Orbax, and turns a failure of the disk into one `OSError`."""
+    """Yields the path to give Orbax, and turns a failure of the storage into one `OSError`."""
     from etils import epath
 
-    with _ctrl_c_deferred(), _plain_name(path) as plain, _quiet(plain):
+    with _ctrl_c_deferred(), _plain_name(path) as plain, _quiet(plain), buckets.accessing(path):
         try:
             yield epath.Path(plain)
-        except (OSError, ValueError) as error:
+        except Exception as error:
+            cause = error.__cause__ or error  # Orbax wraps the error of a read.
+            if buckets.holds(path) and _HTTP_FAILURE.search(str(cause)):
+                raise buckets.failure(path, cause) from None
             found = _ERRNO.search(str(error))
             if number := int(found[1]) if found else getattr(error, "errno", None):
                 raise OSError(number, os.strerror(number), str(path)) from None
             raise
+    buckets.forget_listings(path)
 
 
 @contextlib.contextmanager
@@ -158,7 +172,7 @@ def _quiet(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _syncing(path: Path) -> Iterator[None]:
     """Turns TensorStore's syncs off on a mount that refuses to sync folders, where they fail."""
-    if files.sync(path):
+    if buckets.holds(path) or files.sync(path):
         yield
         return
     from orbax.checkpoint._src.serialization import tensorstore_utils  # there is no public way

@@ -7,6 +7,7 @@ for a second buffer.
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,23 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxroll._core import casts, fragile, meshes, processes
 from jaxroll._core.codecs import Codec
 from jaxroll._core.trees import is_key
-from jaxroll.checkpoint import _folder, _orbax
+from jaxroll.checkpoint import _background, _folder, _orbax
 from jaxroll.checkpoint._plan import NEEDS_X64, Group, Plan, is_python, needs_x64
 
 _PART_BYTES = 64 * 2**20  # for each process
 
 
-def write(folder: Path, plan: Plan) -> dict[str, Any]:
-    """Writes every array, and returns the manifest's entry for each."""
-    entries: dict[str, Any] = {}
+def write(folder: Path, parts: Iterable[dict[str, Any]]) -> None:
+    """Writes the parts from `cut`."""
+    for number, part in enumerate(parts):
+        _orbax.save(folder / str(number), part)
+
+
+def cut(plan: Plan, entries: dict[str, Any], *, copy: bool) -> Iterator[dict[str, Any]]:
+    """Yields each part's arrays, and puts the manifest's entry for each array into `entries`.
+
+    With `copy`, they share no memory with the tree.
+    """
     limit = _PART_BYTES * jax.process_count()
     part, used = 0, 0
     pending: dict[str, Any] = {}
@@ -48,17 +57,19 @@ def write(folder: Path, plan: Plan) -> dict[str, Any]:
         for start in range(0, length, step):
             count = min(step, length - start)
             if pending and (start or used + size * count // length > limit):
-                _orbax.save(folder / str(part), pending)
+                yield pending
                 part, used, pending = part + 1, 0, {}
             used += size * count // length
             pieces = _pieces(group.codec, leaves, axis, start, count)
             for name, piece in zip(group.arrays, pieces, strict=True):
                 if piece.size:  # Orbax refuses empty arrays
-                    pending[entries[name]["item"]] = piece
+                    kept = _background.copy(piece, is_new=axis is not None) if copy else piece
+                    pending[entries[name]["item"]] = kept
                     entries[name]["parts"].append([part, start])
+        if axis is not None:
+            used = limit  # What follows a buffer can then be read without it.
     if pending:
-        _orbax.save(folder / str(part), pending)
-    return entries
+        yield pending
 
 
 def read(folder: Path, plan: Plan, entries: dict[str, Any]) -> list[Any]:

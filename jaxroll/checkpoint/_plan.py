@@ -1,8 +1,9 @@
 """What a tree is stored as, and whether a checkpoint holds that."""
 
 import dataclasses
+import difflib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -55,20 +56,20 @@ def needs_x64(x: jax.ShapeDtypeStruct) -> bool:
     return not is_key(x) and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
 
 
-def make(tree: PyTree) -> Plan:
-    """Names every leaf of a tree of arrays or `ShapeDtypeStruct`s."""
+def make(tree: PyTree, prefix: str = "") -> Plan:
+    """Names every leaf of a tree of arrays or `ShapeDtypeStruct`s, which lies at `prefix`."""
     with_paths, structure = jax.tree.leaves_with_path(tree), trees.structure(tree)
     types = [_type(path, leaf) for path, leaf in with_paths]
     env_axes = jax.tree.leaves(state.env_axes(tree))
     states = {
         name: {"kind": type(node).__name__, "settings": state.settings(node)}
-        for name, node in _walk("", tree)
+        for name, node in _walk(prefix, tree)
         if state.is_state(node)
     }
     states = json.loads(json.dumps(states))
 
     groups = []
-    for name, coded in _stored_leaves("", structure.unflatten(range(len(types)))):
+    for name, coded in _stored_leaves(prefix, structure.unflatten(range(len(types)))):
         stored = [types[i] for i in coded.leaves]
         plain = type(coded.codec) is Codec
         stored = stored[0] if plain else _encoded(name, coded.codec, stored)
@@ -86,6 +87,32 @@ def make(tree: PyTree) -> Plan:
         twice = next(name for name in names if names.count(name) > 1)
         raise ValueError(f"Two leaves would both be stored as {twice!r}. Give them distinct keys.")
     return Plan([leaf for _, leaf in with_paths], structure, states, groups)
+
+
+def select(manifest: dict[str, Any], at: str, where: object) -> dict[str, Any]:
+    """Returns the manifest of the subtree named `at`, with only the files that hold it."""
+
+    def below(field: str) -> dict[str, Any]:
+        return {name: x for name, x in manifest[field].items() if f"{name}/".startswith(f"{at}/")}
+
+    if not (arrays := below("arrays")):
+        raise ValueError(f"The checkpoint at {where} has no {at!r}.{_hint(at, manifest['arrays'])}")
+    parts = {str(part) for entry in arrays.values() for part, _ in entry["parts"]}
+    files = {name: x for name, x in manifest["files"].items() if name.split("/")[0] in parts}
+    return manifest | {"arrays": arrays, "states": below("states"), "files": files}
+
+
+def _hint(at: str, names: Iterable[str]) -> str:
+    """Suggests names like `at`, and lists what there is where it goes astray."""
+    split = (name.split("/") for name in names if name)
+    known = dict.fromkeys("/".join(keys[: i + 1]) for keys in split for i in range(len(keys)))
+    same_end = sorted((name for name in known if name.endswith(f"/{at}")), key=len)
+    near = list(dict.fromkeys(same_end + difflib.get_close_matches(at, known)))[:_SHOWN]
+    parent = max((name for name in known if at.startswith(f"{name}/")), key=len, default="")
+    children = [name for name in known if name.rpartition("/")[0] == parent] or [parent]
+    more = ", ..." * (len(children) > 4 * _SHOWN)
+    hint = f" Did you mean {' or '.join(map(repr, near))}?" * bool(near)
+    return f"{hint} It has {', '.join(children[: 4 * _SHOWN]) or 'a single array'}{more}."
 
 
 def without_newer(plan: Plan, manifest: dict[str, Any]) -> Plan:

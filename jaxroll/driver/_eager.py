@@ -61,11 +61,11 @@ class Runner:
                 break
             done += 1
             if done % self._log_every == 0:
-                rows[done] = _fetch(metrics)
+                rows[done] = _inputs.fetch(metrics)
             for i, mon in enumerate(_chunk.monitors(state).values() if backlogs else ()):
                 waits, backlogs[i] = _can_wait(mon, backlogs[i])
                 can_wait &= bool(waits)
-        rows[done] = _fetch(metrics)
+        rows[done] = _inputs.fetch(metrics)
         state, reports = _chunk.on_monitors(lambda i, mon: self._ends[i](mon, starts[i]), state)
         reports = jax.device_get(reports)
         jax.block_until_ready(state)
@@ -78,11 +78,6 @@ class Runner:
         _chunk.check_metrics(metrics)
         _inputs.check_structure(self._types, state)
         return jax.tree.map_with_path(_conform, self._types, state), metrics
-
-
-def _fetch(metrics: Any) -> Any:
-    """Copies metrics to the host, where no later update can change them."""
-    return jax.tree.map(lambda x: _inputs.on_host(x).copy(), metrics)
 
 
 def _conform(path: Any, before: jax.ShapeDtypeStruct, after: Any) -> jax.Array:

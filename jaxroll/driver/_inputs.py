@@ -27,7 +27,7 @@ def checked(update: Update) -> Update:
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError("update must return a pair, (state, metrics). metrics may be {}.")
         for name, tree in zip(("state", "metrics"), result, strict=True):
-            _refuse_wide_integers(f"update's {name}", tree)
+            refuse_wide_integers(f"update's {name}", tree)
         return result
 
     return call
@@ -46,7 +46,7 @@ def for_compiling(update: Update, state: Any, key: chex.PRNGKey) -> Any:
 
 def as_arrays(state: Any) -> Any:
     """Turns the leaves that are not JAX arrays into such."""
-    _refuse_wide_integers("state", state)
+    refuse_wide_integers("state", state)
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.array(x), state)
 
 
@@ -133,11 +133,16 @@ def on_host(array: Any) -> np.ndarray:
     return np.asarray(array)
 
 
+def fetch(metrics: Any) -> Any:
+    """Copies metrics to the host, where no later update can change them."""
+    return jax.tree.map(lambda x: on_host(x).copy(), metrics)
+
+
 def _buffer(leaf: jax.Array) -> int:
     return leaf.addressable_data(0).unsafe_buffer_pointer()
 
 
-def _refuse_wide_integers(name: str, tree: Any) -> None:
+def refuse_wide_integers(name: str, tree: Any) -> None:
     """Checks the Python and NumPy integers, which JAX would wrap."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         if isinstance(leaf, int | np.ndarray | np.integer):

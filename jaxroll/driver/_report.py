@@ -1,6 +1,7 @@
 """What the host does with a chunk's output: the logs, the progress bar and the final plot."""
 
 import contextlib
+import functools
 import math
 import time
 import warnings
@@ -16,8 +17,8 @@ from jax.tree_util import KeyPath, keystr
 from jaxroll import logs
 from jaxroll._core import trees
 from jaxroll._core.records import single_return
-from jaxroll.driver import _chunk, _inputs
-from jaxroll.logs import _sink
+from jaxroll.driver import _chunk, _inputs, _out, _picture
+from jaxroll.logs import _evaluations, _flatten, _labels, _sink
 from jaxroll.monitor import _draining
 
 Position = dict[str, dict[str, int]]  # The number of rows in each file of each log.
@@ -32,23 +33,34 @@ class Logs:
         state: Any,
         key: chex.PRNGKey,
         *,
-        out: Path | None,
+        out: _out.Out,
         outputs: Iterable[Any] | None,
         env_id: str | None,
+        labels: _labels.Labels,
+        evaluates: bool,
     ) -> None:
+        self._evaluates = evaluates
+        self._out, self._folder, self._labels = out.path, out.folder, labels
         if outputs is None:
-            outputs = [] if out is None else ["csv"]
-        self._out, self._has_outputs, self._runs_shape = out, bool(outputs), _inputs.key_shape(key)
-        self._logger = stack.enter_context(logs.Logger(out, outputs=outputs))
+            outputs = [] if out.folder is None else ["csv"]
+        self._has_outputs, self._runs_shape = bool(outputs), _inputs.key_shape(key)
+        self._logger = stack.enter_context(logs.Logger(out.folder, outputs=outputs))
         self._sinks: dict[str, logs.Logger | logs.MonitorWriter] = {"progress": self._logger}
         self._writers: dict[KeyPath, logs.MonitorWriter] = {}
         self._resumed: Position = {}
         self._warned: set[str] = set()
         monitors = _chunk.monitors(state)
-        self._folders = {} if out is None else _monitor_folders(out, list(monitors))
+        self._folders = {} if out.folder is None else _monitor_folders(out.folder, list(monitors))
+        constants = {
+            name: np.array(values, object) if self._runs_shape else values[0]
+            for name, values in labels.items()
+        }
         for path, folder in self._folders.items():
             num_runs = math.prod(shape) if (shape := _draining.runs_shape(monitors[path])) else None
-            writer = logs.MonitorWriter(folder, env_id=env_id, num_runs=num_runs)
+            shared = self._runs_shape and num_runs != math.prod(self._runs_shape)
+            writer = logs.MonitorWriter(
+                folder, env_id=env_id, num_runs=num_runs, constants=None if shared else constants
+            )
             self._writers[path] = stack.enter_context(writer)
             self._sinks[f"monitor {_name(path)}"] = writer
 
@@ -58,6 +70,14 @@ class Logs:
             _sink.sync(sink)
         resumed = self._resumed  # It may name files that this call of `run` does not write.
         return {name: resumed.get(name, {}) | sink.position for name, sink in self._sinks.items()}
+
+    def continue_from(self, position: Position | None, done: int, state: Any) -> None:
+        """Goes back to a checkpoint's position or, without one, checks that no row is ahead."""
+        if position is None:
+            self._refuse_rows_after(done, state)
+        self._record_labels()
+        if position is not None:
+            self.rewind(position)
 
     def rewind(self, position: Position) -> None:
         """Rewinds every log. One that is new, or has been removed, starts here."""
@@ -77,13 +97,12 @@ class Logs:
         for name, sink in self._sinks.items():
             sink.rewind(wanted[name])
 
-    def refuse_rows_after(self, start: int, state: Any) -> None:
+    def _refuse_rows_after(self, start: int, state: Any) -> None:
         """Keeps a run from being appended to logs that it does not continue."""
         rows = {name: sum(sink.position.values()) for name, sink in self._sinks.items()}
         if start == 0:
             ahead = any(rows.values())
-        elif rows["progress"] and self._out is not None:
-            table = self._out / next(file for file, n in self._logger.position.items() if n)
+        elif table := self._progress_file():
             ahead = logs.load_progress(table)["step"].max() > start
         else:
             ahead = any(
@@ -92,11 +111,23 @@ class Logs:
                 if (finished := _draining.num_finished(mon)) is not None
             )
         if ahead:
-            beyond = f", beyond update {start}" if start else ""
-            raise FileExistsError(
-                f"{self._out} holds the logs of an earlier run{beyond}. Use another folder or "
-                "delete it."
+            raise _out.earlier_logs(self._out, start)
+
+    def _record_labels(self) -> None:
+        """Notes which columns are labels. Logs that have rows must keep theirs."""
+        if self._folder is None:
+            return
+        saved = _labels.load(self._folder)
+        if saved != self._labels and any(any(x.position.values()) for x in self._sinks.values()):
+            raise ValueError(
+                f"The run in {self._out} has the labels {saved!r:.200}, not {self._labels!r:.200}. "
+                "Pass the same labels to continue it."
             )
+        _labels.store(self._folder, self._labels)
+
+    def _progress_file(self) -> Path | None:
+        names = [name for name, rows in self._logger.position.items() if rows]
+        return self._folder / names[0] if names and self._folder else None
 
     def write_episodes(self, episodes: list[_chunk.Episodes]) -> None:
         """Writes what a chunk drained from each monitor, if this process has the writers."""
@@ -126,25 +157,31 @@ class Logs:
                 row = jax.tree.map(
                     lambda x, i=index: x[i] if x.shape[: len(i)] == shape else x, metrics
                 )
+                if labels := [(name, values[run]) for name, values in self._labels.items()]:
+                    row = _flatten.unique([*labels, *row.items()])
                 self._logger.log(row, step, run=run if shape else None)
 
+    def with_evaluation(self, metrics: Any, evaluation: Any, chunk: _chunk.Chunk) -> Any:
+        """Returns a row's metrics with an evaluation, and with the steps that place it."""
+        counts = [np.asarray(summary["steps"]) for summary in chunk.summaries]
+        counts = [x if x.shape == self._runs_shape else x.max() for x in counts]
+        steps = {_evaluations.STEPS: functools.reduce(np.maximum, counts)} if counts else {}
+        added = [(f"eval/{name}", value) for name, value in evaluation.items()]
+        row = _flatten.unique([*_flatten.arrays(metrics or {}), *_flatten.arrays(dict(added))])
+        return steps | row
+
     def plot(self) -> None:
-        """Saves a learning curve for each monitor that has episodes."""
-        paths = [path for path, writer in self._writers.items() if any(writer.position.values())]
-        if self._out is None or not paths:
+        """Saves the picture of the run."""
+        if self._folder is None:
             return
-        from matplotlib.figure import Figure
-
-        from jaxroll import plot
-
-        figure = Figure(layout="constrained")
+        monitors = {
+            _name(path) * (len(self._writers) > 1): [self._folders[path] + x for x in w.position]
+            for path, w in self._writers.items()
+            if any(w.position.values())
+        }
+        progress = self._progress_file() if self._evaluates else None
         try:
-            ax = figure.subplots()
-            for path in paths:
-                label = _name(path) if len(self._writers) > 1 else None
-                files = [self._folders[path] + file for file in self._writers[path].position]
-                plot.learning_curve(files, label=label, ax=ax)
-            figure.savefig(self._out / "learning_curve.png", dpi=120)
+            _picture.draw(self._folder / _out.PICTURE, monitors, progress, list(self._labels))
         except (OSError, ValueError) as error:  # Not worth losing the trained state for.
             self._warn(f"Could not draw the learning curve: {error}")
 

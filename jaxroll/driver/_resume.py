@@ -1,6 +1,9 @@
 """Saving a run as it goes, and resuming it."""
 
+import functools
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -9,13 +12,16 @@ import chex
 import jax
 
 from jaxroll import checkpoint
-from jaxroll._core import processes
+from jaxroll._core import buckets, processes
 from jaxroll._core.trees import is_key
-from jaxroll.checkpoint import _api, _folder
-from jaxroll.driver import _inputs
+from jaxroll.checkpoint import _api, _background, _folder
+from jaxroll.driver import _inputs, _out
 from jaxroll.driver._report import Logs, Position
 from jaxroll.driver._schedule import Schedule
 from jaxroll.driver._team import Team
+
+# Writing less than this to a disk takes about as long as handing it to a thread.
+_SMALL_BYTES = 16 * 2**20
 
 
 class Checkpoints:
@@ -25,9 +31,17 @@ class Checkpoints:
     """
 
     def __init__(
-        self, out: Path | None, key: chex.PRNGKey, schedule: Schedule, team: Team, *, resume: bool
+        self,
+        out: Path | None,
+        key: chex.PRNGKey,
+        schedule: Schedule,
+        team: Team,
+        *,
+        resume: bool,
+        in_background: bool,
     ) -> None:
         self._out, self._schedule, self._resume = out, schedule, resume
+        self._in_background, self._writer = in_background, _background.Writer()
         self._saved_at = time.monotonic()
         self._path: Path | None = None
         self.log_position: Position | None = None  # Set by `updates_done`, if the run resumes.
@@ -39,7 +53,7 @@ class Checkpoints:
             raise ValueError(
                 "With several processes, checkpoints need a state from sharding.create"
             )
-        self._path = _folder.locate(out / "checkpoint")
+        self._path = _folder.locate(out / _out.CHECKPOINT)
         self._key = _inputs.on_host(jax.random.key_data(key) if is_key(key) else key).tolist()
 
     def updates_done(self) -> int:
@@ -62,7 +76,7 @@ class Checkpoints:
             if notes.get("num_updates") != 0 and (start == 0 or self._saved_updates(notes) > start):
                 raise FileExistsError(
                     f"{path.parent} holds the checkpoint of an earlier run. Pass resume=True to "
-                    "continue it, or use another folder."
+                    "continue it, or overwrite=True to move it aside, or use another folder."
                 )
         return start, None
 
@@ -85,16 +99,52 @@ class Checkpoints:
             leaf.delete()  # Its shape, dtype and sharding stay.
         return checkpoint.restore(self._path, state)
 
-    def save(self, state: Any, done: int, logs: Logs) -> None:
-        """Syncs the logs to disk, then replaces the checkpoint."""
-        if self._path is not None:
+    def _save(self, logs: Logs, out: _out.Out, state: Any, done: int, *, wait: bool) -> None:
+        """Syncs the logs, then replaces the checkpoint. Without `wait`, a thread may finish it."""
+        if self._path is None:
+            return
+        with processes.together():
+            self._writer.finish()
             notes = {"key": self._key, "num_updates": done, "logs": logs.sync()}
-            _api.save_with_notes(self._path, state, notes)
-            self._saved_at = time.monotonic()
+        is_small = sum(x.nbytes for x in jax.tree.leaves(state)) < _SMALL_BYTES
+        wait |= not self._in_background or (is_small and not buckets.holds(self._path))
+        writer = None if wait or not _background.is_possible(state) else self._writer
+        _api.save_with_notes(
+            self._path, state, notes, before=out.publish, guard=out.guard, writer=writer
+        )
+        self._saved_at = time.monotonic()
+
+    def keep_up(self, out: _out.Out) -> None:
+        """Raises the error of a background write that has failed, and starts any upload due."""
+        if self._writer.busy:
+            return
+        self._writer.finish()
+        if out.is_behind():
+            self._writer.start(out.publish)
+
+    @contextmanager
+    def saving(self, logs: Logs, out: _out.Out) -> Iterator[Callable[..., None]]:
+        """Yields `save(state, done, wait=)`, and ends when the background write has.
+
+        After a second Ctrl-C, that gives up.
+        """
+        try:
+            yield functools.partial(self._save, logs, out)
+            self._writer.finish()
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                self._writer.cancel()
+            try:
+                self._writer.finish()
+            except (Exception, KeyboardInterrupt) as failure:
+                self._writer.cancel()
+                error.add_note(f"The last write to {self._out} did not finish: {failure!r}")
+            raise
 
     def due(self, done: int) -> bool:
         """Tells whether the run has ended, or `checkpoint_every` has passed."""
         every, last = self._schedule.checkpoint_every, done == self._schedule.num_updates
         if isinstance(every, timedelta):
-            return last or time.monotonic() - self._saved_at >= every.total_seconds()
+            is_time = time.monotonic() - self._saved_at >= every.total_seconds()
+            return last or (is_time and not self._writer.busy)
         return last or (every is not None and done % every == 0)

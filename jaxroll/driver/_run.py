@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,17 @@ import chex
 import jax
 
 import jaxroll
-from jaxroll._core import checks, files, paths
-from jaxroll.driver import _afresh, _chunk, _compiled, _eager, _inputs
+from jaxroll._core import buckets, checks, paths
+from jaxroll.checkpoint import _background
+from jaxroll.driver import _afresh, _chunk, _compiled, _eager, _evaluation, _inputs
+from jaxroll.driver._bucket_out import BucketOut
+from jaxroll.driver._out import Out
 from jaxroll.driver._report import Bar, Logs
 from jaxroll.driver._resume import Checkpoints
 from jaxroll.driver._schedule import Schedule, next_length
 from jaxroll.driver._signals import Signals
 from jaxroll.driver._team import Team
+from jaxroll.logs import _labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +37,14 @@ class Result:
         num_updates: That number, counting from the very start.
         metrics: The latest update's metrics, on the host. None if no update ran.
         interrupted: Whether Ctrl-C or SIGTERM came during the run, even after the last update.
+        evaluation: What `evaluate` last returned in this call, on the host, or None.
     """
 
     state: Any
     num_updates: int
     metrics: Any
     interrupted: bool
+    evaluation: Any = None
 
 
 def run(
@@ -60,6 +66,11 @@ def run(
     donate: bool = False,
     callback: Callable[[Result], object] | None = None,
     compile: bool = True,
+    evaluate: _evaluation.Evaluate | None = None,
+    evaluate_every: int | None = None,
+    labels: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    save_in_background: bool = True,
 ) -> Result:
     """Repeats `update` in compiled chunks, and reports between them.
 
@@ -78,7 +89,7 @@ def run(
         num_updates: The number of updates at which to stop.
         start: The number of updates already done, to continue an earlier run and its logs.
         out: A folder for `progress.csv`, the monitor logs and `learning_curve.png`. It is locked
-            against other runs.
+            against other runs. In a bucket, `gs://...`, the newest job takes the run over.
         env_id: The environment's name, for the monitor logs.
         outputs: As for `logs.Logger`. By default `["csv"]` with `out`, and none without.
         log_every: Log the metrics of every such update, and of the last. The rows' `step` is the
@@ -96,10 +107,19 @@ def run(
         compile: If false, `update` is called from Python as it is, so it may step environments on
             the host. Those cannot be restored: a resumed run starts them afresh, and ends the
             episodes that were running.
+        evaluate: `evaluate(state, key) -> metrics`, a dict that is logged as `eval/NAME`. It is
+            compiled if `update` is, and its keys are ones that no update gets.
+        evaluate_every: Evaluate after every such number of updates, as well as after the last.
+        labels: The settings of a sweep, by name: a number or a string for each run, or one for
+            all. They become columns of the logs, by which plots and summaries group the runs.
+        overwrite: Move an earlier run in `out` to `out/1.set-aside`, or the next free number.
+        save_in_background: Where memory allows a copy of the state, go on training while a
+            checkpoint is written.
 
     Raises:
         FileExistsError: If another run is using `out`; or if it holds rows or a checkpoint from
-            after `start`, and is not being resumed.
+            after `start`, and is neither resumed nor overwritten.
+        OSError: If `out` cannot be written, or is in a bucket that this machine may not use.
         SystemExit: With status 143, after SIGTERM and the checkpoint that it asks for.
         TypeError: If `update` changes the structure, a shape or a dtype of the state.
         ValueError: If an integer in the state or the metrics does not fit in its dtype.
@@ -113,17 +133,23 @@ def run(
         (2000, 1998)
     """
     checks.key(key, batch=True)
-    schedule = Schedule(start, num_updates, log_every, chunk_size, checkpoint_every)
-    folder = None if out is None else paths.local(out)
+    if evaluate is None and evaluate_every is not None:
+        raise ValueError("evaluate_every needs a function, evaluate=")
+    if overwrite and resume:
+        raise ValueError("Pass resume=True to continue a run, or overwrite=True, but not both.")
+    schedule = Schedule(start, num_updates, log_every, chunk_size, checkpoint_every, evaluate_every)
+    labels = _labels.checked(labels, _inputs.key_shape(key))
+    path = None if out is None else paths.locate(out)
     signals, saving = Signals(), checkpoint_every is not None or resume
     latest: Result | None = None
     with _result_on_errors(lambda: latest, signals), signals.deferred(saving), ExitStack() as stack:
         team = Team(state)
-        checkpoints = Checkpoints(folder, key, schedule, team, resume=resume)
+        checkpoints = Checkpoints(
+            path, key, schedule, team, resume=resume, in_background=save_in_background
+        )
         if not team.is_leader:
-            folder, outputs, progress = None, [], False
-        with team.together():  # Before any read: an earlier job may still be about to save.
-            stack.enter_context(_lock(folder))
+            outputs, progress = [], False
+        folder = _take(stack, path, team, checkpoints, overwrite=overwrite, saving=saving)
         done = checkpoints.updates_done()
         update, runner = _inputs.checked(update), _compiled.runner if compile else _eager.Runner
         if compile:
@@ -137,17 +163,18 @@ def run(
         else:
             state = checkpoints.restore(state)
         run_chunk = runner(update, state, key, schedule.log_every, drain=out is not None)
+        if evaluate is not None:
+            evaluator = _evaluation.prepare(evaluate, state, key, compile=compile)
         with team.together():
-            logs = Logs(stack, state, key, out=folder, outputs=outputs, env_id=env_id)
-            if checkpoints.log_position is None:
-                logs.refuse_rows_after(done, state)
-            else:
-                logs.rewind(checkpoints.log_position)
+            options: dict[str, Any] = {"outputs": outputs, "env_id": env_id, "labels": labels}
+            logs = Logs(stack, state, key, out=folder, evaluates=evaluate is not None, **options)
+            logs.continue_from(checkpoints.log_position, done, state)
         bar = Bar(stack, state, start=done, total=schedule.num_updates) if progress else None
+        save = stack.enter_context(checkpoints.saving(logs, folder))
         if checkpoints.log_position is None:  # So that no row is ever without a checkpoint.
-            checkpoints.save(state, done, logs)
+            save(state, done, wait=True)
 
-        length, interrupted = 1, team.share(signals)
+        length, interrupted, evaluation = 1, team.share(signals), None
         while done < schedule.num_updates and not interrupted:
             try:
                 state, chunk = run_chunk(state, done, schedule.next_stop(done, length))
@@ -155,13 +182,18 @@ def run(
                 if compile or not (signals.number and team.alone) or _inputs.is_deleted(state):
                     raise
                 traceback.print_exc()
-                checkpoints.save(state, done, logs)
+                save(state, done, wait=True)
                 break
-            done = chunk.done
-            latest = Result(state, done, chunk.metrics[done], interrupted=False)
+            done, rows = chunk.done, schedule.logged(chunk.metrics)
+            latest = Result(state, done, chunk.metrics[done], False, evaluation)
+            if evaluate is not None and schedule.evaluates(done):  # Before any save at `done`.
+                evaluation = signals.echo_as_error()(evaluator)(state, done)
+                latest = dataclasses.replace(latest, evaluation=evaluation)
+                rows[done] = logs.with_evaluation(rows.get(done), evaluation, chunk)
             with team.together():
                 logs.write_episodes(chunk.episodes)
-                logs.write_metrics(schedule.logged(chunk.metrics))
+                logs.write_metrics(rows)
+                checkpoints.keep_up(folder)
                 if bar is not None:
                     bar.show(chunk)
                 if check:
@@ -169,7 +201,7 @@ def run(
             wanted = next_length(chunk), checkpoints.due(done), signals.number
             length, due, interrupted = team.agree(*wanted)
             if due or interrupted:
-                checkpoints.save(state, done, logs)
+                save(state, done, wait=bool(interrupted) or done == schedule.num_updates)
             if callback is not None:
                 callback(dataclasses.replace(latest, interrupted=bool(interrupted)))
 
@@ -180,18 +212,34 @@ def run(
             stack.close()
         if team.share(signals) and team.is_leader:
             print(f"Interrupted after {done} of {schedule.num_updates} updates", file=sys.stderr)
-    return Result(state, done, latest.metrics if latest else None, bool(signals.number))
+    return Result(state, done, latest.metrics if latest else None, bool(signals.number), evaluation)
 
 
-def _lock(out: Path | None) -> ExitStack:
-    """Makes the folder, if there is to be one, and locks it against other runs."""
-    if out is None:
-        return ExitStack()
-    out.mkdir(parents=True, exist_ok=True)
-    busy = FileExistsError(
-        f"{out} is in use by another run. Wait for that one to end, or use another folder."
-    )
-    return files.lock(out / ".lock", busy=busy, warning=f"Cannot lock {out} against a second run")
+def _take(
+    stack: ExitStack,
+    path: Path | None,
+    team: Team,
+    checkpoints: Checkpoints,
+    *,
+    overwrite: bool,
+    saving: bool,
+) -> Out:
+    """Makes `out` this run's own, before any read: an earlier job may still be about to save."""
+    _background.wait()
+    if path is None or not buckets.holds(path):
+        folder = Out(path if team.is_leader else None)
+    else:
+        folder = BucketOut(path) if team.is_leader else Out(None)
+        with team.together():
+            buckets.check_access(path)
+        if not overwrite:  # Taking over stops a running job, which one that is refused must not do.
+            done = checkpoints.updates_done()
+            with team.together():
+                if checkpoints.log_position is None:
+                    folder.refuse_rows_after(done)
+    with team.together():
+        folder.take(stack, overwrite=overwrite, saving=saving)
+    return folder
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Where each chunk ends, and which updates are logged."""
+"""Where each chunk ends, and which updates are logged and evaluated."""
 
 from datetime import timedelta
 from typing import Any
@@ -22,6 +22,7 @@ class Schedule:
         log_every: int | None,
         chunk_size: int | None,
         checkpoint_every: int | timedelta | None,
+        evaluate_every: int | None,
     ) -> None:
         self.start = _int32("start", start, 0)
         self.num_updates = _int32("num_updates", num_updates, self.start)
@@ -31,14 +32,21 @@ class Schedule:
         if not isinstance(checkpoint_every, timedelta | None):
             checkpoint_every = _int32("checkpoint_every", checkpoint_every)
         self.checkpoint_every = checkpoint_every
+        if evaluate_every is not None:
+            evaluate_every = _int32("evaluate_every", evaluate_every)
+        self.evaluate_every = evaluate_every
 
     def next_stop(self, done: int, length: int) -> int:
         """Returns where the next chunk ends. Without a `chunk_size`, `length` is its limit."""
         stops = [self.num_updates, (done // self.log_every + MAX_ROWS) * self.log_every]
-        for every in (self.chunk_size, self.checkpoint_every):
+        for every in (self.chunk_size, self.checkpoint_every, self.evaluate_every):
             if isinstance(every, int):
                 stops.append((done // every + 1) * every)
         return min(stops) if self.chunk_size else min(*stops, done + length)
+
+    def evaluates(self, done: int) -> bool:
+        """Tells whether an evaluation is due after this many updates."""
+        return done == self.num_updates or done % (self.evaluate_every or self.num_updates) == 0
 
     def logged(self, metrics: dict[int, Any]) -> dict[int, Any]:
         """Keeps the metrics of every `log_every`-th update, and of the last."""

@@ -20,11 +20,12 @@ from jaxroll.examples import _folder
 # Any other flag must fit in an int32 or a float32.
 LARGEST = dict.fromkeys(["total_steps", "checkpoint_seconds", "clip"], math.inf)
 LARGEST["seed"] = 2**63 - 1
+MAY_BE_ZERO = "seed", "process_id", "eval_every"
 
 
-def flag(default: Any, help: str) -> Any:
+def flag(default: Any, help: str, **options: Any) -> Any:
     """Declares a setting that is also a command-line flag."""
-    return dataclasses.field(default=default, metadata={"help": help})
+    return dataclasses.field(default=default, metadata={"help": help}, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,13 +38,14 @@ class Config:
     total_steps: int = flag(100_000, "environment steps of each run, rounded up to whole updates")
     num_envs: int = flag(16, "environments stepped together, over all devices")
     num_steps: int = flag(128, "steps of each environment in one update")
-    out: str = flag("", "a folder for logs, checkpoints and a learning curve")
+    out: str = flag("", "a folder or gs:// path for logs, checkpoints and a learning curve")
     resume: bool = flag(False, "continue from the checkpoint in --out, if there is one")
     checkpoint_seconds: float = flag(60.0, "time between checkpoints, with --out")
     devices: int = flag(1, "split the environments over this many devices, in all processes")
     coordinator_address: str = flag("", "HOST:PORT of process 0, or 'auto' on a TPU pod or Slurm")
     num_processes: int = flag(1, "how many processes take part")
     process_id: int = flag(0, "which of them this is")
+    eval_every: int = flag(0, "updates between evaluations, which are logged", kw_only=True)
 
     @property
     def num_updates(self) -> int:
@@ -106,7 +108,7 @@ def main(config_type: type[C], build: Callable[[C, envs.Env], Agent], doc: str |
             with jax.enable_x64(seed_bits == 64 or jax.enable_x64.value):  # or a seed would wrap
                 key = jax.random.key(config.seed)
             init_key, train_key, eval_key = jax.random.split(key, 3)
-            result = _train(config, agent, mesh, init_key, train_key)
+            result = _train(config, env, agent, mesh, init_key, train_key)
     except (argparse.ArgumentError, ValueError, OverflowError, OSError, ImportError) as error:
         parser.exit(2, f"error: {error}\n")
     except jax.errors.JaxRuntimeError as error:  # such as running out of memory
@@ -159,7 +161,7 @@ def _parser(config_type: type[Config], doc: str | None) -> argparse.ArgumentPars
 def _check(config: Config) -> None:
     for name, value in vars(config).items():
         if type(value) in (int, float):
-            least = 1 if type(value) is int and name not in ("seed", "process_id") else 0
+            least = 1 if type(value) is int and name not in MAY_BE_ZERO else 0
             most = LARGEST.get(name, 2**31 - 1 if type(value) is int else 1e38)
             if not least <= value <= most:
                 bound = f"at most {most}" if value > most else f"at least {least}"
@@ -176,6 +178,8 @@ def _check(config: Config) -> None:
         raise ValueError("Choose one of --devices and --num-seeds.")
     if config.resume and not config.out:
         raise ValueError("--resume needs the --out folder of the run.")
+    if config.eval_every and not config.out:
+        raise ValueError("--eval-every needs an --out folder for its results.")
     if config.num_processes > 1 and not config.coordinator_address:
         raise ValueError("--num-processes needs --coordinator-address.")
     if config.coordinator_address and config.devices < max(2, config.num_processes):
@@ -214,14 +218,24 @@ def _connect(config: Config) -> Mesh | None:
 
 
 def _train(
-    config: Config, agent: Agent, mesh: Mesh | None, init_key: jax.Array, train_key: jax.Array
+    config: Config,
+    env: envs.Env,
+    agent: Agent,
+    mesh: Mesh | None,
+    init_key: jax.Array,
+    train_key: jax.Array,
 ) -> driver.Result:
+    def evaluate(state: Any, key: jax.Array) -> dict[str, jax.Array]:
+        # Environments on the host are each process's own, and so are the parameters that act.
+        learner = state.learner if agent.actors is None else jax.device_get(state.learner)
+        return {"return": _returns(env, agent, agent.greedy, learner, key).mean()}
+
     if mesh is not None:
         state = sharding.create(agent.init, init_key, mesh=mesh)
         update = sharding.data_parallel(agent.update, state, mesh=mesh)
     elif config.num_seeds > 1:
         state = jax.jit(jax.vmap(agent.init))(jax.random.split(init_key, config.num_seeds))
-        update = jax.vmap(agent.update)
+        update, evaluate = jax.vmap(agent.update), jax.vmap(evaluate)
         train_key = jax.random.split(train_key, config.num_seeds)
     else:
         state, update = jax.jit(agent.init)(init_key), agent.update
@@ -240,7 +254,16 @@ def _train(
             resume=config.resume,
             donate=True,
             compile=agent.actors is None,
+            evaluate=evaluate if config.eval_every else None,
+            evaluate_every=config.eval_every or None,
         )
+
+
+def _returns(env: envs.Env, agent: Agent, policy: Any, params: Any, key: jax.Array) -> jax.Array:
+    """Returns the score of each of the evaluation's episodes."""
+    count = agent.eval_episodes
+    records = collector.evaluate(env, policy, params, key, num_episodes=count, carry=agent.carry)
+    return records.episode_return.reshape(count, -1).mean(1)  # over the agents
 
 
 def _evaluate(config: Config, env: envs.Env, agent: Agent, learner: Any, key: jax.Array) -> None:
@@ -252,12 +275,7 @@ def _evaluate(config: Config, env: envs.Env, agent: Agent, learner: Any, key: ja
 
     def scores(at_random: bool) -> np.ndarray:
         def returns(learner: Any) -> jax.Array:
-            params = learner, np.bool_(at_random)
-            count = agent.eval_episodes
-            records = collector.evaluate(
-                env, policy, params, key, num_episodes=count, carry=agent.carry
-            )
-            return records.episode_return.reshape(count, -1).mean(1)  # over the agents
+            return _returns(env, agent, policy, (learner, np.bool_(at_random)), key)
 
         return np.asarray((jax.vmap(returns) if config.num_seeds > 1 else returns)(learner))
 

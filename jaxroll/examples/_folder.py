@@ -5,14 +5,17 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
 import jax
+from etils import epath
 from jax.experimental import multihost_utils
 
+from jaxroll import logs
+
 # The flags in which a resumed run may differ from the one that it continues.
-MAY_CHANGE = {"total_steps", "out", "resume", "checkpoint_seconds"}
+MAY_CHANGE = {"total_steps", "out", "resume", "checkpoint_seconds", "eval_every"}
 MAY_CHANGE |= {"coordinator_address", "num_processes", "process_id"}
 SEED_BITS = 64
 
@@ -41,8 +44,9 @@ def locked(out: str, flags: dict[str, Any]) -> Iterator[int]:
 
 
 def _make_and_lock(out: str, stack: contextlib.ExitStack) -> Path:
-    if re.match(r"[A-Za-z][A-Za-z0-9+]+:/", out):
-        raise ValueError(f"--out {out} is a URL. Mount the storage, and give a path on the mount.")
+    if re.match(r"[A-Za-z][A-Za-z0-9+]+:/", out):  # A bucket has neither folders nor locks.
+        logs.get_monitor_files(out)  # which says clearly why a URL cannot be used
+        return cast(Path, epath.Path(out))
     try:
         folder = Path(out).expanduser()
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,23 +1,26 @@
 """Reads progress tables."""
 
+import errno
 import os
 from pathlib import Path
 
 import pandas as pd
 
-from jaxroll._core import paths
-from jaxroll.logs import _table
+from jaxroll._core import buckets, paths
+from jaxroll.logs import _evaluations, _table
 from jaxroll.logs._source import Source
 
-_NAMES = ("progress.csv", "progress.jsonl", "progress.json", "progress.txt")
+NAMES = ("progress.csv", "progress.jsonl", "progress.json", "progress.txt", _evaluations.NAME)
 
 
 def load_progress(path: str | os.PathLike[str], *, strict: bool = False) -> pd.DataFrame:
     """Reads a progress table written by `Logger`, Stable-Baselines or Spinning Up.
 
+    Stable-Baselines3's `evaluations.npz` gives a row for each evaluation. Nothing is unpickled.
+
     Args:
         path: The file, or a folder. In a folder, the first of `progress.csv`, `progress.jsonl`,
-            `progress.json` and `progress.txt` that exists is read.
+            `progress.json`, `progress.txt` and `evaluations.npz` that exists is read.
         strict: Raise on a damaged row. Otherwise it is left out, with a warning.
 
     Returns:
@@ -37,18 +40,25 @@ def load_progress(path: str | os.PathLike[str], *, strict: bool = False) -> pd.D
            step  loss
         0     1   0.5
     """
-    path = paths.local(path)
-    if path.is_dir():
-        found = [path / name for name in _NAMES if (path / name).is_file()]
-        if not found:
-            raise FileNotFoundError(f"No progress table ({', '.join(_NAMES)}) in {path}")
-        path = found[0]
-    return _read(path, strict)
+    path = paths.locate(path)
+    buckets.check_access(path)
+    with buckets.accessing(path):
+        if path.is_dir():
+            file = next((path / name for name in NAMES if (path / name).is_file()), None)
+            if file is None:
+                raise FileNotFoundError(f"No progress table ({', '.join(NAMES)}) in {path}")
+            path = file
+        elif not path.exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        return read(path, strict)
 
 
-def _read(path: Path, strict: bool) -> pd.DataFrame:
+def read(path: Path, strict: bool) -> pd.DataFrame:
+    """Reads one file, by its suffix."""
+    if path.suffix == ".npz":
+        return _evaluations.read(path)
     source = Source(path)
-    read = _table.read_json_lines if path.suffix in (".json", ".jsonl") else _table.read_csv
-    frame = read(source, {})
+    parse = _table.read_json_lines if path.suffix in (".json", ".jsonl") else _table.read_csv
+    frame = parse(source, {})
     source.report(strict=strict)
     return frame

@@ -3,16 +3,17 @@
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from jaxroll._core import paths
+from jaxroll._core import buckets, paths
 from jaxroll.logs import _table
 from jaxroll.logs._source import Source
 
+SET_ASIDE = ".set-aside"  # ends the name of a folder with a run that has been overwritten
 _SUFFIXES = ("monitor.csv", "monitor.json")
 _WORKER_FILE = re.compile(r"monitor[._-]?[0-9]+\.csv")
 _NUMBERED_FILE = re.compile(r"(.*\.)?([0-9]+)\.monitor\.csv")
@@ -44,12 +45,18 @@ def get_monitor_files(path: str | os.PathLike[str]) -> list[str]:
         ...     [Path(file).name for file in logs.get_monitor_files(folder)]
         ['0.monitor.csv', '1.monitor.csv']
     """
-    path = paths.local(path)
+    path = paths.locate(path)
+    buckets.check_access(path)
+    with buckets.accessing(path):
+        return list(map(str, _monitor_files(path)))
+
+
+def _monitor_files(path: Path) -> list[Path]:
     if not path.is_dir():
-        return [str(path)] if path.is_file() else []
+        return [path] if path.is_file() else []
     files = [p for p in path.iterdir() if "monitor" in p.name and p.is_file()]
     standard = [p for p in files if p.name.endswith(_SUFFIXES)]
-    return sorted(map(str, standard or [p for p in files if _WORKER_FILE.fullmatch(p.name)]))
+    return sorted(standard or [p for p in files if _WORKER_FILE.fullmatch(p.name)], key=str)
 
 
 def load_results(path: str | os.PathLike[str], *, strict: bool = False) -> pd.DataFrame:
@@ -80,8 +87,8 @@ def load_results(path: str | os.PathLike[str], *, strict: bool = False) -> pd.Da
     """
     files = get_monitor_files(path)
     if not files:
-        raise _no_logs_error(paths.local(path))
-    return _merge([_read(Path(file), strict) for file in files])
+        raise no_logs_error(paths.locate(path))
+    return _merge([_read(paths.locate(file), strict) for file in files])
 
 
 def load_runs(path: str | os.PathLike[str], *, strict: bool = False) -> dict[str, pd.DataFrame]:
@@ -110,21 +117,33 @@ def load_runs(path: str | os.PathLike[str], *, strict: bool = False) -> dict[str
         ...     list(logs.load_runs(folder))
         ['a', 'b']
     """
-    root = paths.local(path)
+    root = paths.locate(path)
+    buckets.check_access(root)
+    with buckets.accessing(root):
+        if runs := read_runs(root, log_folders(root), strict):
+            return runs
+        raise no_logs_error(root)
+
+
+def read_runs(root: Path, folders: list[Path], strict: bool) -> dict[str, pd.DataFrame]:
+    """Reads the runs in the folders from `log_folders(root)`."""
     runs: dict[str, list[tuple[float, pd.DataFrame]]] = {}
-    for folder in _log_folders(root):
-        name = folder.relative_to(root)
-        found = {Path(file).name: _read(Path(file), strict) for file in get_monitor_files(folder)}
+    for folder in folders:
+        name = Path(*folder.relative_to(root).parts)
+        found = {file.name: _read(file, strict) for file in _monitor_files(folder)}
         has_runs = any("run" in frame for _, frame in found.values())
         several = len(set(map(_prefix, found))) > 1
         for file, (t_start, frame) in found.items():
             prefix = _prefix(file) if several else ""
             for run, rows in _split_runs(file, prefix, frame) if has_runs else [(prefix, frame)]:
                 runs.setdefault((name / run).as_posix(), []).append((t_start, rows))
-    if not runs:
-        raise _no_logs_error(root)
+    return in_natural_order({name: _merge(logs) for name, logs in runs.items()})
+
+
+def in_natural_order(runs: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+    """Sorts runs by name, with 9 before 10."""
     names = sorted(runs, key=lambda name: re.sub(r"[0-9]+", lambda n: n[0].zfill(20), name))
-    return {name: _merge(runs[name]) for name in names}
+    return {name: runs[name] for name in names}
 
 
 def _prefix(file: str) -> str:
@@ -144,33 +163,47 @@ def _split_runs(file: str, prefix: str, frame: pd.DataFrame) -> list[tuple[str, 
     return [(f"{stem}{run}", rows) for run, rows in frame.groupby("run", dropna=False)]
 
 
-def _log_folders(root: Path) -> list[Path]:
+def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """`os.walk` in sorted order, on a disk or in a bucket, without arrays and overwritten runs."""
+    if buckets.holds(root):
+        entries = {x.name: x.is_dir() for x in root.iterdir() if x != root} if root.is_dir() else {}
+        below, names = ([x for x in entries if entries[x] == is_dir] for is_dir in (True, False))
+    else:
+        _, below, names = next(os.walk(root), ("", [], []))
+        below = [name for name in below if not (root / name).is_symlink()]
+    below = sorted(x for x in below if not (x.endswith(SET_ASIDE) or "jaxroll-arrays-" in x))
+    yield root, below, names
+    for name in below:
+        yield from walk(root / name)
+
+
+def log_folders(root: Path) -> list[Path]:
     """Returns the topmost folders with `*monitor.csv` logs, and the others with `monitor0.csv`."""
     if root.is_file():
         return [root]
     standard, by_worker = [], []
-    for folder, below, _ in os.walk(root):
-        below.sort()
-        if files := get_monitor_files(folder):
-            if files[0].endswith(_SUFFIXES):
-                standard.append(Path(folder))
+    for folder, below, names in walk(root):
+        if any("monitor" in name for name in names) and (files := _monitor_files(folder)):
+            if files[0].name.endswith(_SUFFIXES):
+                standard.append(folder)
                 below.clear()
             else:
-                by_worker.append(Path(folder))
+                by_worker.append(folder)
     others = [f for f in by_worker if not any(s.is_relative_to(f) for s in standard)]
     if standard:  # Then a `monitor0.csv` without a header is taken for another program's file.
-        others = [f for f in others if all(map(_has_header, get_monitor_files(f)))]
+        others = [f for f in others if all(map(_has_header, _monitor_files(f)))]
     return standard + others
 
 
-def _has_header(file: str) -> bool:
+def _has_header(file: Path) -> bool:
     try:
-        return _t_start(Source(Path(file))) is not None
+        return _t_start(Source(file)) is not None
     except ValueError:
         return False
 
 
-def _no_logs_error(path: Path) -> LoadMonitorResultsError:
+def no_logs_error(path: Path) -> LoadMonitorResultsError:
+    """Returns the error for a path without monitor logs."""
     if not path.exists():
         return LoadMonitorResultsError(f"No monitor logs at {path}: it does not exist")
     return LoadMonitorResultsError(f"No monitor logs (*monitor.csv, *monitor.json) in {path}")

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import charset_normalizer
 
+from jaxroll._core import buckets
+
 MAX_LINE_BYTES = 1 << 20
 _MAX_LINES_NAMED = 10
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
@@ -31,6 +33,8 @@ def to_utf8(data: bytes) -> bytes:
 
 def _read_bytes(path: Path) -> bytes:
     """Reads a file, but not past the start of a line that is far over the limit."""
+    if buckets.holds(path):
+        return buckets.read(path)
     with path.open("rb") as file, io.BytesIO() as data:
         while block := file.read(4 * MAX_LINE_BYTES):
             data.write(block)

@@ -1,0 +1,122 @@
+"""Writing in a thread while training goes on, and the copy of the arrays that this needs."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxroll._core import fragile, meshes, processes
+
+T = TypeVar("T")
+
+# The share of the free memory that a copy may take. The rest is for whatever else grows.
+_SHARE = 0.5
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_running: set[futures.Future[None]] = set()
+
+
+class Writer:
+    """Runs one job at a time in a thread."""
+
+    def __init__(self) -> None:
+        self._job: futures.Future[None] | None = None
+        self._cancelled = threading.Event()
+
+    @property
+    def busy(self) -> bool:
+        """Whether a job is running."""
+        return self._job is not None and not self._job.done()
+
+    def start(self, job: Callable[[], None]) -> None:
+        """Starts a job. The one before must have been finished."""
+
+        def run() -> None:
+            with processes.without_devices():
+                job()
+
+        pool = futures.ThreadPoolExecutor(1, "jaxroll-save")
+        _running.add(future := pool.submit(run))
+        future.add_done_callback(_running.discard)
+        self._job = future
+        pool.shutdown(wait=False)
+
+    def finish(self) -> None:
+        """Waits for the job, and raises its error, once."""
+        if self._job is not None:
+            error, self._job = self._job.exception(), None
+            if error is not None:
+                raise error
+
+    def cancel(self) -> None:
+        """Makes a save give up before its next part."""
+        self._cancelled.set()
+
+    def hand_out(self, parts: list[T]) -> Iterator[T]:
+        """Yields the parts of a save, letting go of each as it is written."""
+        while parts:
+            with processes.together():
+                if self._cancelled.is_set():
+                    raise KeyboardInterrupt
+            yield parts.pop(0)
+
+
+def wait() -> None:
+    """Waits for every job in this process, so that a save or a restore comes after them."""
+    futures.wait(_running.copy())
+
+
+def is_possible(tree: Any) -> bool:
+    """Tells whether every process has the memory for `copy`, and a way to agree in a thread."""
+    leaves = jax.tree.leaves(tree)
+    on_host = sum(x.nbytes for x in leaves if x.is_fully_addressable)
+    on_device: dict[Any, int] = {}
+    for shard in (s for x in leaves if not x.is_fully_addressable for s in x.addressable_shards):
+        if shard.device.platform == "cpu":
+            on_host += shard.data.nbytes
+        else:
+            on_device[shard.device] = on_device.get(shard.device, 0) + shard.data.nbytes
+    fits = on_host <= _SHARE * _free_on_host()
+    fits &= all(size <= _SHARE * _free_on(device) for device, size in on_device.items())
+    can_agree = jax.process_count() == 1 or fragile.coordinator() is not None
+    return not processes.where(not (fits and can_agree))
+
+
+def copy(piece: Any, *, is_new: bool) -> Any:
+    """Returns a piece that outlives the state. It goes to the host, unless it spans processes."""
+    if getattr(piece, "is_fully_addressable", True):
+        return np.asarray(piece) if is_new and isinstance(piece, jax.Array) else np.array(piece)
+    return piece if is_new else meshes.put(piece, piece.sharding, may_alias=False)
+
+
+def _free_on(device: Any) -> int:
+    """What a device has to spare even while an update runs."""
+    stats = device.memory_stats() or {}
+    peak = stats.get("peak_bytes_in_use", 0) + stats.get("peak_bytes_reserved", 0)
+    return stats.get("bytes_limit", 0) - peak
+
+
+def _free_on_host() -> int:
+    import psutil
+
+    return min([psutil.virtual_memory().available, *_free_in_cgroups()])
+
+
+def _free_in_cgroups() -> Iterable[int]:
+    """What is left under each limit of a container or a Slurm job, which psutil does not see."""
+    versions = {
+        "": ("memory.max", "anon"),
+        "memory": ("memory.limit_in_bytes", "total_rss"),
+    }
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controller, name = line.split(":", 2)
+        for group in (Path(name), *Path(name).parents) if controller in versions else ():
+            folder, (limit, used) = _CGROUPS / controller / f".{group}", versions[controller]
+            with contextlib.suppress(OSError, ValueError, KeyError):  # It has no limit.
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield int((folder / limit).read_text()) - int(stats[used])

@@ -1,0 +1,87 @@
+"""Replacing a checkpoint in a bucket, where no lock can keep a second save out.
+
+A save first writes the name of its arrays' folder into the manifest, as `saving`. That displaces
+any save in progress: one whose name is no longer there can never finish. So whatever arrays were
+listed before such a claim, other than the manifest's own, are safe to delete.
+"""
+
+import contextlib
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxroll._core import buckets, processes
+from jaxroll.checkpoint import _folder
+
+Guard = Callable[[], None]  # Raises if this job may no longer write.
+
+
+@contextlib.contextmanager
+def replacing(path: Path, manifest: dict[str, Any], guard: Guard) -> Iterator[Path]:
+    """Yields a folder for arrays. If the block ends well, they and `manifest` take over."""
+    folder = path / processes.from_first(lambda: claim(path, guard))
+    yield folder
+    processes.from_first(lambda: _commit(folder, manifest))
+
+
+def claim(path: Path, guard: Guard, *, clear: bool = False) -> str:
+    """Displaces any save in progress, and returns the name of a folder for the next.
+
+    With `clear`, the checkpoint is deleted.
+    """
+    name, old, before = f"jaxroll-arrays-{secrets.randbits(60)}", buckets.listing(path), {}
+
+    def claimed() -> bytes:
+        nonlocal before
+        guard()
+        before = {"folder": None} | ({} if clear else _folder.current(path))
+        return _folder.encode(path, before | {"saving": name})
+
+    buckets.replace(path / _folder.MANIFEST, claimed)
+    leftovers = (x for x in old if _folder.ARRAYS.fullmatch(x.partition("/")[0]))
+    _delete(path / x for x in leftovers if x.partition("/")[0] != before["folder"])
+    return name
+
+
+def verify(path: Path, manifest: dict[str, Any]) -> None:
+    """Compares the manifest's files with the sizes and checksums that the storage keeps."""
+    folder = path / manifest["folder"]
+    found = _describe(folder)
+    for name, saved in manifest["files"].items():
+        if name not in found:
+            raise _folder.damaged(path, f"{folder / name} is missing")
+        if any(saved.get(key, x) != x for key, x in found[name].items() if x is not None):
+            raise _folder.damaged(path, f"{folder / name} fails its checksum")
+
+
+def _commit(folder: Path, manifest: dict[str, Any]) -> None:
+    path, files, replaced = folder.parent, _describe(folder), None
+
+    def committed() -> bytes | None:
+        nonlocal replaced
+        now = _folder.current(path)
+        if now.get("folder") == folder.name:  # The write went through, and its answer was lost.
+            return None
+        if now.get("saving") != folder.name:
+            _delete(folder / name for name in files)
+            raise FileExistsError(f"Another save to {path} has begun, and replaces this one.")
+        replaced = now["folder"]
+        return _folder.encode(path, {"folder": folder.name, **manifest, "files": files})
+
+    buckets.replace(path / _folder.MANIFEST, committed)
+    if replaced is not None:
+        with contextlib.suppress(OSError):
+            _delete(path / replaced / name for name in buckets.listing(path / replaced))
+
+
+def _describe(folder: Path) -> dict[str, dict[str, Any]]:
+    return {
+        name: {"bytes": x["size"], "crc32": None, "crc32c": x.get("crc32c")}
+        for name, x in buckets.listing(folder).items()
+    }
+
+
+def _delete(files: Iterable[Path]) -> None:
+    with contextlib.suppress(OSError):  # The next save tries again.
+        buckets.for_each(buckets.delete, files)

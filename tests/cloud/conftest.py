@@ -1,0 +1,47 @@
+import os
+import socket
+import threading
+import uuid
+from unittest import mock
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def server():
+    """Starts the emulator. The clients look for credentials online, so there must be no network."""
+    if [name for _, name in socket.if_nameindex() if is_up(name)] != ["lo"]:
+        pytest.fail("These tests need a network with only loopback: bash .ci/run cloud", False)
+    from tests.cloud.emulator import Emulator
+
+    with Emulator() as emulator:
+        threading.Thread(target=emulator.serve_forever, daemon=True).start()
+        settings = dict.fromkeys(
+            ["STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"], emulator.url
+        )
+        settings |= {"GOOGLE_AUTH_TOKEN_FOR_TESTING": "none", "TENSORSTORE_GCS_BACKEND": "gcs"}
+        settings |= {"FSSPEC_GCS_TOKEN": "anon", "TENSORSTORE_GCS_HTTP_VERSION": "v1"}
+        with (
+            mock.patch.dict(os.environ, settings),
+            mock.patch.dict("fsspec.config.conf", gcs={"token": "anon"}),
+        ):
+            yield emulator
+        emulator.shutdown()
+
+
+def is_up(name):
+    import psutil
+
+    return psutil.net_if_stats()[name].isup
+
+
+@pytest.fixture
+def emulator(server):
+    yield server
+    server.reset()
+
+
+@pytest.fixture
+def url(emulator):
+    """A new folder in the emulator's bucket."""
+    return f"gs://runs/{uuid.uuid4().hex[:8]}"
