@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroll import Transition, checkpoint, driver, monitor, replay, sharding
+from jaxroll.driver import _resume
 
 NUM_ENVS = 8
 
@@ -35,6 +36,10 @@ def update(state, key, axis_name=None):
     weight = jnp.sin(mean if axis_name is None else jax.lax.pmean(mean, axis_name))
     episodes = monitor.summary(mon, axis_name=axis_name)["episodes"]
     return {"monitor": mon, "replay": buf, "weight": weight}, {"w": weight, "episodes": episodes}
+
+
+def evaluate(state, key):
+    return {"return": state["weight"] + jax.random.uniform(key, (), "float32")}
 
 
 def sharded(mesh):
@@ -66,6 +71,7 @@ def main():
     parser.add_argument("--every", type=int)
     parser.add_argument("--wait-at", type=int, help="wait there for a line on standard input")
     args = parser.parse_args()
+    _resume._SMALL_BYTES = 0  # so that saves are in the background, as a real buffer's are
     step, state = update, None
     if args.rank is not None:
         address = f"127.0.0.1:{args.port}"
@@ -101,6 +107,9 @@ def main():
         checkpoint_every=args.every or timedelta(hours=1),
         resume=True,
         callback=report,
+        evaluate=evaluate,
+        evaluate_every=7,
+        labels={"agent": "toy"},
     )
     shards = (shard.data for x in jax.tree.leaves(result.state) for shard in x.addressable_shards)
     print("digest", hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in shards)).hexdigest())

@@ -206,11 +206,12 @@ def test_logs_may_come_and_go_between_resumes(tmp_path):
 @pytest.fixture
 def start(tmp_path):
     """Starts the run as a program, and kills whatever is left of it afterwards."""
-    env = {**os.environ, "JAX_PLATFORMS": "cpu", "MPLBACKEND": "agg"}
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "MPLBACKEND": "agg", "TMPDIR": str(tmp_path)}
     with contextlib.ExitStack() as stack:
 
         def start(name, *flags, prefix=()):
-            command = [*prefix, sys.executable, resumable.__file__, tmp_path / name, *flags]
+            out = name if "://" in name else tmp_path / name
+            command = [*prefix, sys.executable, resumable.__file__, out, *flags]
             pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
             process = subprocess.Popen(list(map(str, command)), env=env, text=True, **pipes)
             stack.enter_context(process)
@@ -251,14 +252,15 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, start):
 @pytest.mark.slow
 def test_two_processes_stop_together_and_resume_bit_for_bit(tmp_path, start, loopback_only):
     def pair(name, port, *flags):
+        shared = "--port", port, "--every", 20
         return [
-            start(name, "--rank", rank, "--port", port, *flags * rank, prefix=loopback_only)
+            start(name, "--rank", rank, *shared, *flags * rank, prefix=loopback_only)
             for rank in (0, 1)
         ]
 
     whole = [finish(process) for process in pair("whole", 7001)]
     assert ["60/60" in err for _, err in whole] == [True, False]  # one progress bar
-    first, second = pair("cut", 7002, "--wait-at", 5)
+    first, second = pair("cut", 7002, "--wait-at", 25)
     wait_for(second, "waiting")
     second.terminate()  # only one of them is told
     finish(second, 143)

@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -20,28 +19,29 @@ _MAX_BYTES = 2**30
 
 def read(path: Path) -> pd.DataFrame:
     """Returns a row for each evaluation, with the means over its episodes."""
+    _check_size(path, paths.size(path))
+    data = paths.read(path)
     try:
-        arrays = _arrays(path)
-    except (ValueError, zipfile.BadZipFile, zlib.error, EOFError, MemoryError) as error:
+        arrays = _arrays(data)
+    except Exception as error:  # zipfile and NumPy raise a dozen kinds for a damaged file.
         raise ValueError(f"{path} cannot be read as evaluations: {error}") from None
     table = {STEPS: arrays.pop("timesteps")}
     return pd.DataFrame(table | {_MEANS[name]: x.mean(1, np.float64) for name, x in arrays.items()})
 
 
-def _arrays(path: Path) -> dict[str, np.ndarray]:
-    _check_size(paths.size(path))
-    with zipfile.ZipFile(io.BytesIO(paths.read(path))) as archive:
+def _arrays(data: bytes) -> dict[str, np.ndarray]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = {x.filename.removesuffix(".npy"): x for x in archive.infolist()}
         if missing := {"timesteps", "results"} - members.keys():
             raise ValueError(f"it has no {min(missing)!r}, only {list(members)[:10]}")
         arrays: dict[str, np.ndarray] = {}
         for name in ("timesteps", *(name for name in _MEANS if name in members)):
-            _check_size(members[name].file_size)
-            with archive.open(members[name]) as file:
-                try:
-                    arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
-                except ValueError as error:
-                    raise ValueError(f"{name!r} is not a plain array ({error})") from None
+            _check_size(repr(name), members[name].file_size)
+            file = io.BytesIO(archive.read(members[name]))  # Only a whole read tests the checksum.
+            try:
+                arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
+            except ValueError as error:
+                raise ValueError(f"{name!r} is not a plain array ({error})") from None
     steps = arrays["timesteps"]
     for name, x in arrays.items():
         fits = x.ndim == 1 if x is steps else x.ndim >= 2 and len(x) == len(steps) and x.size
@@ -51,6 +51,6 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
     return {name: x if x is steps else x.reshape(len(x), -1) for name, x in arrays.items()}
 
 
-def _check_size(size: int) -> None:
+def _check_size(subject: object, size: int) -> None:
     if size > _MAX_BYTES:
-        raise ValueError(f"it takes {size:,} bytes, and the limit is {_MAX_BYTES:,}")
+        raise ValueError(f"{subject} takes {size:,} bytes, and the limit is {_MAX_BYTES:,}")

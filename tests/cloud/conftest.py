@@ -1,16 +1,18 @@
 import os
-import socket
 import threading
 import uuid
 from unittest import mock
 
+import psutil
 import pytest
+
+collect_ignore = ["emulator.py"]  # It needs packages that the other tests do without.
 
 
 @pytest.fixture(scope="session")
 def server():
     """Starts the emulator. The clients look for credentials online, so there must be no network."""
-    if [name for _, name in socket.if_nameindex() if is_up(name)] != ["lo"]:
+    if [name for name, status in psutil.net_if_stats().items() if status.isup] != ["lo"]:
         pytest.fail("These tests need a network with only loopback: bash .ci/run cloud", False)
     from tests.cloud.emulator import Emulator
 
@@ -29,10 +31,10 @@ def server():
         emulator.shutdown()
 
 
-def is_up(name):
-    import psutil
-
-    return psutil.net_if_stats()[name].isup
+@pytest.fixture
+def no_backoff(monkeypatch):
+    """Has gcsfs retry at once. It waits for `min(random() + 2**tries, 32)` seconds."""
+    monkeypatch.setattr("gcsfs.retry.random", mock.Mock(random=lambda: -100))
 
 
 @pytest.fixture

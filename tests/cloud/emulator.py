@@ -9,7 +9,8 @@ import json
 import re
 import threading
 from http.server import ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlparse
+from urllib.parse import parse_qs, quote, unquote, urlparse
+from urllib.request import Request, urlopen
 
 from gcp_storage_emulator import server
 from gcp_storage_emulator.handlers import buckets
@@ -41,11 +42,20 @@ class Emulator(ThreadingHTTPServer):
             buckets.create_bucket(BUCKET, self.storage)
             self.storage.buckets[BUCKET]["softDeletePolicy"] = {"retentionDurationSeconds": 0}
 
-    def objects(self, prefix):
-        """Returns the bytes of every object below a prefix, by relative name."""
+    def objects(self, url):
+        """Returns the bytes of every object below a folder, by relative name."""
+        prefix = url.removeprefix(f"gs://{BUCKET}/") + "/"
         with self.lock:
-            names = [x for x in self.storage.objects.get(BUCKET, {}) if x.startswith(f"{prefix}/")]
-            return {x[len(prefix) + 1 :]: self.storage.get_file(BUCKET, x) for x in names}
+            names = [x for x in self.storage.objects.get(BUCKET, {}) if x.startswith(prefix)]
+            return {x.removeprefix(prefix): self.storage.get_file(BUCKET, x) for x in names}
+
+    def upload(self, url, objects):
+        """Puts what `objects` returned below another folder, and returns that."""
+        for name, data in objects.items():
+            name = quote(f"{url}/{name}".removeprefix(f"gs://{BUCKET}/"), safe="")
+            address = f"{self.url}/upload/storage/v1/b/{BUCKET}/o?uploadType=media&name={name}"
+            urlopen(Request(address, data, {"Content-Type": "application/octet-stream"})).close()
+        return url
 
     def handle_error(self, request, client_address):
         """Killed clients leave broken connections."""

@@ -59,3 +59,26 @@ def test_we_read_their_progress(tmp_path):
     for name in ("progress.csv", "progress.json"):
         frame = logs.load_progress(tmp_path / name, strict=True).fillna("")
         assert frame.to_dict("list") == {"a": [1.5, 2.5], "late": ["", "x, y"]}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_we_read_their_evaluations(tmp_path):
+    import gymnasium
+    from matplotlib.figure import Figure
+    from stable_baselines3 import A2C
+    from stable_baselines3.common.callbacks import EvalCallback
+    from stable_baselines3.common.logger import configure
+
+    from jaxroll import plot
+
+    model = A2C("MlpPolicy", "CartPole-v1", seed=0, device="cpu")
+    model.set_logger(configure(str(tmp_path), ["csv"]))
+    env = gymnasium.make("CartPole-v1")
+    model.learn(150, EvalCallback(env, eval_freq=50, log_path=str(tmp_path), verbose=0))
+    ours = logs.load_progress(tmp_path / "evaluations.npz")
+    theirs = pd.read_csv(tmp_path / "progress.csv")[ours.columns]
+    pd.testing.assert_frame_equal(ours, theirs, check_dtype=False)
+    assert ours.shape == (3, 3)
+    ax = plot.learning_curve(tmp_path, y="eval/mean_reward", ax=Figure().subplots())
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), theirs.iloc[:, :2])
+    assert not ax.collections  # The two files are one run.
