@@ -7,6 +7,7 @@ import jax
 import pytest
 
 from jaxroll._core import platforms
+from tests import loopback
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -46,17 +47,13 @@ def default_code_generator(monkeypatch):
 @pytest.fixture
 def loopback_only():
     """The prefix that runs a command in a network namespace with nothing but loopback."""
-    bring_up = (
-        "import fcntl, socket, struct, sys;"
-        "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1));"
-        "print('up', flush=True); sys.stdin.read()"
-    )
+    hold = [sys.executable, "-P", loopback.__file__, "sh", "-c", "echo up; read line"]
     if sys.platform != "linux":
         pytest.fail("Tests with several processes need Linux's network namespaces.", pytrace=False)
     ordinary_user = os.geteuid() != 0
     command = ["unshare", "--net", *["--map-root-user"] * ordinary_user]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen([*command, sys.executable, "-c", bring_up], text=True, **pipes) as holder:
+    with subprocess.Popen([*command, *hold], text=True, **pipes) as holder:
         if holder.stdout.readline() != "up\n":
             pytest.fail(
                 "Tests with several processes need a network namespace (see CONTRIBUTING.md).\n"

@@ -45,6 +45,10 @@ def score(lines):
     return float(re.fullmatch(r"eval return: (\S+) .*", lines[-1])[1])
 
 
+def evaluated_steps(folder):
+    return logs.load_progress(folder).dropna(subset="eval/return")["step"].tolist()
+
+
 def episodes(folder):
     return logs.load_results(folder).drop(columns="t")
 
@@ -72,6 +76,8 @@ def test_help_lists_the_flags(name, monkeypatch, capsys):
         ("ppo --env cartpole", "Did you mean 'CartPole-v1'"),
         ("ppo --num-envs 0", "--num-envs must be at least 1"),
         ("ppo --resume", "needs the --out folder"),
+        ("ppo --eval-every 5", "needs an --out folder"),
+        ("ppo --out scheme://store/run", "is a URL"),
         ("ppo --devices 2 --num-seeds 2", "Choose one"),
         ("ppo --devices 16", "JAX has 8"),
         ("ppo --devices 1000000", "must divide --num-envs"),
@@ -273,10 +279,11 @@ def test_mappo_beats_random_play_and_logs_the_mean_return(tmp_path):
 
 @pytest.mark.slow
 def test_ppo_solves_cartpole_on_nine_seeds_of_ten(tmp_path):
-    lines = finish(start("ppo --num-seeds 10 --out", tmp_path, env=OPTIMIZED))
+    lines = finish(start("ppo --num-seeds 10 --eval-every 1000 --out", tmp_path, env=OPTIMIZED))
     assert sum(float(x) >= 475 for x in lines[-2].removeprefix("by seed:").split()) >= 9
     assert len(logs.load_runs(tmp_path)) == 10
-    assert set(logs.load_progress(tmp_path)["run"]) == set(range(10))
+    last = logs.load_progress(tmp_path).dropna(subset="eval/return")
+    assert last["run"].tolist() == list(range(10)) and last["eval/return"].median() >= 475
     assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -355,7 +362,8 @@ def train_and_resume_in_two_processes(name, steps, folder, prefix):
 
     def pair(port, steps):
         command = f"{name} --devices 4 --num-processes 2 --coordinator-address 127.0.0.1:{port}"
-        flags = "--resume", "--out", folder, "--total-steps", steps, "--process-id"
+        command += " --resume --eval-every 2"
+        flags = "--out", folder, "--total-steps", steps, "--process-id"
         processes = [start(command, *flags, rank, prefix=prefix) for rank in (0, 1)]
         try:
             first, second = (score(finish(process)) for process in processes)
@@ -366,6 +374,8 @@ def train_and_resume_in_two_processes(name, steps, folder, prefix):
 
     early, late = pair(7011, steps), pair(7012, 2 * steps)
     pd.testing.assert_frame_equal(late[: len(early)], early)
+    total = logs.load_progress(folder)["step"].max()
+    assert evaluated_steps(folder) == sorted({*range(2, total, 2), total // 2, total})
     return early, late
 
 

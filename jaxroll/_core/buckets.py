@@ -106,10 +106,14 @@ def read(path: Path) -> bytes:
 
 
 def write(path: Path, data: bytes, **condition: int) -> None:
-    """Writes a whole object."""
+    """Writes a whole object. A condition that does not hold is a `FileExistsError`."""
+    from gcsfs.retry import GenerationMismatchError
+
     with accessing(path):
         try:
             _client().pipe_file(str(path), data, **condition)
+        except GenerationMismatchError:
+            raise FileExistsError(f"{path} has changed.") from None
         except FileNotFoundError:
             raise FileNotFoundError(f"Cannot write {path}: there is no such bucket.") from None
 
@@ -120,15 +124,13 @@ def replace(path: Path, content: Callable[[], bytes | None]) -> None:
     So what `content` has checked still holds when the object changes, as long as whoever makes it
     false then writes this object.
     """
-    from gcsfs.retry import GenerationMismatchError
-
     while True:
         generation = 0  # of an object that does not exist
         with accessing(path), contextlib.suppress(FileNotFoundError):
             generation = int(_client().info(str(path)).get("generation", 0))
         if (data := content()) is None:
             return
-        with contextlib.suppress(FileExistsError, GenerationMismatchError):
+        with contextlib.suppress(FileExistsError):
             return write(path, data, if_generation_match=generation)
 
 

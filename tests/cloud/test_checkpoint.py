@@ -1,5 +1,6 @@
 """`checkpoint` in a bucket."""
 
+import collections
 import itertools
 
 import chex
@@ -81,14 +82,16 @@ def test_a_save_that_has_been_overtaken_changes_nothing(emulator, url, monkeypat
 @pytest.mark.parametrize("when", ["hook", "after"])
 def test_a_passing_error_is_retried(emulator, url, no_backoff, when):
     """With `after`, the storage has done what it reports as failed."""
-    seen = set()
+    tries = collections.Counter()
 
-    def every_other_time(*request):
-        seen.symmetric_difference_update([request])
-        return 503 * (request in seen and (when == "after" or request[0] != "GET"))
+    def fail(method, name):
+        """Every other request for the manifest fails, and the first of each other kind."""
+        is_manifest = name.endswith(_folder.MANIFEST)
+        tries[kind := (method, is_manifest, "ocdbt" in name)] += 1
+        return 503 * (tries[kind] % 2 if is_manifest else tries[kind] == 1)
 
     checkpoint.save(url, tree(1))
-    setattr(emulator, when, every_other_time)
+    setattr(emulator, when, fail)
     checkpoint.save(url, tree(2))
     assert (value_at(url), len(array_folders(emulator, url))) == (2, 1)
 

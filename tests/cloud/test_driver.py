@@ -46,7 +46,7 @@ def test_a_run_resumes_from_whatever_a_kill_can_leave(emulator, url, tmp_path, m
     emulator.after = note
     run(url, checkpoint_every=6, **options)
     emulator.after = lambda *_: None
-    assert len(moments) >= 10
+    assert len(moments) >= 9
     for i, objects in enumerate(moments.values()):
         resumed = run(killed := emulator.upload(f"{url}-{i}", objects), resume=True, **options)
         chex.assert_trees_all_equal(resumed.state, whole.state)

@@ -42,7 +42,7 @@ class Trap:
 
 def test_a_job_that_is_killed_as_it_saves_resumes_bit_for_bit(emulator, url, tmp_path, start):
     whole = start("whole")
-    for name, after in [("ocdbt", 10), ("progress.csv", 30)]:
+    for name, after in [("progress.csv", 0), ("ocdbt", 20)]:
         trap = Trap(emulator, url, name, after=after)
         trap.wait(process := start(url, "--every", 10))
         process.kill()
@@ -62,11 +62,13 @@ def saved_updates(emulator, url):
 
 
 @pytest.mark.parametrize(
-    ("name", "skip"), [("progress.csv", 0), (MANIFEST, 0), ("ocdbt", 0), (MANIFEST, 1)]
+    ("name", "after", "skip"),
+    [("progress.csv", 0, 0), (MANIFEST, 10, 0), ("ocdbt", 10, 0), (MANIFEST, 10, 1)],
+    ids=["log", "claim", "arrays", "commit"],
 )
-def test_a_stale_job_cannot_damage_the_run(emulator, url, start, name, skip):
+def test_a_stale_job_cannot_damage_the_run(emulator, url, start, name, after, skip):
     """Its write is on the way while a new job runs to the end, and arrives after that."""
-    trap = Trap(emulator, url, name, after=10, skip=skip)
+    trap = Trap(emulator, url, name, after=after, skip=skip)
     trap.wait(stale := start(url, "--every", 10))
     options = {"evaluate": resumable.evaluate, "labels": {"agent": "toy"}, "resume": True}
     result = run(url, num_updates=15, **options)
@@ -98,7 +100,7 @@ def test_two_processes_resume_bit_for_bit_after_a_kill(emulator, url, tmp_path, 
 def test_an_example_lives_in_a_bucket(emulator, url, monkeypatch, capsys):
     command = f"ppo --out {url} --num-envs 4 --num-steps 8 --total-steps 96 --eval-every 2"
     test_examples.finish(test_examples.start(command))
-    assert logs.load_progress(url).dropna(subset="eval/return")["step"].tolist() == [2, 3]
+    assert test_examples.evaluated_steps(url) == [2, 3]
     assert {"flags.json", "learning_curve.png", MANIFEST} <= emulator.objects(url).keys()
     assert test_examples.main(monkeypatch, f"{command} --resume --gamma 0.5") == 2
     assert "--gamma 0.99, not 0.5" in capsys.readouterr().err

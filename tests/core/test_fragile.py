@@ -62,3 +62,12 @@ def test_following_axes():
     found = fragile.following_axes(function, x, (True, False), function(x))
     assert found == {"moved": (1,), "summed": (), "outer": (0, 1)}
     assert fragile.following_axes(lambda y: y + x, x, (True, False), x) == ()
+
+
+def test_the_coordinator_is_found_and_has_what_processes_agree_with():
+    """`test_resume.py` uses it in two processes."""
+    from jax._src.lib import _jax
+
+    assert fragile.coordinator() is None
+    methods = {"key_value_set", "key_value_dir_get", "wait_at_barrier"}
+    assert methods <= set(dir(_jax.DistributedRuntimeClient))
