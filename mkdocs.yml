@@ -34,6 +34,7 @@ nav:
   - driver.md
   - logs.md
   - checkpoints.md
+  - cloud.md
   - scaling.md
   - extending.md
   - sharp-edges.md

@@ -6,12 +6,12 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
 from jaxroll._core import buckets, paths
-from jaxroll.logs import _experiments, _labels
+from jaxroll.logs import _experiments, _labels, _progress
 
 _EPISODES = 100
 
@@ -73,15 +73,14 @@ def _parser() -> argparse.ArgumentParser:
 
 def _summary(args: argparse.Namespace) -> None:
     tables: dict[str, tuple[pd.DataFrame, str]] = {}
-    labels: list[str] = []
     for folder in args.folders:
-        runs = _experiments.load(folder, args.y, strict=args.strict)
+        runs = _experiments.load(folder, args.y, "steps", strict=args.strict)
         root = paths.locate(folder) if "://" in folder else Path(folder)
         tables |= {str(root / name): (table, runs.column) for name, table in runs.tables.items()}
-        labels += runs.labels
-    by = args.by or _labels.varying([table for table, _ in tables.values()], labels)
-    shown = list(dict.fromkeys([*labels, *by]))
-    _labels.check_names([table for table, _ in tables.values()], by)
+    frames = [table for table, _ in tables.values()]
+    by = args.by or _labels.varying(frames)
+    shown = list(dict.fromkeys([*_labels.names_in(frames), *by]))
+    _labels.check_names(frames, by)
     lines, scores = [], []
     for run, (table, column) in tables.items():
         for values, rows in _labels.split(table, shown):
@@ -99,8 +98,7 @@ def _describe(
     run: str, table: pd.DataFrame, column: str, last: int | None
 ) -> tuple[float, dict[str, Any]]:
     """Returns a run's mean over its last rows, and its line of the summary."""
-    if _experiments.is_progress(table):
-        table = _experiments.rows_with(table, column)
+    if _progress.is_progress(table):
         steps = _experiments.step_column([table])
         line = {"rows": len(table), steps: table[steps].max() if steps in table else None}
     else:
@@ -147,14 +145,17 @@ def _plot(args: argparse.Namespace) -> None:
     figure = Figure(layout="constrained")
     ax = figure.subplots()
     options = {name: getattr(args, name) for name in ("x", "estimator", "bins")}
-    for folder in args.folders:
-        runs = _experiments.load(folder, args.y, strict=args.strict)
+    found = [_experiments.load(x, args.y, args.x, strict=args.strict) for x in args.folders]
+    _experiments.use_one_unit([table for runs in found for table in runs.tables.values()])
+    for folder, runs in zip(args.folders, found, strict=True):
         tables = list(runs.tables.values())
-        by = args.by or _labels.varying(tables, runs.labels)
+        by = args.by or _labels.varying(tables)
         label = folder if len(tables) == 1 or by else f"{folder} ({len(tables)} runs)"
         label = None if by and len(args.folders) == 1 else label
         try:
-            plot.learning_curve(tables, y=runs.column, by=by, label=label, ax=ax, **options)
+            plot.learning_curve(
+                cast(Any, runs), y=runs.column, by=by, label=label, ax=ax, **options
+            )
         except ValueError as error:
             raise ValueError(f"{folder}: {error}") from None
     known = Path(args.out).suffix[1:].lower() in figure.canvas.get_supported_filetypes()

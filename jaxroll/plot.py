@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from jaxroll import logs
 from jaxroll._core.records import Records
-from jaxroll.logs import _experiments, _labels
+from jaxroll.logs import _experiments, _labels, _progress
 from jaxroll.logs._experiments import numbers
 from jaxroll.transition import Transition
 
@@ -78,29 +78,24 @@ def learning_curve(
         raise ValueError(f"confidence must be between 0 and 1, got {confidence}")
     if bins < 1:
         raise ValueError(f"bins must be at least 1, got {bins}")
-    found = _runs(source, y, run_axis)
+    found = _runs(source, x, y, run_axis)
     tables = [table for runs in found for table in runs.tables.values()]
     if by is None:
-        by = _labels.varying(tables, (name for runs in found for name in runs.labels))
+        by = _labels.varying(tables)
     by = [by] if isinstance(by, str) else list(by)
     y = next((runs.column for runs in found), y)
-    is_progress = any(map(_experiments.is_progress, (table for table in tables if len(table))))
-    steps = ""
-    if is_progress:
-        if x != "steps":
-            raise ValueError(f"{y!r} is a progress column, which has steps and no {x}")
-        tables = [_experiments.rows_with(table, y) for table in tables]
-        steps = _experiments.step_column(tables)
+    is_progress = x == "steps" and any(map(_progress.is_progress, tables))
+    steps = _experiments.step_column(tables) if is_progress else ""
 
     _labels.check_names(tables, by)
     groups = _labels.gather(part for table in tables for part in _labels.split(table, by))
-    curves, empty = {}, 0
+    curves, empty = [], 0
     for values, group in groups.items():
         runs = [_points(table, steps or x, y) for table in group]
         if points := [(xs, ys) for xs, ys in runs if len(xs)]:
             pairs = (f"{name}={value}" for name, value in zip(by, values, strict=True))
             name = ": ".join(filter(None, [label, ", ".join(pairs)]))
-            curves[name] = _binned(points, bins, keep_few=is_progress)
+            curves.append((name, *_binned(points, bins, keep_few=is_progress)))
         empty += len(runs) - len(points)
     kind = "row" if is_progress else "episode"
     if not curves:
@@ -110,19 +105,22 @@ def learning_curve(
 
     ax = ax or _new_axes()
     most_markers = _MAX_MARKERS if is_progress else 2
-    for i, (name, (grid, means)) in enumerate(curves.items()):
+    for i, (name, grid, means) in enumerate(curves):
         style = _style(i, len(curves), name)
         style["marker"] = "o" if len(grid) <= most_markers else ""
         (line,) = ax.plot(grid, _across_runs(means, estimator), markersize=4, **style)
         if len(means) > 1:
             band = _band(means, estimator, confidence)
             ax.fill_between(grid, *band, color=line.get_color(), alpha=0.2, linewidth=0)
-    ax.set_xlabel("step" if steps == "step" else _X_LABELS[x])
+    unit = "step" if steps == "step" else _X_LABELS[x]
+    if is_progress and {unit, ax.get_xlabel()} == {"step", _X_LABELS[x]}:
+        warnings.warn(f"These axes now mix {ax.get_xlabel()!r} with {unit!r}", stacklevel=2)
+    ax.set_xlabel(unit)
     ax.set_ylabel(_Y_LABELS.get(y, y), parse_math=False)
     if x != "time":
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.grid(alpha=0.3)
-    if any(curves):
+    if any(name for name, _, _ in curves):
         many = len(ax.get_legend_handles_labels()[1]) > _MAX_LEGEND // 2
         ax.legend(
             **{"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"} if many else {}
@@ -157,17 +155,19 @@ def _new_axes() -> Axes:
 
 
 def _runs(
-    source: _Source | Sequence[_Source], y: str, run_axis: int | None
+    source: _Source | Sequence[_Source], x: str, y: str, run_axis: int | None
 ) -> list[_experiments.Runs]:
+    if isinstance(source, _experiments.Runs):  # from the command line
+        return [source]
     if isinstance(source, str | os.PathLike):
-        return [_experiments.load(source, y)]
+        return [_experiments.load(source, y, x)]
     if isinstance(source, Sequence):
-        return [runs for part in source for runs in _runs(part, y, run_axis)]
+        return [runs for part in source for runs in _runs(part, x, y, run_axis)]
     if isinstance(source, Records):
         source = logs.to_dataframe(source, run_axis=run_axis)
     if not isinstance(source, pd.DataFrame):
         raise TypeError(f"Expected a path, Records or a DataFrame, got {type(source).__name__}")
-    return [_experiments.Runs(_experiments.split_runs(source), [], y)]
+    return [_experiments.of_table(source, y)]
 
 
 def _points(frame: pd.DataFrame, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
@@ -189,7 +189,7 @@ def _points(frame: pd.DataFrame, x: str, y: str) -> tuple[np.ndarray, np.ndarray
         raise ValueError(f"Cannot plot against x={x!r}: an episode has no finite value of it")
     finite = np.isfinite(ys)
     if not finite.all():
-        kind = "row" if _experiments.is_progress(frame) else "episode"
+        kind = "row" if _progress.is_progress(frame) else "episode"
         warnings.warn(f"Left out {np.sum(~finite)} {kind}(s) with no finite {y!r}", stacklevel=2)
     return xs[finite], ys[finite]
 

@@ -107,6 +107,7 @@ def main():
         checkpoint_every=args.every or timedelta(hours=1),
         resume=True,
         callback=report,
+        save_in_background=True,
         evaluate=evaluate,
         evaluate_every=7,
         labels={"agent": "toy"},

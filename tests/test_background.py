@@ -15,11 +15,11 @@ import pytest
 from jaxroll import checkpoint
 from jaxroll.checkpoint import _background, _orbax, _parts
 from tests import resumable
-from tests.test_resume import Crash, assert_same_logs, count, crash_at, no_plots, run, saved
+from tests.test_resume import Crash, assert_same_logs, count, no_plots, run, saved
 
 __all__ = ["no_plots"]
 
-EVERY_TEN = {"checkpoint_every": 10, "chunk_size": 1}
+EVERY_TEN = {"checkpoint_every": 10, "chunk_size": 1, "save_in_background": True}
 
 
 @pytest.fixture(autouse=True)
@@ -120,7 +120,7 @@ def test_a_failed_write_does_not_hide_another_error(tmp_path, disk):
 
 
 def test_a_save_by_time_does_not_wait_for_the_one_before(tmp_path, disk):
-    options = {"checkpoint_every": timedelta(0), "chunk_size": 1}
+    options = EVERY_TEN | {"checkpoint_every": timedelta(0)}
     run(tmp_path, count, {"n": 0}, callback=at(29, disk.open.set), **options)
     assert (disk.background_parts, saved(tmp_path)) == (1, 30)
 
@@ -138,15 +138,22 @@ def test_a_callback_reads_the_checkpoint_that_was_just_begun(tmp_path, disk):
     assert (seen, disk.background_parts) == ([10], 2)
 
 
-@pytest.mark.parametrize(("free", "wanted"), [(7, True), (2**40, False)])
-def test_without_memory_or_consent_nothing_is_copied(tmp_path, disk, monkeypatch, free, wanted):
+@pytest.mark.parametrize(
+    ("free", "options", "background_parts"),
+    [
+        (8, {}, 2),
+        (7, {}, 0),
+        (8, {"save_in_background": False}, 0),
+        (8, {"callback": lambda _: None}, 0),  # which may copy the checkpoint's files
+    ],
+)
+def test_when_a_save_is_in_the_background(
+    tmp_path, disk, monkeypatch, free, options, background_parts
+):
     monkeypatch.setattr(_background, "_free_on_host", lambda: free)
-    monkeypatch.setattr(_background, "copy", None)
-    with pytest.raises(Crash):
-        run(
-            tmp_path, count, {"n": 0}, save_in_background=wanted, callback=crash_at(10), **EVERY_TEN
-        )
-    assert (saved(tmp_path), disk.background_parts) == (10, 0)
+    disk.open.set()
+    run(tmp_path, count, {"n": 0}, checkpoint_every=10, **options)
+    assert (saved(tmp_path), disk.background_parts) == (30, background_parts)
 
 
 @pytest.mark.parametrize(

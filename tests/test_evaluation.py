@@ -1,5 +1,7 @@
 """`driver.run(evaluate=)`."""
 
+import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -117,9 +119,25 @@ def test_an_evaluation_that_fails_keeps_the_state_and_is_not_skipped(tmp_path):
     options = {"evaluate_every": 10, "checkpoint_every": 10, "compile": False, "resume": True}
     with pytest.raises(Crash) as caught:
         run(tmp_path, count, {"n": 0}, evaluate=failing, **options)
-    assert caught.value.result.state["n"] == 20
+    assert caught.value.result.state["n"] == len(logs.load_progress(tmp_path)) == 20
     run(tmp_path, count, {"n": 0}, evaluate=total, **options)
     assert evaluations(tmp_path) == [(10, 10), (20, 20), (30, 30)]
+
+
+def test_an_evaluation_that_sigterm_breaks_off_is_made_up_for(tmp_path):
+    def dying(state, key):
+        os.kill(os.getpid(), signal.SIGTERM)
+        raise BrokenPipeError
+
+    options = {"evaluate_every": 20, "compile": False, "resume": True}
+    run(tmp_path / "whole", evaluate=resumable.evaluate, **options)
+    with pytest.raises(SystemExit, match="143"):
+        run(tmp_path / "cut", evaluate=dying, **options)
+    seen = []
+    run(tmp_path / "cut", evaluate=resumable.evaluate, callback=seen.append, **options)
+    assert seen[0].num_updates == 21
+    for column in ("eval/return", "time/total_timesteps", "w"):
+        assert evaluations(tmp_path / "cut", column) == evaluations(tmp_path / "whole", column)
 
 
 def test_it_cannot_change_the_state():

@@ -113,6 +113,69 @@ def test_a_sweep_may_be_a_folder_for_each_run(tmp_path, pictures):
     assert curves(drawn(tmp_path, y="eval/return")) == {"net=007": {23}, "net==1+1": {61}}
 
 
+def test_tables_that_were_loaded_keep_their_labels(swept):
+    expected = {"lr=0.0003": {22}, "lr=0.001": {60}}
+    assert curves(drawn(logs.load_results(swept))) == expected
+    assert curves(drawn([x[x["l"] > 0] for x in logs.load_runs(swept).values()])) == expected
+    assert list(curves(drawn(logs.load_progress(swept), y="eval/return"))) == list(expected)
+
+
+@pytest.mark.parametrize("labels", [None, {"lr": ["5%", 3]}])
+def test_a_run_s_monitors_are_not_seeds(tmp_path, pictures, monkeypatch, labels):
+    def both(state, key):
+        return {name: update(x, key)[0] for name, x in state.items()}, {"loss": 0}
+
+    init = jax.vmap(lambda score: {"score": score, "monitor": monitor.init(num_envs=2)})
+    state = {"a": init(jnp.array([1.0, 3.0])), "b": init(jnp.array([100.0, 300.0]))}
+    for _ in range(2):
+        run(tmp_path, jax.vmap(both), state, jax.random.split(KEY), labels=labels, overwrite=True)
+    assert len(logs.load_runs(tmp_path / "1.set-aside")) == 4
+    levels = sorted(map(max, curves(drawn(tmp_path)).values()))
+    assert levels == ([1, 3, 100, 300] if labels else [2, 200])
+    monkeypatch.chdir(tmp_path / "a.monitor")
+    assert sorted(map(max, curves(drawn(".")).values())) == ([1, 3] if labels else [2])
+    assert len(logs.load_progress(tmp_path)) == 60
+
+
+def write_rows(folder, output, *rows):
+    with logs.Logger(folder, outputs=[output]) as logger:
+        for step, row in enumerate(rows):
+            logger.log(row, step)
+
+
+@pytest.mark.parametrize("output", ["csv", "jsonl"])
+def test_a_run_that_diverged_does_not_keep_its_last_good_score(tmp_path, capsys, output):
+    write_rows(tmp_path, output, {"score": 80.0}, {"r": 1}, {"score": np.nan}, {"r": 1})
+    assert main(["summary", str(tmp_path), "--y", "score"]) == 0
+    assert capsys.readouterr().out.splitlines()[1].split()[1:4] == ["2", "2", "NaN"]
+    with pytest.warns(UserWarning, match=r"Left out 1 row\(s\) with no finite 'score'"):
+        drawn(tmp_path, y="score")
+
+
+def test_a_run_that_lacks_the_column_is_named(tmp_path):
+    write_rows(tmp_path / "a", "csv", {"score": 1})
+    write_rows(tmp_path / "b", "csv", {"loss": 1})
+    with pytest.warns(UserWarning, match="no 'score', such as .*b$") as caught:
+        drawn(tmp_path, y="score")
+    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match="has steps and no time"):
+        drawn(tmp_path / "a", y="score", x="time")
+
+
+def test_one_axis_has_one_unit(tmp_path, pictures):
+    write_rows(a := tmp_path / "a", "csv", *({"y": 1, "time/total_timesteps": x} for x in (8, 16)))
+    write_rows(b := tmp_path / "b", "csv", {"y": 1}, {"y": 1})
+    assert main(["plot", str(a), str(b), "--y", "y"]) == 0
+    assert [line.get_xdata().tolist() for line in pictures[0].axes[0].lines] == [[0, 1]] * 2
+    with pytest.warns(UserWarning, match="mix 'environment steps' with 'step'"):
+        plot.learning_curve(b, y="y", ax=drawn(a, y="y"))
+
+
+def test_a_table_of_episodes_needs_no_standard_column():
+    ax = drawn(pd.DataFrame({"score": [1.0, 3.0]}), y="score", x="episodes", bins=1)
+    assert ax.lines[0].get_ydata().tolist() == [2]
+
+
 def test_the_command_line_groups_by_label(swept, capsys, pictures):
     def settings_of(*flags):
         assert main(["summary", str(swept), *flags]) == 0
@@ -158,6 +221,7 @@ def test_many_settings_have_a_colour_each():
         ({"lr": [1, 2]}, ValueError, r"shape \(2,\), but key has the shape \(4,\)"),
         ({"lr": [1, 2, 3, float("nan")]}, ValueError, "has the value nan"),
         ({"lr": {"a": 1}}, ValueError, "Use a number or a string"),
+        ({"x": [1, "1", 2, 3]}, ValueError, "as a number and as a string"),
         ({"step": 1}, ValueError, "cannot be named 'step'"),
         ({"loss": 1}, ValueError, "'loss'"),
     ],
@@ -208,8 +272,12 @@ def test_overwrite_leaves_other_runs_and_running_ones_alone(tmp_path, pictures):
         with pytest.raises(FileExistsError, match="in use"):
             run(tmp_path, count, {"n": 0}, overwrite=True)
 
-    sweep(tmp_path / "inner", 5.0)
+    logs.MonitorWriter(tmp_path / "other/monitor.csv").close()
+    (tmp_path / "checkpoint").mkdir()
+    (tmp_path / "checkpoint/mine.pt").touch()
     run(tmp_path, count, {"n": 0}, overwrite=True, callback=second_job)
+    with pytest.raises(TypeError, match="no state"):
+        run(tmp_path, count, {"n": 0}, overwrite=True, evaluate=count)
     assert not list(tmp_path.glob("*.set-aside"))
     with pytest.raises(ValueError, match="not both"):
         run(tmp_path, count, {"n": 0}, overwrite=True, resume=True)

@@ -37,6 +37,13 @@ def locate(url: str) -> Path:
     return path
 
 
+def parent(path: Path) -> Path:
+    """Returns the folder above any path. That of a bucket itself is the bucket."""
+    if holds(path):
+        return path.parent if "/" in str(path).removeprefix("gs://").rstrip("/") else path
+    return path.resolve().parent
+
+
 def holds(path: PurePath) -> bool:
     """Tells whether a path from `paths.locate` is in a bucket."""
     return not isinstance(path, Path)
@@ -134,10 +141,10 @@ def replace(path: Path, content: Callable[[], bytes | None]) -> None:
             return write(path, data, if_generation_match=generation)
 
 
-def copy(source: Path, target: Path) -> None:
-    """Copies an object within the storage."""
+def copy(source: Path, generation: str, target: Path) -> None:
+    """Copies one generation of an object within the storage."""
     with accessing(target):
-        _client().cp_file(str(source), str(target))
+        _client().cp_file(f"{source}#{generation}", str(target))
 
 
 def delete(path: Path, generation: str | None = None) -> None:

@@ -19,6 +19,7 @@ from jaxroll import logs
 from jaxroll._core import buckets
 from jaxroll.checkpoint import _bucket, _folder
 from jaxroll.driver import _out
+from jaxroll.logs import _labels
 
 _UPLOAD_SECONDS = 30.0
 _UPLOAD_SHARE = 0.1  # of the time, at most, as the logs grow
@@ -30,23 +31,29 @@ class BucketOut(_out.Out):
     path: Path
     folder: Path
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path | None, subfolders: list[str]) -> None:
+        super().__init__(path, subfolders)
         self._token = json.dumps({"host": socket.gethostname(), "job": uuid.uuid4().hex}).encode()
         self._uploaded: dict[str, tuple[int, int]] = {}  # each file's size and time
         self._next_upload = time.monotonic() + _UPLOAD_SECONDS
         self._replaced = False
 
-    def refuse_rows_after(self, start: int) -> None:
+    def lock(self, stack: contextlib.ExitStack) -> None:
+        """Does nothing: `take` replaces a running job, which one that is refused must not do."""
+
+    def check_logs(self, start: int, labels: _labels.Labels, *, resuming: bool) -> None:
         """Raises, ahead of `take`, if the logs are of a run that this one does not continue."""
         with contextlib.suppress(FileNotFoundError):
-            steps = logs.load_progress(self.path).get("step")
+            steps = None if resuming else logs.load_progress(self.path).get("step")
             if steps is not None and (steps > start).any():
                 raise _out.earlier_logs(self.path, start)
+        with buckets.accessing(self.path):
+            if start and (saved := _labels.load(self.path)):
+                _out.refuse_other_labels(self.path, saved, labels)
 
     def take(self, stack: contextlib.ExitStack, *, overwrite: bool, saving: bool) -> None:
         """Replaces any job that is running here, and fetches the logs."""
-        buckets.write(self.path / _out.LOCK, self._token)
+        buckets.write(self.path / _labels.LOCK, self._token)
         if saving or _folder.exists(self.path / _out.CHECKPOINT):
             _bucket.claim(self.path / _out.CHECKPOINT, self.guard)
         if overwrite:
@@ -54,7 +61,7 @@ class BucketOut(_out.Out):
         self.folder = Path(tempfile.mkdtemp(prefix="jaxroll-"))
         with contextlib.ExitStack() as on_error:
             on_error.callback(shutil.rmtree, self.folder)
-            names = _out.logs_among(buckets.listing(self.path))
+            names = self._logs_among(buckets.listing(self.path))
             buckets.for_each(self._download, (x for x in names if ".tfevents." not in x))
             on_error.pop_all()
         stack.push(self._close)
@@ -63,12 +70,12 @@ class BucketOut(_out.Out):
         """Raises if another job has taken the run over."""
         token = b"nothing"
         with contextlib.suppress(FileNotFoundError):
-            token = buckets.read(self.path / _out.LOCK)
+            token = buckets.read(self.path / _labels.LOCK)
         if token != self._token:
             self._replaced = True
             raise FileExistsError(
-                f"Another job has taken over {self.path}, so this one stops. Its {_out.LOCK} now "
-                f"holds {token[:200].decode(errors='replace')}."
+                f"Another job has taken over {self.path}, so this one stops. Its {_labels.LOCK} "
+                f"now holds {token[:200].decode(errors='replace')}."
             )
 
     def is_behind(self) -> bool:
@@ -79,7 +86,7 @@ class BucketOut(_out.Out):
         """Uploads the logs that have changed. The first call uploads all, to fence out old jobs."""
         start = time.monotonic()
         self.guard()
-        buckets.for_each(self._upload, _out.local_logs(self.folder))
+        buckets.for_each(self._upload, self._local_logs(self.folder))
         now = time.monotonic()
         self._next_upload = now + max(_UPLOAD_SECONDS, (now - start) / _UPLOAD_SHARE)
 
@@ -121,13 +128,16 @@ class BucketOut(_out.Out):
         found, saved = buckets.listing(self.path), self.path / _out.CHECKPOINT
         is_saved = _folder.exists(saved)
         arrays = [x for x in found if is_saved and x.startswith(f"{_out.CHECKPOINT}/")]
-        if not (names := arrays + _out.logs_among(found)):
+        if not (names := arrays + self._logs_among(found)):
             return
         aside = _out.choose_aside(self.path, found)
-        buckets.for_each(lambda x: buckets.copy(self.path / x, aside / x), names)
+        self.guard()
+        buckets.for_each(
+            lambda x: buckets.copy(self.path / x, found[x]["generation"], aside / x), names
+        )
         if is_saved:
             _bucket.claim(saved, self.guard, clear=True)
         self.guard()
         buckets.for_each(
-            lambda x: buckets.delete(self.path / x, found[x]["generation"]), _out.logs_among(found)
+            lambda x: buckets.delete(self.path / x, found[x]["generation"]), self._logs_among(found)
         )

@@ -8,30 +8,31 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxroll._core import files
+from jaxroll.checkpoint import _folder
 from jaxroll.logs import _labels, _results
 
 CHECKPOINT = "checkpoint"
-LOCK = ".lock"
 PICTURE = "learning_curve.png"
-_PER_MONITOR = re.compile(r"(\d+\.)?monitor\.csv(\.set-aside)?|events\.out\.tfevents\..*")
-_PER_RUN = re.compile(rf"progress\.(csv|jsonl)(\.set-aside)?|{PICTURE}|{_labels.FILE}")
+_PER_MONITOR = re.compile(r"(\d+\.)?monitor\.csv(\.set-aside)?")
+_PER_RUN = re.compile(
+    rf"progress\.(csv|jsonl)(\.set-aside)?|{PICTURE}|{_labels.FILE}"
+    r"|(run_\d+/)?events\.out\.tfevents\.[^/]*"
+)
 
 
 class Out:
     """Where a run keeps its logs. With `path` None, this process writes none.
 
-    A disk needs only `take`. The other methods are for a bucket, which has a subclass.
+    The methods that do nothing here are for a bucket, which has a subclass.
     """
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, subfolders: list[str]) -> None:
         self.path = path  # as the user knows it
         self.folder = path  # where the logs are written
+        self._subfolders = subfolders  # of the monitors, each with a slash
 
-    def refuse_rows_after(self, start: int) -> None:
-        """Raises, ahead of `take`, if the logs are of a run that this one does not continue."""
-
-    def take(self, stack: contextlib.ExitStack, *, overwrite: bool, saving: bool) -> None:
-        """Makes the folder this run's own until `stack` closes."""
+    def lock(self, stack: contextlib.ExitStack) -> None:
+        """Keeps other runs out until `stack` closes."""
         if (out := self.path) is None:
             return
         out.mkdir(parents=True, exist_ok=True)
@@ -39,9 +40,22 @@ class Out:
             f"{out} is in use by another run. Wait for that one to end, or use another folder."
         )
         warning = f"Cannot lock {out} against a second run"
-        stack.enter_context(files.lock(out / LOCK, busy=busy, warning=warning))
-        if overwrite:
-            _move_aside(out)
+        stack.enter_context(files.lock(out / _labels.LOCK, busy=busy, warning=warning))
+
+    def check_logs(self, start: int, labels: _labels.Labels, *, resuming: bool) -> None:
+        """Raises, ahead of `take`, if the logs are of a run that this one does not continue."""
+
+    def take(self, stack: contextlib.ExitStack, *, overwrite: bool, saving: bool) -> None:
+        """Makes the folder this run's own."""
+        if (out := self.path) is None or not overwrite:
+            return
+        # The checkpoint goes first, so that a kill never leaves one without its logs.
+        is_saved = (out / CHECKPOINT / _folder.MANIFEST).exists()
+        if names := [CHECKPOINT] * is_saved + self._local_logs(out):
+            aside = choose_aside(out, (x.name for x in out.iterdir()))
+            for name in names:
+                (aside / name).parent.mkdir(parents=True, exist_ok=True)
+                (out / name).rename(aside / name)
 
     def guard(self) -> None:
         """Raises if another job has taken the run over."""
@@ -53,25 +67,19 @@ class Out:
     def publish(self) -> None:
         """Brings the logs at `path` up to date."""
 
+    def _logs_among(self, names: Iterable[str]) -> list[str]:
+        """Picks, from the relative names of files, those that this run may write as logs."""
 
-def logs_among(names: Iterable[str]) -> list[str]:
-    """Picks, from the relative names of files, those that a run writes beside its checkpoint."""
-    split = [name.rpartition("/") for name in names]
-    other_runs = {folder for folder, _, file in split if file == LOCK or _PER_RUN.fullmatch(file)}
+        def is_log(name: str) -> bool:
+            folder, slash, file = name.rpartition("/")
+            is_own = folder + slash in ("", *self._subfolders)
+            return bool(_PER_RUN.fullmatch(name) or (is_own and _PER_MONITOR.fullmatch(file)))
 
-    def is_log(folder: str, file: str) -> bool:
-        if not folder:
-            return bool(_PER_RUN.fullmatch(file) or _PER_MONITOR.fullmatch(file))
-        is_own = "/" not in folder and not folder.endswith(_results.SET_ASIDE)
-        return is_own and folder not in other_runs and bool(_PER_MONITOR.fullmatch(file))
+        return list(filter(is_log, names))
 
-    return ["".join(parts) for parts in split if is_log(parts[0], parts[2])]
-
-
-def local_logs(out: Path) -> list[str]:
-    """Returns `logs_among` the files of a folder on a disk."""
-    found = itertools.chain(out.glob("*"), out.glob("*/*"))
-    return logs_among(x.relative_to(out).as_posix() for x in found if x.is_file())
+    def _local_logs(self, folder: Path) -> list[str]:
+        found = itertools.chain(folder.glob("*"), folder.glob("*/*"))
+        return self._logs_among(x.relative_to(folder).as_posix() for x in found if x.is_file())
 
 
 def choose_aside(out: Path, names: Iterable[str]) -> Path:
@@ -91,10 +99,10 @@ def earlier_logs(out: Path | None, start: int) -> FileExistsError:
     )
 
 
-def _move_aside(out: Path) -> None:
-    # The checkpoint goes first, so that a kill never leaves one without its logs.
-    if names := [CHECKPOINT] * (out / CHECKPOINT).exists() + local_logs(out):
-        aside = choose_aside(out, (x.name for x in out.iterdir()))
-        for name in names:
-            (aside / name).parent.mkdir(parents=True, exist_ok=True)
-            (out / name).rename(aside / name)
+def refuse_other_labels(out: Path | None, saved: _labels.Labels, labels: _labels.Labels) -> None:
+    """Raises unless a run is continued with the labels that it has."""
+    if saved != labels:
+        raise ValueError(
+            f"The run in {out} has the labels {saved!r:.200}, not {labels!r:.200}. "
+            "Pass the same labels to continue it."
+        )

@@ -6,26 +6,22 @@ from pathlib import Path
 import pandas as pd
 
 from jaxroll import logs
-from jaxroll.logs import _labels
 
 _MAX_EVALUATIONS = 5
 _COLUMNS = 3
 _PANEL_INCHES = 6.4, 4.8
 
 
-def draw(
-    target: Path, monitors: Mapping[str, list[str]], progress: Path | None, labels: list[str]
-) -> None:
+def draw(target: Path, monitors: Mapping[str, list[str]], progress: Path | None) -> None:
     """Saves the picture, if there is anything to draw.
 
     Args:
         target: The picture's file.
         monitors: The logs of each monitor that has episodes, by its name in the legend, if any.
-        progress: The progress table, if the run evaluates.
-        labels: The names of the run's labels.
+        progress: The progress table, if it may hold evaluations.
     """
     table = pd.DataFrame() if progress is None else logs.load_progress(progress)
-    numbers = table.select_dtypes(exclude="str").dropna(axis=1, how="all")
+    numbers: pd.DataFrame = table.select_dtypes(exclude="str").dropna(axis=1, how="all")
     columns = [name for name in numbers.columns if name.startswith("eval/")]
     columns = sorted(columns, key=lambda name: "return" not in name)[:_MAX_EVALUATIONS]
     if not (count := bool(monitors) + len(columns)):
@@ -41,9 +37,8 @@ def draw(
     axes = [figure.add_subplot(rows, across, i + 1) for i in range(count)]
     for name, files in monitors.items():
         plot.learning_curve(files, label=name or None, ax=axes[0])
-    by = _labels.varying([table], labels)
     for column, ax in zip(columns, axes[bool(monitors) :], strict=True):
-        plot.learning_curve(table, y=column, by=by, ax=ax).set_title("evaluation")
+        plot.learning_curve(table, y=column, ax=ax).set_title("evaluation")
     if monitors and columns:
         axes[0].set_title("training")
     figure.savefig(target, dpi=120)

@@ -1,7 +1,6 @@
 """What the host does with a chunk's output: the logs, the progress bar and the final plot."""
 
 import contextlib
-import functools
 import math
 import time
 import warnings
@@ -18,7 +17,7 @@ from jaxroll import logs
 from jaxroll._core import trees
 from jaxroll._core.records import single_return
 from jaxroll.driver import _chunk, _inputs, _out, _picture
-from jaxroll.logs import _evaluations, _flatten, _labels, _sink
+from jaxroll.logs import _flatten, _labels, _sink
 from jaxroll.monitor import _draining
 
 Position = dict[str, dict[str, int]]  # The number of rows in each file of each log.
@@ -50,7 +49,8 @@ class Logs:
         self._resumed: Position = {}
         self._warned: set[str] = set()
         monitors = _chunk.monitors(state)
-        self._folders = {} if out.folder is None else _monitor_folders(out.folder, list(monitors))
+        names = {} if out.folder is None else monitor_folders(state)
+        self._folders = {path: f"{out.folder}/{name}" for path, name in names.items()}
         constants = {
             name: np.array(values, object) if self._runs_shape else values[0]
             for name, values in labels.items()
@@ -117,12 +117,8 @@ class Logs:
         """Notes which columns are labels. Logs that have rows must keep theirs."""
         if self._folder is None:
             return
-        saved = _labels.load(self._folder)
-        if saved != self._labels and any(any(x.position.values()) for x in self._sinks.values()):
-            raise ValueError(
-                f"The run in {self._out} has the labels {saved!r:.200}, not {self._labels!r:.200}. "
-                "Pass the same labels to continue it."
-            )
+        if any(any(sink.position.values()) for sink in self._sinks.values()):
+            _out.refuse_other_labels(self._out, _labels.load(self._folder), self._labels)
         _labels.store(self._folder, self._labels)
 
     def _progress_file(self) -> Path | None:
@@ -161,15 +157,6 @@ class Logs:
                     row = _flatten.unique([*labels, *row.items()])
                 self._logger.log(row, step, run=run if shape else None)
 
-    def with_evaluation(self, metrics: Any, evaluation: Any, chunk: _chunk.Chunk) -> Any:
-        """Returns a row's metrics with an evaluation, and with the steps that place it."""
-        counts = [np.asarray(summary["steps"]) for summary in chunk.summaries]
-        counts = [x if x.shape == self._runs_shape else x.max() for x in counts]
-        steps = {_evaluations.STEPS: functools.reduce(np.maximum, counts)} if counts else {}
-        added = [(f"eval/{name}", value) for name, value in evaluation.items()]
-        row = _flatten.unique([*_flatten.arrays(metrics or {}), *_flatten.arrays(dict(added))])
-        return steps | row
-
     def plot(self) -> None:
         """Saves the picture of the run."""
         if self._folder is None:
@@ -179,9 +166,9 @@ class Logs:
             for path, w in self._writers.items()
             if any(w.position.values())
         }
-        progress = self._progress_file() if self._evaluates else None
+        progress = self._progress_file() if self._evaluates or self._resumed else None
         try:
-            _picture.draw(self._folder / _out.PICTURE, monitors, progress, list(self._labels))
+            _picture.draw(self._folder / _out.PICTURE, monitors, progress)
         except (OSError, ValueError) as error:  # Not worth losing the trained state for.
             self._warn(f"Could not draw the learning curve: {error}")
 
@@ -196,10 +183,10 @@ def _name(path: KeyPath) -> str:
     return keystr(path, simple=True, separator=".")
 
 
-def _monitor_folders(out: Path, paths: list[KeyPath]) -> dict[KeyPath, str]:
-    """Returns the folder of each monitor: `out` for one, and a subfolder each for several."""
-    if len(paths) == 1:
-        return {paths[0]: f"{out}/"}
+def monitor_folders(state: Any) -> dict[KeyPath, str]:
+    """Returns what each monitor's files start with: nothing for one, else a subfolder each."""
+    if len(paths := list(_chunk.monitors(state))) == 1:
+        return {paths[0]: ""}
     folders, taken = {}, dict.fromkeys(["", ".", ".."], "is no subfolder")
     for path in paths:
         folder, place = _name(path).replace("/", "_"), "state" + keystr(path)
@@ -209,7 +196,7 @@ def _monitor_folders(out: Path, paths: list[KeyPath]) -> dict[KeyPath, str]:
                 "Give it another name."
             )
         taken[folder] = f"the one at {place} logs to"
-        folders[path] = f"{out}/{folder}/"
+        folders[path] = f"{folder}/"
     return folders
 
 

@@ -16,12 +16,14 @@ from jaxroll._core import buckets, processes
 from jaxroll._core.trees import is_key
 from jaxroll.checkpoint import _api, _background, _folder
 from jaxroll.driver import _inputs, _out
+from jaxroll.driver._evaluation import Evaluations
 from jaxroll.driver._report import Logs, Position
 from jaxroll.driver._schedule import Schedule
 from jaxroll.driver._team import Team
 
 # Writing less than this to a disk takes about as long as handing it to a thread.
 _SMALL_BYTES = 16 * 2**20
+_MISSED = "missed_evaluation"
 
 
 class Checkpoints:
@@ -44,7 +46,9 @@ class Checkpoints:
         self._in_background, self._writer = in_background, _background.Writer()
         self._saved_at = time.monotonic()
         self._path: Path | None = None
-        self.log_position: Position | None = None  # Set by `updates_done`, if the run resumes.
+        # Both are set by `updates_done`, if the run resumes.
+        self.log_position: Position | None = None
+        self.missed_evaluation: dict[str, Any] | None = None
         if schedule.checkpoint_every is None and not resume:
             return
         if out is None:
@@ -60,25 +64,26 @@ class Checkpoints:
         """Returns the checkpoint's number of updates if the run resumes, and else `start`."""
         done, total = self._schedule.start, self._schedule.num_updates
         if path := self._path:  # One process reads, since another's view may be a save behind.
-            done, self.log_position = processes.from_first(lambda: self._read(path, done))
+            done, notes = processes.from_first(lambda: self._read(path, done))
+            self.log_position, self.missed_evaluation = notes.get("logs"), notes.get(_MISSED)
         if done > total:
             raise ValueError(
                 f"The run in {self._out} has done {done} updates; num_updates is {total}"
             )
         return done
 
-    def _read(self, path: Path, start: int) -> tuple[int, Position | None]:
+    def _read(self, path: Path, start: int) -> tuple[int, dict[str, Any]]:
         if _folder.exists(path):
             notes = _folder.read(path)["notes"]
             if self._resume:
-                return self._saved_updates(notes), notes["logs"]
+                return self._saved_updates(notes), notes
             # Without `resume`, a run may replace only its own past, or an untrained state.
             if notes.get("num_updates") != 0 and (start == 0 or self._saved_updates(notes) > start):
                 raise FileExistsError(
                     f"{path.parent} holds the checkpoint of an earlier run. Pass resume=True to "
                     "continue it, or overwrite=True to move it aside, or use another folder."
                 )
-        return start, None
+        return start, {}
 
     def _saved_updates(self, notes: dict[str, Any]) -> int:
         """Returns a checkpoint's number of updates, and raises unless it is from this run."""
@@ -99,13 +104,24 @@ class Checkpoints:
             leaf.delete()  # Its shape, dtype and sharding stay.
         return checkpoint.restore(self._path, state)
 
-    def _save(self, logs: Logs, out: _out.Out, state: Any, done: int, *, wait: bool) -> None:
+    def _save(
+        self,
+        logs: Logs,
+        out: _out.Out,
+        evaluations: Evaluations,
+        state: Any,
+        done: int,
+        *,
+        wait: bool,
+    ) -> None:
         """Syncs the logs, then replaces the checkpoint. Without `wait`, a thread may finish it."""
         if self._path is None:
             return
         with processes.together():
             self._writer.finish()
             notes = {"key": self._key, "num_updates": done, "logs": logs.sync()}
+        if evaluations.missed is not None:
+            notes[_MISSED] = evaluations.missed
         is_small = sum(x.nbytes for x in jax.tree.leaves(state)) < _SMALL_BYTES
         wait |= not self._in_background or (is_small and not buckets.holds(self._path))
         writer = None if wait or not _background.is_possible(state) else self._writer
@@ -123,13 +139,15 @@ class Checkpoints:
             self._writer.start(out.publish)
 
     @contextmanager
-    def saving(self, logs: Logs, out: _out.Out) -> Iterator[Callable[..., None]]:
+    def saving(
+        self, logs: Logs, out: _out.Out, evaluations: Evaluations
+    ) -> Iterator[Callable[..., None]]:
         """Yields `save(state, done, wait=)`, and ends when the background write has.
 
         After a second Ctrl-C, that gives up.
         """
         try:
-            yield functools.partial(self._save, logs, out)
+            yield functools.partial(self._save, logs, out, evaluations)
             self._writer.finish()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):

@@ -17,10 +17,11 @@ import jax
 import jaxroll
 from jaxroll._core import buckets, checks, paths
 from jaxroll.checkpoint import _background
-from jaxroll.driver import _afresh, _chunk, _compiled, _eager, _evaluation, _inputs
+from jaxroll.driver import _afresh, _chunk, _compiled, _eager, _inputs
 from jaxroll.driver._bucket_out import BucketOut
+from jaxroll.driver._evaluation import Evaluate, Evaluations
 from jaxroll.driver._out import Out
-from jaxroll.driver._report import Bar, Logs
+from jaxroll.driver._report import Bar, Logs, monitor_folders
 from jaxroll.driver._resume import Checkpoints
 from jaxroll.driver._schedule import Schedule, next_length
 from jaxroll.driver._signals import Signals
@@ -66,11 +67,11 @@ def run(
     donate: bool = False,
     callback: Callable[[Result], object] | None = None,
     compile: bool = True,
-    evaluate: _evaluation.Evaluate | None = None,
+    evaluate: Evaluate | None = None,
     evaluate_every: int | None = None,
     labels: Mapping[str, Any] | None = None,
     overwrite: bool = False,
-    save_in_background: bool = True,
+    save_in_background: bool | None = None,
 ) -> Result:
     """Repeats `update` in compiled chunks, and reports between them.
 
@@ -114,7 +115,8 @@ def run(
             all. They become columns of the logs, by which plots and summaries group the runs.
         overwrite: Move an earlier run in `out` to `out/1.set-aside`, or the next free number.
         save_in_background: Where memory allows a copy of the state, go on training while a
-            checkpoint is written.
+            checkpoint is written. By default that is done unless there is a `callback`, which may
+            count on finding the new checkpoint's files.
 
     Raises:
         FileExistsError: If another run is using `out`; or if it holds rows or a checkpoint from
@@ -144,37 +146,43 @@ def run(
     latest: Result | None = None
     with _result_on_errors(lambda: latest, signals), signals.deferred(saving), ExitStack() as stack:
         team = Team(state)
+        background = callback is None if save_in_background is None else save_in_background
         checkpoints = Checkpoints(
-            path, key, schedule, team, resume=resume, in_background=save_in_background
+            path, key, schedule, team, resume=resume, in_background=background
         )
         if not team.is_leader:
             outputs, progress = [], False
-        folder = _take(stack, path, team, checkpoints, overwrite=overwrite, saving=saving)
-        done = checkpoints.updates_done()
+        folder = _reserve(stack, path, state, team, checkpoints, labels, overwrite=overwrite)
         update, runner = _inputs.checked(update), _compiled.runner if compile else _eager.Runner
         if compile:
             update = jax.jit(update)  # traced once, however often its shapes are asked for
             state = _inputs.for_compiling(update, state, key)
         else:
             update, state = signals.echo_as_error()(update), _eager.prepare(state, team)
+        evaluations = Evaluations(evaluate, state, key, schedule, signals, compile=compile)
+        with team.together():  # Only now, so that a mistake above leaves an earlier run alone.
+            folder.take(stack, overwrite=overwrite, saving=saving)
+        done = checkpoints.updates_done()
         state = _inputs.own(state, key, donate=donate)
         if checkpoints.log_position is not None and not compile and _afresh.is_needed(state):
             state = stack.enter_context(_afresh.restored(checkpoints.restore, state, done))
         else:
             state = checkpoints.restore(state)
         run_chunk = runner(update, state, key, schedule.log_every, drain=out is not None)
-        if evaluate is not None:
-            evaluator = _evaluation.prepare(evaluate, state, key, compile=compile)
         with team.together():
             options: dict[str, Any] = {"outputs": outputs, "env_id": env_id, "labels": labels}
             logs = Logs(stack, state, key, out=folder, evaluates=evaluate is not None, **options)
             logs.continue_from(checkpoints.log_position, done, state)
         bar = Bar(stack, state, start=done, total=schedule.num_updates) if progress else None
-        save = stack.enter_context(checkpoints.saving(logs, folder))
+        save = stack.enter_context(checkpoints.saving(logs, folder, evaluations))
         if checkpoints.log_position is None:  # So that no row is ever without a checkpoint.
             save(state, done, wait=True)
+        rows: dict[int, Any] = {}
+        if checkpoints.missed_evaluation is not None:
+            evaluations.add(rows, state, done, checkpoints.missed_evaluation)
+            logs.write_metrics(rows)
 
-        length, interrupted, evaluation = 1, team.share(signals), None
+        length, interrupted = 1, team.share(signals)
         while done < schedule.num_updates and not interrupted:
             try:
                 state, chunk = run_chunk(state, done, schedule.next_stop(done, length))
@@ -185,14 +193,14 @@ def run(
                 save(state, done, wait=True)
                 break
             done, rows = chunk.done, schedule.logged(chunk.metrics)
-            latest = Result(state, done, chunk.metrics[done], False, evaluation)
-            if evaluate is not None and schedule.evaluates(done):  # Before any save at `done`.
-                evaluation = signals.echo_as_error()(evaluator)(state, done)
-                latest = dataclasses.replace(latest, evaluation=evaluation)
-                rows[done] = logs.with_evaluation(rows.get(done), evaluation, chunk)
+            latest = Result(state, done, chunk.metrics[done], False, evaluations.last)
             with team.together():
-                logs.write_episodes(chunk.episodes)
-                logs.write_metrics(rows)
+                try:
+                    evaluations.add_if_due(rows, state, chunk)  # before any save at `done`
+                    latest = dataclasses.replace(latest, evaluation=evaluations.last)
+                finally:
+                    logs.write_episodes(chunk.episodes)
+                    logs.write_metrics(rows)
                 checkpoints.keep_up(folder)
                 if bar is not None:
                     bar.show(chunk)
@@ -212,33 +220,33 @@ def run(
             stack.close()
         if team.share(signals) and team.is_leader:
             print(f"Interrupted after {done} of {schedule.num_updates} updates", file=sys.stderr)
-    return Result(state, done, latest.metrics if latest else None, bool(signals.number), evaluation)
+    metrics = latest.metrics if latest else None
+    return Result(state, done, metrics, bool(signals.number), evaluations.last)
 
 
-def _take(
+def _reserve(
     stack: ExitStack,
     path: Path | None,
+    state: Any,
     team: Team,
     checkpoints: Checkpoints,
+    labels: _labels.Labels,
     *,
     overwrite: bool,
-    saving: bool,
 ) -> Out:
-    """Makes `out` this run's own, before any read: an earlier job may still be about to save."""
+    """Raises if `out` holds a run that this one may not continue. That run is left as it is."""
     _background.wait()
-    if path is None or not buckets.holds(path):
-        folder = Out(path if team.is_leader else None)
-    else:
-        folder = BucketOut(path) if team.is_leader else Out(None)
-        with team.together():
-            buckets.check_access(path)
-        if not overwrite:  # Taking over stops a running job, which one that is refused must not do.
-            done = checkpoints.updates_done()
-            with team.together():
-                if checkpoints.log_position is None:
-                    folder.refuse_rows_after(done)
+    subfolders = [] if path is None else list(monitor_folders(state).values())
+    kind = BucketOut if path and buckets.holds(path) and team.is_leader else Out
+    folder = kind(path if team.is_leader else None, subfolders)
     with team.together():
-        folder.take(stack, overwrite=overwrite, saving=saving)
+        folder.lock(stack)  # before any read: an earlier job may still be about to save
+        if path is not None:
+            buckets.check_access(path)
+    if not overwrite:
+        done = checkpoints.updates_done()
+        with team.together():
+            folder.check_logs(done, labels, resuming=checkpoints.log_position is not None)
     return folder
 
 

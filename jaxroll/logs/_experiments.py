@@ -2,9 +2,10 @@
 
 import difflib
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Hashable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,12 +21,11 @@ class Runs(NamedTuple):
     """The tables of the runs at a path."""
 
     tables: dict[str, pd.DataFrame]  # by name, relative to the path
-    labels: list[str]
     column: str
 
 
-def load(path: str | os.PathLike[str], column: str, *, strict: bool = False) -> Runs:
-    """Reads monitor logs if they have the column, and otherwise progress tables.
+def load(path: str | os.PathLike[str], column: str, x: str, *, strict: bool = False) -> Runs:
+    """Reads monitor logs if they have the column, and otherwise the progress rows that give it.
 
     Where there are only Stable-Baselines3's evaluations, `r` stands for their mean return.
     """
@@ -37,39 +37,69 @@ def load(path: str | os.PathLike[str], column: str, *, strict: bool = False) -> 
         folders = [] if is_progress else _results.log_folders(root)
         tables = _results.read_runs(root, folders, strict)
         if any(column in table for table in tables.values()):
-            return Runs(tables, _label_names([root.parent] if is_file else folders), column)
+            return Runs(_with_monitors(tables, root, [] if is_file else folders), column)
 
-        known = dict.fromkeys(name for table in tables.values() for name in table)
         files = [root] if is_progress else [] if is_file else _progress_files(root)
         if column == "r":
-            files, column = [x for x in files if x.suffix == ".npz"], _evaluations.RETURN
-        tables, folders = {}, []
-        for file in files:
-            # Stable-Baselines3 logs an evaluation twice: in progress.csv, and beside or below it.
-            if any(map(file.is_relative_to, folders)):
-                continue
-            known |= dict.fromkeys(table := _progress.read(file, strict))
-            if column in table:
-                name = Path(*file.relative_to(root).parts[:-1])
-                tables |= {(name / run).as_posix(): x for run, x in split_runs(table).items()}
-                folders.append(file.parent)
-        if not known:
-            raise _results.no_logs_error(root)
-        if not tables:
-            raise missing_column(f"The logs at {root} have", column, known)
-        return Runs(_results.in_natural_order(tables), _label_names(folders), column)
+            files, column = [file for file in files if file.suffix == ".npz"], _evaluations.RETURN
+        known = dict.fromkeys(name for table in tables.values() for name in table)
+        runs = _read_progress(root, files, column, known, strict)
+    if x != "steps":
+        raise ValueError(f"{column!r} is a progress column, which has steps and no {x}")
+    return runs
+
+
+def _with_monitors(
+    tables: dict[str, pd.DataFrame], root: Path, folders: list[Path]
+) -> dict[str, pd.DataFrame]:
+    """Labels the tables of runs with several monitors, which are not seeds."""
+    own = {Path(*x.relative_to(root).parts) for x in folders if _labels.run_folder(x) != x}
+    if len({folder.name for folder in own}) > 1:
+        for name, table in tables.items():
+            if folder := next((x for x in (Path(name), Path(name).parent) if x in own), None):
+                table[_labels.MONITOR] = folder.name
+                _labels.marked(table, [*_labels.names_in([table]), _labels.MONITOR])
+    return tables
+
+
+def _read_progress(
+    root: Path, files: list[Path], column: str, known: dict[Hashable, Any], strict: bool
+) -> Runs:
+    tables: dict[str, pd.DataFrame] = {}
+    used: list[Path] = []
+    for file in files:
+        # Stable-Baselines3 logs an evaluation twice: in progress.csv, and beside or below it.
+        if any(map(file.is_relative_to, used)):
+            continue
+        known |= dict.fromkeys(table := _progress.read(file, strict, column))
+        if column in table:
+            name = Path(*file.relative_to(root).parts[:-1])
+            tables |= {(name / run).as_posix(): x for run, x in split_runs(table).items()}
+            used.append(file.parent)
+    if not known:
+        raise _results.no_logs_error(root)
+    if not used:
+        raise missing_column(f"The logs at {root} have", column, known)
+    folders = dict.fromkeys(file.parent for file in files)
+    others = [x for x in folders if not any(x.is_relative_to(y) or x in y.parents for y in used)]
+    if others:
+        message = f"Left out {len(others)} folder(s) with no {column!r}, such as {others[0]}"
+        warnings.warn(message, stacklevel=5)
+    return Runs(_results.in_natural_order(tables), column)
+
+
+def of_table(table: pd.DataFrame, column: str) -> Runs:
+    """Splits a user's table. In one of progress, NaN is taken for a row without the column."""
+    if _progress.is_progress(table):
+        table = table[~np.isnan(numbers(table, column))]
+    return Runs(split_runs(table), column)
 
 
 def split_runs(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Splits a table by its column `run`, if it has one."""
-    if "run" not in table:
+    if "run" not in table or table.empty:
         return {"": table}
     return {str(run): rows for run, rows in table.groupby("run", dropna=False)}
-
-
-def rows_with(table: pd.DataFrame, column: str) -> pd.DataFrame:
-    """Returns the rows of a progress table that have a value in a column."""
-    return table[~np.isnan(numbers(table, column))]
 
 
 def missing_column(subject: str, column: str, known: Iterable[object]) -> ValueError:
@@ -81,16 +111,21 @@ def missing_column(subject: str, column: str, known: Iterable[object]) -> ValueE
     return ValueError(f"{subject} no column {column!r}, only {names[:40]}{more}{hint}")
 
 
-def is_progress(table: pd.DataFrame) -> bool:
-    """Tells a table of metrics from a table of episodes."""
-    return "r" not in table and "l" not in table
-
-
 def step_column(tables: Iterable[pd.DataFrame]) -> str:
     """Returns the column that places all these rows: environment steps, or else `step`."""
     tables = list(tables)
     complete = (x for x in _ENV_STEPS if all(x in t and t[x].notna().all() for t in tables))
     return next(complete, "step")
+
+
+def use_one_unit(tables: list[pd.DataFrame]) -> None:
+    """If only `step` places all these progress tables, keeps each from being placed otherwise."""
+    if (
+        all(_progress.is_progress(x) and "step" in x for x in tables)
+        and step_column(tables) == "step"
+    ):
+        for table in tables:
+            table.drop(columns=list(_ENV_STEPS), errors="ignore", inplace=True)
 
 
 def numbers(table: pd.DataFrame, name: str) -> np.ndarray:
@@ -108,8 +143,3 @@ def _progress_files(root: Path) -> list[Path]:
     return [
         folder / name for folder, _, names in found for name in _progress.NAMES if name in names
     ]
-
-
-def _label_names(folders: Iterable[Path]) -> list[str]:
-    """A monitor's logs may lie one folder below those of its run."""
-    return [name for x in folders for name in _labels.load(x) or _labels.load(x.parent)]

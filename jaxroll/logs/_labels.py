@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from jaxroll._core import files, paths
+from jaxroll._core import buckets, files, paths
 from jaxroll.logs import _cells, _flatten, _records
 
 FILE = "labels.json"
+LOCK = ".lock"  # which `driver.run` leaves in its folder
+MONITOR = "monitor"  # the label that tells a run's monitors apart
 _KEY = "jaxroll_labels"
 _MAX_BYTES = 64 * 2**20
 
@@ -30,11 +32,13 @@ def checked(labels: Mapping[str, Any] | None, runs_shape: tuple[int, ...]) -> La
         raise TypeError(f'labels must be a dict, such as {{"lr": rates}}, got {labels!r:.80}')
     result = {}
     for name, given in (labels or {}).items():
-        if not isinstance(name, str) or name in ("", *_records.RESERVED):
+        if not isinstance(name, str) or name in ("", MONITOR, *_records.RESERVED):
             raise ValueError(f"A label cannot be named {name!r}. Give it another name.")
         result[name] = [_scalar(name, x) for x in _per_run(name, given, runs_shape)]
         for text in (name, *result[name]):
             _cells.check(str(text))
+        if len(set(map(str, result[name]))) < len(set(result[name])):
+            raise ValueError(f"The label {name!r} has one value as a number and as a string.")
     return result
 
 
@@ -86,7 +90,31 @@ def load(folder: Path) -> Labels:
         raise ValueError(f"{file} is damaged ({error}). Mend or delete it.") from None
 
 
-def varying(tables: Sequence[pd.DataFrame], names: Iterable[str]) -> list[str]:
+def run_folder(folder: Path) -> Path:
+    """Returns the folder above one that holds one of a run's monitors, and otherwise `folder`."""
+    both = folder, buckets.parent(folder)
+    return next((x for x in both if (x / LOCK).is_file() or (x / FILE).is_file()), folder)
+
+
+def names_for(folder: Path) -> list[str]:
+    """Returns the names of the labels in a folder's logs."""
+    with buckets.accessing(folder):
+        return list(load(run_folder(folder)))
+
+
+def marked(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """Notes on a table which of its columns are labels. Its slices inherit the note."""
+    if names:
+        table.attrs[_KEY] = names
+    return table
+
+
+def names_in(tables: Iterable[pd.DataFrame]) -> list[str]:
+    """Returns the labels that `marked` has noted."""
+    return list(dict.fromkeys(name for table in tables for name in table.attrs.get(_KEY, ())))
+
+
+def varying(tables: Sequence[pd.DataFrame]) -> list[str]:
     """Returns the labels that tell settings apart: those with several values, other than `seed`."""
     tables = [table for table in tables if len(table)]
 
@@ -94,7 +122,7 @@ def varying(tables: Sequence[pd.DataFrame], names: Iterable[str]) -> list[str]:
         values = (x[name].drop_duplicates() if name in x else pd.Series([None]) for x in tables)
         return pd.concat([x.astype(object) for x in values]).nunique(dropna=False)
 
-    return [name for name in dict.fromkeys(names) if tables and name != "seed" and count(name) > 1]
+    return [name for name in names_in(tables) if name != "seed" and count(name) > 1]
 
 
 def check_names(tables: Sequence[pd.DataFrame], by: Iterable[str]) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 import pandas as pd
 
 from jaxroll._core import buckets, paths
-from jaxroll.logs import _evaluations, _table
+from jaxroll.logs import _evaluations, _labels, _table
 from jaxroll.logs._source import Source
 
 NAMES = ("progress.csv", "progress.jsonl", "progress.json", "progress.txt", _evaluations.NAME)
+_MARK = "jaxroll_progress"
 
 
 def load_progress(path: str | os.PathLike[str], *, strict: bool = False) -> pd.DataFrame:
@@ -53,12 +54,22 @@ def load_progress(path: str | os.PathLike[str], *, strict: bool = False) -> pd.D
         return read(path, strict)
 
 
-def read(path: Path, strict: bool) -> pd.DataFrame:
-    """Reads one file, by its suffix."""
+def read(path: Path, strict: bool, having: str | None = None) -> pd.DataFrame:
+    """Reads one file, by its suffix. If it has the column `having`, only the rows that give it."""
+    labels = _labels.names_for(path.parent)
     if path.suffix == ".npz":
-        return _evaluations.read(path)
-    source = Source(path)
-    parse = _table.read_json_lines if path.suffix in (".json", ".jsonl") else _table.read_csv
-    frame = parse(source, {})
-    source.report(strict=strict)
-    return frame
+        frame = _evaluations.read(path)
+    else:
+        source = Source(path)
+        if path.suffix in (".json", ".jsonl"):
+            frame = _table.read_json_lines(source, {}, having=having)
+        else:
+            frame = _table.read_csv(source, {}, labels=labels, having=having)
+        source.report(strict=strict)
+    frame.attrs[_MARK] = True
+    return _labels.marked(frame, labels)
+
+
+def is_progress(table: pd.DataFrame) -> bool:
+    """Tells whether a table came from `read`, and so holds metrics and not episodes."""
+    return _MARK in table.attrs

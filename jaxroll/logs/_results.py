@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxroll._core import buckets, paths
-from jaxroll.logs import _table
+from jaxroll.logs import _labels, _table
 from jaxroll.logs._source import Source
 
 SET_ASIDE = ".set-aside"  # ends the name of a folder with a run that has been overwritten
@@ -88,7 +88,8 @@ def load_results(path: str | os.PathLike[str], *, strict: bool = False) -> pd.Da
     files = get_monitor_files(path)
     if not files:
         raise no_logs_error(paths.locate(path))
-    return _merge([_read(paths.locate(file), strict) for file in files])
+    labels = _labels.names_for(paths.locate(files[0]).parent)
+    return _labels.marked(_merge([_read(paths.locate(x), strict, labels) for x in files]), labels)
 
 
 def load_runs(path: str | os.PathLike[str], *, strict: bool = False) -> dict[str, pd.DataFrame]:
@@ -128,16 +129,19 @@ def load_runs(path: str | os.PathLike[str], *, strict: bool = False) -> dict[str
 def read_runs(root: Path, folders: list[Path], strict: bool) -> dict[str, pd.DataFrame]:
     """Reads the runs in the folders from `log_folders(root)`."""
     runs: dict[str, list[tuple[float, pd.DataFrame]]] = {}
+    labels_of: dict[str, list[str]] = {}
     for folder in folders:
         name = Path(*folder.relative_to(root).parts)
-        found = {file.name: _read(file, strict) for file in _monitor_files(folder)}
+        labels = _labels.names_for(folder.parent if folder.is_file() else folder)
+        found = {file.name: _read(file, strict, labels) for file in _monitor_files(folder)}
         has_runs = any("run" in frame for _, frame in found.values())
         several = len(set(map(_prefix, found))) > 1
         for file, (t_start, frame) in found.items():
             prefix = _prefix(file) if several else ""
             for run, rows in _split_runs(file, prefix, frame) if has_runs else [(prefix, frame)]:
-                runs.setdefault((name / run).as_posix(), []).append((t_start, rows))
-    return in_natural_order({name: _merge(logs) for name, logs in runs.items()})
+                runs.setdefault(key := (name / run).as_posix(), []).append((t_start, rows))
+                labels_of[key] = labels
+    return in_natural_order({x: _labels.marked(_merge(runs[x]), labels_of[x]) for x in runs})
 
 
 def in_natural_order(runs: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
@@ -209,14 +213,15 @@ def no_logs_error(path: Path) -> LoadMonitorResultsError:
     return LoadMonitorResultsError(f"No monitor logs (*monitor.csv, *monitor.json) in {path}")
 
 
-def _read(path: Path, strict: bool) -> tuple[float, pd.DataFrame]:
+def _read(path: Path, strict: bool, labels: list[str]) -> tuple[float, pd.DataFrame]:
     """Returns a log's start time, infinite if it has no header yet, and its rows."""
     try:
         source = Source(path)
         t_start, frame = _t_start(source), _table.empty(_COLUMNS)
-        if t_start is not None:
-            read = _table.read_json_lines if path.suffix == ".json" else _table.read_csv
-            frame = read(source, _COLUMNS)
+        if t_start is not None and path.suffix == ".json":
+            frame = _table.read_json_lines(source, _COLUMNS)
+        elif t_start is not None:
+            frame = _table.read_csv(source, _COLUMNS, labels=labels)
         source.report(strict=strict)
     except ValueError as error:
         raise LoadMonitorResultsError(str(error)) from None

@@ -46,8 +46,10 @@ def empty(columns: Mapping[str, ColumnType]) -> pd.DataFrame:
     return pd.DataFrame({name: np.empty(0, kind.dtype) for name, kind in columns.items()})
 
 
-def read_json_lines(source: Source, required: Mapping[str, ColumnType]) -> pd.DataFrame:
-    """Reads a JSON object from each line."""
+def read_json_lines(
+    source: Source, required: Mapping[str, ColumnType], *, having: str | None = None
+) -> pd.DataFrame:
+    """Reads a JSON object from each line. `having` is as for `read_csv`."""
     rows = []
     for number, line in enumerate(source.lines(), source.line):
         if not line.strip():
@@ -62,18 +64,29 @@ def read_json_lines(source: Source, required: Mapping[str, ColumnType]) -> pd.Da
             source.damaged[number] = reason
         else:
             rows.append(row | {name: float(str(row[name]).replace(",", ".")) for name in required})
+    rows = [row for row in rows if having in row] or rows
     dtypes = {name: kind.dtype for name, kind in required.items()}
     return pd.DataFrame(rows).astype(dtypes) if rows else empty(required)
 
 
-def read_csv(source: Source, required: Mapping[str, ColumnType]) -> pd.DataFrame:
-    """Reads a line of column names and the rows under it."""
+def read_csv(
+    source: Source,
+    required: Mapping[str, ColumnType],
+    *,
+    labels: Sequence[str] = (),
+    having: str | None = None,
+) -> pd.DataFrame:
+    """Reads a line of column names and the rows under it.
+
+    `labels` may mix numbers and text. If there is a column `having`, rows that do not give it are
+    left out: in the frame, they would look like those that give NaN.
+    """
     header = source.next_line()
     if header is None:
         return empty(required)
     reader = _CsvReader(source, header, required)
     if (frame := reader.read_clean()) is None:
-        frame = reader.read_line_by_line()
+        frame = reader.read_line_by_line(having)
     if frame.empty:
         return empty({name: required.get(name, NUMBER) for name in reader.names})
     frame.columns = pd.Index(reader.names)
@@ -82,7 +95,7 @@ def read_csv(source: Source, required: Mapping[str, ColumnType]) -> pd.DataFrame
             frame[name] = frame[name].astype(required[name].dtype)
         elif frame[name].dtype == "str":
             texts = frame[name].dropna().unique().tolist()
-            if (cell := _malformed_number(texts)) is not None:
+            if name not in labels and (cell := _malformed_number(texts)) is not None:
                 warnings.warn(
                     f"{source.path}, line {(frame[name] == cell).idxmax()}: "
                     f"{cell[:40]!r} is not a plain number, so all of {name!r} is read as text",
@@ -145,10 +158,13 @@ class _CsvReader:
                 return None
         return frame.set_axis(frame.index + self._source.line)
 
-    def read_line_by_line(self) -> pd.DataFrame:
+    def read_line_by_line(self, having: str | None) -> pd.DataFrame:
         """Returns the valid rows, and tells the source which are damaged."""
         rows = dict(self._valid_rows())
         self._use_decimal_points(rows)
+        if having in self.names:
+            column = self.names.index(having)
+            rows = {number: cells for number, cells in rows.items() if cells[column].strip()}
         csv.writer(text := io.StringIO(), quoting=csv.QUOTE_ALL).writerows(rows.values())
         if len(self.names) == 1 and (  # Then the one name may be a title above the real ones.
             len(self._source.damaged) > len(rows) or re.search("[;\t|]", text.getvalue())

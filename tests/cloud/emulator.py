@@ -71,7 +71,8 @@ class Handler(server.RequestHandler):
             return
         url = urlparse(self.path)
         query = {key: values[0] for key, values in parse_qs(url.query).items()}
-        name = unquote(url.path.rpartition("/o/")[2]) if "/o/" in url.path else query.get("name")
+        path = url.path.partition("/rewriteTo/")[0]  # A copy goes by the name of its source.
+        name = unquote(path.partition("/o/")[2]) or query.get("name")
         if query.get("uploadType") == "multipart":
             name = json.loads(re.search(rb"\{.*\}", body)[0])["name"]
         name = name or query.get("prefix", "")
@@ -87,6 +88,8 @@ class Handler(server.RequestHandler):
                 status = 412
             elif query.get("ifGenerationNotMatch") == self.generation:
                 status = 304
+            elif query.get("sourceGeneration", self.generation) != self.generation:
+                status = 404
             else:
                 server.Router(self).handle(self.command)
                 status = self.command != "GET" and self.server.after(self.command, name)

@@ -9,6 +9,7 @@ import pytest
 
 from jaxroll import checkpoint, logs
 from jaxroll._cli import main
+from jaxroll._core import buckets
 from jaxroll.checkpoint import _background, _folder
 from tests import resumable, test_sweeps
 from tests.test_resume import Crash, assert_same_logs, count, crash_at, run
@@ -99,12 +100,36 @@ def test_overwrite_moves_the_old_run_aside_whole(emulator, url):
         saved(url)
 
 
+def test_a_stale_job_cannot_damage_a_run_that_was_moved_aside(url, monkeypatch):
+    def stalled(function, items, original=buckets.for_each):
+        monkeypatch.setattr(buckets, "for_each", original)
+        run(url, count, {"n": 200}, overwrite=True)
+        original(function, items)
+
+    run(url, count, {"n": 0})
+    monkeypatch.setattr(buckets, "for_each", stalled)
+    with pytest.raises(OSError):
+        run(url, count, {"n": 100}, overwrite=True)
+    assert [logs.load_progress(x)["n"][0] for x in (f"{url}/1.set-aside", url)] == [0, 200]
+
+
+def test_the_top_of_a_bucket_may_hold_a_run(emulator):
+    run("gs://runs", resume=True, labels={"lr": 1})
+    assert logs.load_progress("gs://runs/")["lr"].tolist() == [1] * 30
+    assert str(buckets.parent(buckets.locate("gs://runs"))) == "gs://runs"
+
+
 def test_a_job_that_is_refused_leaves_the_running_one_alone(url):
     def second_job(result):
         with pytest.raises(FileExistsError, match="resume=True"):
             run(url, count, {"n": 0}, checkpoint_every=10)
+        with pytest.raises(ValueError, match="same labels"):
+            run(url, count, {"n": 0}, resume=True, labels={"lr": 2})
+        with pytest.raises(TypeError, match="pair"):
+            run(url, lambda state, _: state, {"n": 0}, overwrite=True)
 
-    run(url, count, {"n": 0}, checkpoint_every=15, chunk_size=15, callback=second_job)
+    options = {"checkpoint_every": 15, "chunk_size": 15, "labels": {"lr": 1}}
+    run(url, count, {"n": 0}, callback=second_job, **options)
     assert saved(url) == 30
     with pytest.raises(FileExistsError, match="logs of an earlier run"):
         run(url, count, {"n": 0})
@@ -115,7 +140,7 @@ def test_a_job_that_is_refused_leaves_the_running_one_alone(url):
 def test_without_access_nothing_is_trained(emulator, url, status, method, resume):
     emulator.hook = lambda asked, _: status * (method in asked)
     with pytest.raises(PermissionError, match=f"No access to {url}.*gcloud auth"):
-        run(url, lambda *_: pytest.fail("traced"), {"n": 0}, resume=resume)
+        run(url, count, {"n": 0}, resume=resume, callback=crash_at(0))
 
 
 @pytest.mark.parametrize("read", [logs.load_results, logs.load_runs, logs.load_progress])
@@ -127,7 +152,7 @@ def test_without_access_logs_are_not_called_absent(emulator, url, read):
 
 def test_a_missing_extra_or_bucket_is_named(url, monkeypatch):
     with pytest.raises(FileNotFoundError, match="no such bucket"):
-        run("gs://absent/run", lambda *_: pytest.fail("traced"), {"n": 0})
+        run("gs://absent/run", count, {"n": 0}, callback=crash_at(0))
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     with pytest.raises(ImportError, match=r"jaxroll\[gcs\]"):
         run(url, lambda *_: pytest.fail("traced"), {"n": 0})
@@ -139,7 +164,7 @@ def test_a_lasting_error_keeps_the_state_and_the_logs(emulator, url, no_backoff,
             _background.wait()
             emulator.hook = lambda *_: 503
 
-    options = {"checkpoint_every": 10, "chunk_size": 5, "resume": True}
+    options = {"checkpoint_every": 10, "chunk_size": 5, "resume": True, "save_in_background": True}
     with pytest.raises(OSError, match="Cloud Storage failed") as caught:
         run(url, count, {"n": 0}, callback=outage, **options)
     assert caught.value.result.state["n"] >= 20
