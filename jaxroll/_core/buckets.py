@@ -144,7 +144,7 @@ def replace(path: Path, content: Callable[[], bytes | None]) -> None:
 def copy(source: Path, generation: str, target: Path) -> None:
     """Copies one generation of an object within the storage."""
     with accessing(target):
-        _client().cp_file(f"{source}#{generation}", str(target))
+        _client(version_aware=True).cp_file(f"{source}#{generation}", str(target))
 
 
 def delete(path: Path, generation: str | None = None) -> None:
@@ -161,9 +161,9 @@ def for_each(function: Callable[[T], object], items: Iterable[T]) -> None:
 
 
 @functools.cache
-def _client() -> Any:
+def _client(**options: Any) -> Any:
     import gcsfs
 
     return gcsfs.GCSFileSystem(
-        use_listings_cache=False, finalize_on_close=True, requests_timeout=600
+        use_listings_cache=False, finalize_on_close=True, requests_timeout=600, **options
     )

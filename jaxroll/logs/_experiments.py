@@ -120,12 +120,11 @@ def step_column(tables: Iterable[pd.DataFrame]) -> str:
 
 def use_one_unit(tables: list[pd.DataFrame]) -> None:
     """If only `step` places all these progress tables, keeps each from being placed otherwise."""
-    if (
-        all(_progress.is_progress(x) and "step" in x for x in tables)
-        and step_column(tables) == "step"
-    ):
+    have_step = all(_progress.is_progress(table) and "step" in table for table in tables)
+    if have_step and step_column(tables) == "step":
         for table in tables:
-            table.drop(columns=list(_ENV_STEPS), errors="ignore", inplace=True)
+            for name in table.columns.intersection(list(_ENV_STEPS)):
+                del table[name]
 
 
 def numbers(table: pd.DataFrame, name: str) -> np.ndarray:
