@@ -251,6 +251,13 @@ def test_another_program_s_labels_are_left_alone(tmp_path):
     assert json.loads(file.read_text()) == {"0": "cat"}
 
 
+def test_an_emptied_labels_file_is_reported(tmp_path):
+    run(tmp_path, count, {"n": 0}, labels={"lr": 0.1})
+    (tmp_path / "labels.json").write_bytes(b"")
+    with pytest.warns(UserWarning, match="labels.json is empty"):
+        assert set(logs.load_progress(tmp_path)["lr"]) == {0.1}
+
+
 def test_overwrite_moves_the_old_run_aside_whole(tmp_path, pictures):
     (tmp_path / "notes.txt").write_text("mine")
     options = {"overwrite": True, "checkpoint_every": 100, "outputs": ["csv", "tensorboard"]}

@@ -5,6 +5,7 @@ Each is a column of the logs. `labels.json`, beside them, says which columns tho
 
 import json
 import math
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -81,7 +82,8 @@ def load(folder: Path) -> Labels:
     """Returns the labels that are recorded in a folder, if any."""
     if not (file := folder / FILE).is_file() or paths.size(file) > _MAX_BYTES:
         return {}
-    data = paths.read(file)
+    if not (data := paths.read(file)):
+        warnings.warn(f"{file} is empty, so it names no labels to group runs by", stacklevel=2)
     if _KEY.encode() not in data.replace(b"\0", b""):  # Another program's file.
         return {}
     try:
