@@ -46,19 +46,21 @@ def at(number, *actions):
 
 
 @pytest.mark.parametrize("devices", [None, 4])
-@pytest.mark.parametrize("part_bytes", [2**26, 2**10])
-def test_the_checkpoint_is_of_its_own_update(tmp_path, disk, monkeypatch, devices, part_bytes):
+def test_the_checkpoint_is_of_its_own_update(tmp_path, disk, monkeypatch, devices):
     """Nothing is written until the state has been donated eight more times."""
     program = resumable.sharded(jax.make_mesh((devices,), ("env",))) if devices else ()
     ten = run(tmp_path / "ten", *program, num_updates=10).state
     whole = run(tmp_path / "whole", *program)
-    monkeypatch.setattr(_parts, "_PART_BYTES", part_bytes)
-    with pytest.raises(Crash):
-        run(tmp_path / "cut", *program, callback=at(18, disk.open.set, crash), **EVERY_TEN)
-    assert disk.background_parts
-    chex.assert_trees_all_equal(checkpoint.restore(tmp_path / "cut/checkpoint", ten), ten)
-    chex.assert_trees_all_equal(run(tmp_path / "cut", *program, resume=True).state, whole.state)
-    assert_same_logs(tmp_path / "cut", tmp_path / "whole")
+    for part_bytes in (2**26, 2**10):
+        monkeypatch.setattr(_parts, "_PART_BYTES", part_bytes)
+        cut, disk.background_parts = tmp_path / str(part_bytes), 0
+        disk.open.clear()
+        with pytest.raises(Crash):
+            run(cut, *program, callback=at(18, disk.open.set, crash), **EVERY_TEN)
+        assert disk.background_parts
+        chex.assert_trees_all_equal(checkpoint.restore(cut / "checkpoint", ten), ten)
+        chex.assert_trees_all_equal(run(cut, *program, resume=True).state, whole.state)
+        assert_same_logs(cut, tmp_path / "whole")
 
 
 def crash():

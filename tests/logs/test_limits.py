@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from jaxroll import logs
@@ -19,6 +19,7 @@ LIMIT = 2**20
 @example("a\nb")
 @example("n" * (LIMIT - len("step,")))
 def test_a_name_is_found_again_on_reopening(tmp_path_factory, name):
+    assume(name not in ("step", "run"))  # which the logger refuses
     folder = tmp_path_factory.mktemp("log")
     for step in range(2):
         with logs.Logger(folder, outputs=["csv"]) as logger:
