@@ -75,6 +75,7 @@ def test_we_read_their_evaluations(tmp_path):
     model.set_logger(configure(str(tmp_path), ["csv"]))
     env = gymnasium.make("CartPole-v1")
     model.learn(150, EvalCallback(env, eval_freq=50, log_path=str(tmp_path), verbose=0))
+    model.logger.close()
     ours = logs.load_progress(tmp_path / "evaluations.npz")
     theirs = pd.read_csv(tmp_path / "progress.csv")[ours.columns]
     pd.testing.assert_frame_equal(ours, theirs, check_dtype=False)
