@@ -94,6 +94,14 @@ def check_access(path: Path) -> None:
             _client().ls(str(path))
 
 
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """`accessing`, after `check_access`: for a reader's first look at a path that a user gave."""
+    check_access(path)
+    with accessing(path):
+        yield
+
+
 def listing(folder: Path) -> dict[str, dict[str, Any]]:
     """Describes every object below a folder, by its relative name."""
     prefix = str(folder).removeprefix("gs://").rstrip("/") + "/"

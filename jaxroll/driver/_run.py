@@ -162,7 +162,7 @@ def run(
         evaluations = Evaluations(evaluate, state, key, schedule, signals, compile=compile)
         with team.together():  # Only now, so that a mistake above leaves an earlier run alone.
             folder.take(stack, overwrite=overwrite, saving=saving)
-        done = checkpoints.updates_done()
+        done = checkpoints.updates_done()  # Read again: a replaced job may have saved meanwhile.
         state = _inputs.own(state, key, donate=donate)
         if checkpoints.log_position is not None and not compile and _afresh.is_needed(state):
             state = stack.enter_context(_afresh.restored(checkpoints.restore, state, done))

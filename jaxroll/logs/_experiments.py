@@ -30,8 +30,7 @@ def load(path: str | os.PathLike[str], column: str, x: str, *, strict: bool = Fa
     Where there are only Stable-Baselines3's evaluations, `r` stands for their mean return.
     """
     root = paths.locate(path)
-    buckets.check_access(root)
-    with buckets.accessing(root):
+    with buckets.reading(root):
         is_file = root.is_file()
         is_progress = is_file and (root.suffix == ".npz" or root.name in _progress.NAMES)
         folders = [] if is_progress else _results.log_folders(root)

@@ -42,8 +42,7 @@ def load_progress(path: str | os.PathLike[str], *, strict: bool = False) -> pd.D
         0     1   0.5
     """
     path = paths.locate(path)
-    buckets.check_access(path)
-    with buckets.accessing(path):
+    with buckets.reading(path):
         if path.is_dir():
             file = next((path / name for name in NAMES if (path / name).is_file()), None)
             if file is None:

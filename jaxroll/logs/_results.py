@@ -46,8 +46,7 @@ def get_monitor_files(path: str | os.PathLike[str]) -> list[str]:
         ['0.monitor.csv', '1.monitor.csv']
     """
     path = paths.locate(path)
-    buckets.check_access(path)
-    with buckets.accessing(path):
+    with buckets.reading(path):
         return list(map(str, _monitor_files(path)))
 
 
@@ -119,8 +118,7 @@ def load_runs(path: str | os.PathLike[str], *, strict: bool = False) -> dict[str
         ['a', 'b']
     """
     root = paths.locate(path)
-    buckets.check_access(root)
-    with buckets.accessing(root):
+    with buckets.reading(root):
         if runs := read_runs(root, log_folders(root), strict):
             return runs
         raise no_logs_error(root)
