@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import jaxroll.examples._experiment as experiment
 from jaxroll import collector, envs, monitor, replay
-from jaxroll.examples import _experiment
 from jaxroll.examples._experiment import at_action, flag, flatten
 
 __all__: list[str] = []
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(_experiment.Config):
+class Config(experiment.Config):
     """DQN's flags."""
 
     total_steps: int = 300_000
@@ -69,9 +69,9 @@ class State(NamedTuple):
     progress: jax.Array  # from 0 to 1
 
 
-def build(config: Config, env: envs.Env) -> _experiment.Agent:
+def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns DQN for `env`."""
-    network, explore = Network(_experiment.num_actions(env)), collector.random_policy(env)
+    network, explore = Network(experiment.num_actions(env)), collector.random_policy(env)
     schedule = optax.linear_schedule(config.learning_rate, 0.0, config.num_gradient_steps)
     optimizer = optax.adam(schedule)
     q_values: Any = network.apply
@@ -139,8 +139,8 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
         summary = monitor.summary(mon, axis_name=config.axis_name)
         return state, {"loss": losses.mean(), "epsilon": epsilon, **summary}
 
-    return _experiment.Agent(init, update, greedy)
+    return experiment.Agent(init, update, greedy)
 
 
 if __name__ == "__main__":
-    _experiment.main(Config, build, __doc__)
+    experiment.main(Config, build, __doc__)

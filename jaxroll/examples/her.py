@@ -13,10 +13,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import jaxroll.examples._experiment as experiment
 from jaxroll import Transition, collector, envs, monitor, replay
-from jaxroll.examples import _experiment
 from jaxroll.examples._experiment import at_action, flag, flatten
-from jaxroll.examples.dqn import Learner
 
 __all__: list[str] = []
 
@@ -25,7 +24,7 @@ Obs = dict[str, jax.Array]  # "bits" and "goal", as bools
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(_experiment.Config):
+class Config(experiment.Config):
     """HER's flags."""
 
     env: str = flag("BitFlip-20", "BitFlip-N, for N bits from 2 to 999")
@@ -106,6 +105,14 @@ class Network(nn.Module):
         return nn.Dense(1)(x) + advantage - advantage.mean(-1, keepdims=True)
 
 
+class Learner(NamedTuple):
+    """The online and target networks, and the optimizer's state."""
+
+    params: Any
+    target: Any
+    opt_state: Any
+
+
 class State(NamedTuple):
     """Everything that an update changes."""
 
@@ -115,11 +122,11 @@ class State(NamedTuple):
     mon: monitor.Monitor
 
 
-def build(config: Config, env: envs.Env) -> _experiment.Agent:
+def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns DQN with hindsight for `env`, which is a `bit_flip`."""
     if config.relabel > 1:
         raise ValueError(f"--relabel must be at most 1, got {config.relabel}.")
-    network, explore = Network(_experiment.num_actions(env)), collector.random_policy(env)
+    network, explore = Network(experiment.num_actions(env)), collector.random_policy(env)
     schedule = optax.linear_schedule(config.learning_rate, 0.0, config.num_gradient_steps)
     optimizer = optax.adam(schedule)
     q_values: Any = network.apply
@@ -179,8 +186,8 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
         summary = monitor.summary(mon, axis_name=config.axis_name)
         return State(learner, col, buf, mon), {"loss": losses.mean(), **summary}
 
-    return _experiment.Agent(init, update, greedy)
+    return experiment.Agent(init, update, greedy)
 
 
 if __name__ == "__main__":
-    _experiment.main(Config, build, __doc__)
+    experiment.main(Config, build, __doc__)

@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import jaxroll.examples._experiment as experiment
 from jaxroll import Transition, actors, collector, envs, monitor, returns
-from jaxroll.examples import _experiment
 from jaxroll.examples._experiment import at_action, flag, flatten
 
 __all__: list[str] = []
@@ -26,7 +26,7 @@ EVAL_EPISODES = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(_experiment.Config):
+class Config(experiment.Config):
     """IMPALA's flags."""
 
     env: str = flag("CartPole-v1", "a Gymnasium id, or an EnvPool Atari id")
@@ -98,7 +98,7 @@ class State(NamedTuple):
     mon: monitor.Monitor
 
 
-def build(config: Config, env: envs.Env) -> _experiment.Agent:
+def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns IMPALA for environments like `env`."""
     envs_per_actor, rest = divmod(config.num_envs, config.num_actors * jax.process_count())
     if rest:
@@ -106,7 +106,7 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
     if config.num_seeds > 1:
         raise ValueError("Environments on the host cannot be vmapped: run one --seed at a time.")
     value_scale = 1.0 if config.is_atari else 10.0  # Atari's rewards are clipped, and sparse
-    network: Any = Network(_experiment.num_actions(env), config.is_atari, value_scale)
+    network: Any = Network(experiment.num_actions(env), config.is_atari, value_scale)
     schedule = optax.linear_schedule(config.learning_rate, 0.0, config.num_gradient_steps)
     # No momentum, which would add to the actors' lag.
     optimizer = optax.chain(optax.clip_by_global_norm(40.0), optax.adam(schedule, b1=0.0))
@@ -175,10 +175,10 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
 
     # In Atari, a greedy policy can repeat itself until the time limit.
     evaluated = policy if config.is_atari else greedy
-    return _experiment.Agent(
+    return experiment.Agent(
         init, learn, evaluated, eval_episodes=EVAL_EPISODES, actors=with_actors
     )
 
 
 if __name__ == "__main__":
-    _experiment.main(Config, build, __doc__)
+    experiment.main(Config, build, __doc__)

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import jaxroll.examples._experiment as experiment
+import jaxroll.examples.ppo as ppo
 from jaxroll import collector, envs, monitor, normalizer, reward_scaler, rollout, stats
-from jaxroll.examples import _experiment, ppo
 from jaxroll.examples._experiment import flag, flatten
 from jaxroll.examples.ppo import Learner, State
 
@@ -76,7 +77,7 @@ def mappo_loss(
     return config.mean_over_devices(loss.mean())
 
 
-def build(config: Config, env: envs.Env) -> _experiment.Agent:
+def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns MAPPO for `env`."""
     example = collector.example(env, collector.random_policy(env), None)
     if "action_mask" not in example.obs:
@@ -145,8 +146,8 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
         metrics = {"loss": losses.mean(), **monitor.summary(mon, axis_name=axis)}
         return State(trained._replace(norm=norm), col, scaler, mon), metrics
 
-    return _experiment.Agent(init, update, greedy, compare_with_random=True)
+    return experiment.Agent(init, update, greedy, compare_with_random=True)
 
 
 if __name__ == "__main__":
-    _experiment.main(Config, build, __doc__)
+    experiment.main(Config, build, __doc__)

@@ -14,15 +14,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import jaxroll.examples._experiment as experiment
 from jaxroll import collector, envs, monitor, normalizer, reward_scaler, rollout, stats
-from jaxroll.examples import _experiment
 from jaxroll.examples._experiment import at_action, flag, flatten
 
 __all__: list[str] = []
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(_experiment.Config):
+class Config(experiment.Config):
     """PPO's flags."""
 
     learning_rate: float = flag(1e-3, "Adam's step size, which decays linearly to zero")
@@ -140,7 +140,7 @@ def ppo_loss(
     return config.mean_over_devices((0.5 * (value - batch.target) ** 2 - objective).mean())
 
 
-def build(config: Config, env: envs.Env) -> _experiment.Agent:
+def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns PPO for `env`."""
     network, optimizer, axis = Network(env.action_space), make_optimizer(config), config.axis_name
 
@@ -204,8 +204,8 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
         metrics = {"loss": losses.mean(), **monitor.summary(mon, axis_name=axis)}
         return State(trained._replace(norm=norm), col, scaler, mon), metrics
 
-    return _experiment.Agent(init, update, greedy)
+    return experiment.Agent(init, update, greedy)
 
 
 if __name__ == "__main__":
-    _experiment.main(Config, build, __doc__)
+    experiment.main(Config, build, __doc__)

@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import jaxroll.examples._experiment as experiment
 from jaxroll import collector, envs, monitor, rollout
-from jaxroll.examples import _experiment
 from jaxroll.examples._experiment import at_action, flag, flatten
 
 __all__: list[str] = []
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(_experiment.Config):
+class Config(experiment.Config):
     """PQN's flags."""
 
     env: str = "Breakout-MinAtar"
@@ -68,9 +68,9 @@ class State(NamedTuple):
     progress: jax.Array  # from 0 to 1
 
 
-def build(config: Config, env: envs.Env) -> _experiment.Agent:
+def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns PQN for `env`."""
-    network, explore = Network(_experiment.num_actions(env)), collector.random_policy(env)
+    network, explore = Network(experiment.num_actions(env)), collector.random_policy(env)
     schedule = optax.linear_schedule(config.learning_rate, 0.0, config.num_gradient_steps)
     optimizer = optax.chain(optax.clip_by_global_norm(10.0), optax.radam(schedule))
     q_values: Any = network.apply
@@ -131,8 +131,8 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
         state = State(learner, col, mon, jnp.minimum(state.progress + 1 / config.num_updates, 1))
         return state, {"loss": losses.mean(), "epsilon": epsilon, **summary}
 
-    return _experiment.Agent(init, update, greedy)
+    return experiment.Agent(init, update, greedy)
 
 
 if __name__ == "__main__":
-    _experiment.main(Config, build, __doc__)
+    experiment.main(Config, build, __doc__)

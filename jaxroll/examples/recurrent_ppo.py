@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+import jaxroll.examples._experiment as experiment
+import jaxroll.examples.ppo as ppo
 from jaxroll import Transition, collector, envs, monitor, rollout
-from jaxroll.examples import _experiment, ppo
 from jaxroll.examples._experiment import flag, flatten
 
 __all__: list[str] = []
@@ -64,10 +65,10 @@ class State(NamedTuple):
     mon: monitor.Monitor
 
 
-def build(config: Config, env: envs.Env) -> _experiment.Agent:
+def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns recurrent PPO for `env`."""
     example = collector.example(env, collector.random_policy(env), None)
-    sizes = sum(x.size for x in jax.tree.leaves(example.obs)), _experiment.num_actions(env)
+    sizes = sum(x.size for x in jax.tree.leaves(example.obs)), experiment.num_actions(env)
     graph, _ = nnx.split(nnx.eval_shape(lambda: Network(*sizes, nnx.Rngs(0))))
     optimizer, zero_carry = ppo.make_optimizer(config), jnp.zeros(HIDDEN)
 
@@ -131,8 +132,8 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
         metrics = {"loss": losses.mean(), **monitor.summary(mon, axis_name=config.axis_name)}
         return State(learner, col, mon), metrics
 
-    return _experiment.Agent(init, update, greedy, zero_carry)
+    return experiment.Agent(init, update, greedy, zero_carry)
 
 
 if __name__ == "__main__":
-    _experiment.main(Config, build, __doc__)
+    experiment.main(Config, build, __doc__)

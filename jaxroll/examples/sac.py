@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import jaxroll.examples._experiment as experiment
 from jaxroll import collector, envs, monitor, replay
-from jaxroll.examples import _experiment
 from jaxroll.examples._experiment import flag, flatten
 
 __all__: list[str] = []
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(_experiment.Config):
+class Config(experiment.Config):
     """SAC's flags."""
 
     env: str = "Pendulum-v1"
@@ -87,7 +87,7 @@ class State(NamedTuple):
     mon: monitor.Monitor
 
 
-def build(config: Config, env: envs.Env) -> _experiment.Agent:
+def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns SAC for `env`."""
     if not isinstance(env.action_space, envs.Box):
         raise ValueError(f"This example needs continuous actions, and {env.name} has none.")
@@ -153,8 +153,8 @@ def build(config: Config, env: envs.Env) -> _experiment.Agent:
         summary = monitor.summary(mon, axis_name=config.axis_name)
         return State(learner, col, buf, mon), {"loss": losses.mean(), **summary}
 
-    return _experiment.Agent(init, update, greedy)
+    return experiment.Agent(init, update, greedy)
 
 
 if __name__ == "__main__":
-    _experiment.main(Config, build, __doc__)
+    experiment.main(Config, build, __doc__)
