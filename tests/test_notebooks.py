@@ -9,10 +9,23 @@ import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+# A notebook shows a figure by saving it, and would only print an error that was raised there.
+NOTE_TITLES = """
+from matplotlib.backend_bases import FigureCanvasBase
+
+_titled = []
+
+def _noting(canvas, *args, _save=FigureCanvasBase.print_figure, **kwargs):
+    _titled.append(canvas.figure.get_suptitle() or all(ax.get_title() for ax in canvas.figure.axes))
+    return _save(canvas, *args, **kwargs)
+
+FigureCanvasBase.print_figure = _noting
+"""
+CHECK_TITLES = "assert _titled and all(_titled), 'A figure has no title.'"
 
 
 def test_the_notebooks_are_found():
-    assert len(NOTEBOOKS) >= 5
+    assert len(NOTEBOOKS) >= 7
 
 
 @each_notebook
@@ -49,6 +62,8 @@ def test_runs(path, tmp_path):
     env.pop("MPLBACKEND", None)
 
     notebook = nbformat.read(path, as_version=4)
+    first, last = map(nbformat.v4.new_code_cell, (NOTE_TITLES, CHECK_TITLES))
+    notebook.cells = [first, *notebook.cells, last]
     client = nbclient.NotebookClient(notebook, manager, timeout=600, startup_timeout=300)
     client.execute(cwd=str(tmp_path), env=env, cleanup_kc=True)
 
