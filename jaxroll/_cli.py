@@ -11,7 +11,7 @@ from typing import Any, cast
 import pandas as pd
 
 from jaxroll._core import buckets, paths
-from jaxroll.logs import _experiments, _labels, _progress
+from jaxroll.logs import _experiments, _groups, _labels, _progress
 
 _EPISODES = 100
 
@@ -72,26 +72,31 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _summary(args: argparse.Namespace) -> None:
-    tables: dict[str, tuple[pd.DataFrame, str]] = {}
+    tables: dict[str, tuple[pd.DataFrame, str, str]] = {}
     for folder in args.folders:
         runs = _experiments.load(folder, args.y, "steps", strict=args.strict)
         root = paths.locate(folder) if "://" in folder else Path(folder)
-        tables |= {str(root / name): (table, runs.column) for name, table in runs.tables.items()}
-    frames = [table for table, _ in tables.values()]
-    by = args.by or _labels.varying(frames)
+        tables |= {str(root / name): (x, runs.column, folder) for name, x in runs.tables.items()}
+    frames = [table for table, *_ in tables.values()]
+    by = args.by or _groups.varying(frames)
     shown = list(dict.fromkeys([*_labels.names_in(frames), *by]))
-    _labels.check_names(frames, by)
+    _groups.check_names(frames, by)
     lines, scores = [], []
-    for run, (table, column) in tables.items():
-        for values, rows in _labels.split(table, shown):
+    for run, (table, column, folder) in tables.items():
+        for values, rows in _groups.split(table, shown):
             score, figures = _describe(run, rows, column, args.last)
             setting = dict(zip(shown, values, strict=True))
             lines.append({"run": run} | _as_text(setting) | figures)
-            scores.append((tuple(setting[name] for name in by), score))
+            scores.append(((folder, *(setting[name] for name in by)), score))
     _print(lines)
     if by:
         print()
-        _print([_over_runs(by, values, group) for values, group in _labels.gather(scores).items()])
+        _print(
+            [
+                ({"DIR": folder} if len(args.folders) > 1 else {}) | _over_runs(by, values, group)
+                for (folder, *values), group in _groups.gather(scores).items()
+            ]
+        )
 
 
 def _describe(
@@ -120,7 +125,7 @@ def _describe(
     return mean, line | {f"{name}_min": values.min(), f"{name}_max": values.max()}
 
 
-def _over_runs(by: list[str], values: tuple[Any, ...], scores: list[float]) -> dict[str, Any]:
+def _over_runs(by: list[str], values: list[Any], scores: list[float]) -> dict[str, Any]:
     """Returns a setting's line. Each run counts once, however many episodes it has."""
     each = pd.Series(scores)
     figures = each.agg(["mean", "std", "min", "max"], skipna=False).add_suffix("_of_runs")
@@ -149,7 +154,7 @@ def _plot(args: argparse.Namespace) -> None:
     _experiments.use_one_unit([table for runs in found for table in runs.tables.values()])
     for folder, runs in zip(args.folders, found, strict=True):
         tables = list(runs.tables.values())
-        by = args.by or _labels.varying(tables)
+        by = args.by or _groups.varying(tables)
         label = folder if len(tables) == 1 or by else f"{folder} ({len(tables)} runs)"
         label = None if by and len(args.folders) == 1 else label
         try:

@@ -204,8 +204,7 @@ def to_steps(batch: Episodes) -> tuple[Transition, jax.Array]:
         ([2.0, 0.0], [True, False], [True, False])
     """
     checks.instance("batch", batch, Episodes)
-    if batch._time_axis:
-        raise ValueError("This batch is vmapped: use it under jax.vmap.")
+    state.check_single("batch", batch)
     mask = batch._mask
     last = mask & ~recurrence.shift(mask)
     steps = dataclasses.replace(

@@ -49,6 +49,9 @@ class Fifo(state.State):
     def _example(self, axes: chex.Shape = ()) -> PyTree:
         return _queue.example(self._buffer, axes)
 
+    def _run_axes(self) -> int:
+        return len(self._waiting.shape)
+
     def _settings(self) -> dict[str, Any]:
         return {"capacity": self.capacity, "num_envs": self.num_envs}
 
@@ -82,7 +85,7 @@ def init(example: PyTree, *, capacity: int, num_envs: int | None = None) -> Fifo
 
 
 @jit(stores=(Fifo, Fifo._example))
-def push(q: Fifo, steps: PyTree, *, mask: ArrayLike = True) -> Fifo:
+def push(q: Fifo, steps: PyTree, *, mask: ArrayLike | None = None) -> Fifo:
     """Appends `T` time steps. If they do not all fit, none is stored, and `jaxroll.check` says so.
 
     Args:
@@ -107,7 +110,7 @@ def push(q: Fifo, steps: PyTree, *, mask: ArrayLike = True) -> Fifo:
 
 
 @jit("length")
-def pop(q: Fifo, *, length: int, mask: ArrayLike = True) -> tuple[Fifo, replay.Sample]:
+def pop(q: Fifo, *, length: int, mask: ArrayLike | None = None) -> tuple[Fifo, replay.Sample]:
     """Takes the oldest time steps. If too few wait, it takes none, and `jaxroll.check` says so.
 
     Args:
@@ -139,13 +142,12 @@ def _num_slots(q: Fifo) -> int:
     return q.capacity // (q.num_envs or 1)
 
 
-def _check(q: Fifo, what: str, length: int, mask: ArrayLike) -> jax.Array:
+def _check(q: Fifo, what: str, length: int, mask: ArrayLike | None) -> jax.Array:
     checks.instance("q", q, Fifo, "fifo.init makes one.")
-    if runs := jnp.shape(q._waiting):
-        raise ValueError(f"q is a batch of queues, of shape {runs}. Call this under jax.vmap.")
+    state.check_single("q", q)
     if length > _num_slots(q):
         raise ValueError(
             f"{what} has {length} time steps, and the queue holds only {_num_slots(q)} of each "
             "environment. Raise its capacity."
         )
-    return checks.flags("mask", mask, ())
+    return checks.mask(mask, ())

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxroll._core import checks, moments, trees
 from jaxroll._core.count import Count
 from jaxroll._core.jit import jit
-from jaxroll._core.state import State
+from jaxroll._core.state import State, check_single
 from jaxroll._core.trees import AxisName, PyTree
 
 __all__ = ["Normalizer", "apply", "init", "invert", "merge", "update"]
@@ -37,6 +37,9 @@ class Normalizer(State):
         """See `State.faults`."""
         refused = self._statistics.refused
         return {"samples held NaN, inf or a huge value, and were left out.": refused}
+
+    def _run_axes(self) -> int:
+        return len(self.count.shape)
 
     def _stored(self) -> dict[str, PyTree]:
         return self._statistics.stored()
@@ -125,8 +128,7 @@ def merge(a: Normalizer, b: Normalizer) -> Normalizer:
 def _conform(state: Normalizer, x: PyTree) -> tuple[PyTree, tuple[int, ...]]:
     """Returns `x` in the statistics' dtypes, and its leading axes."""
     checks.instance("state", state, Normalizer)
-    if state.count.shape:
-        raise ValueError("This normalizer is a batch of normalizers: use it under jax.vmap.")
+    check_single("state", state)
     example, axes = state.mean, ()
     if trees.structure(x) == trees.structure(example):
         x = jax.tree.map(lambda y, like: y.astype(like.dtype), x, example)

@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from jaxroll import logs
 from jaxroll._core.records import Records
-from jaxroll.logs import _experiments, _labels, _progress
+from jaxroll.logs import _experiments, _groups, _progress
 from jaxroll.logs._experiments import numbers
 from jaxroll.transition import Transition
 
@@ -81,14 +81,14 @@ def learning_curve(
     found = _runs(source, x, y, run_axis)
     tables = [table for runs in found for table in runs.tables.values()]
     if by is None:
-        by = _labels.varying(tables)
+        by = _groups.varying(tables)
     by = [by] if isinstance(by, str) else list(by)
     y = next((runs.column for runs in found), y)
     is_progress = x == "steps" and any(map(_progress.is_progress, tables))
     steps = _experiments.step_column(tables) if is_progress else ""
 
-    _labels.check_names(tables, by)
-    groups = _labels.gather(part for table in tables for part in _labels.split(table, by))
+    _groups.check_names(tables, by)
+    groups = _groups.gather(part for table in tables for part in _groups.split(table, by))
     curves, empty = [], 0
     for values, group in groups.items():
         runs = [_points(table, steps or x, y) for table in group]

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import jaxroll
-from jaxroll import examples
+from jaxroll import _cli, examples
 from jaxroll.examples import _experiment
 
 PIN = Path(__file__).with_name("public_api.txt")
@@ -63,6 +63,12 @@ def describe():
             parser: argparse.ArgumentParser = _experiment._parser(config, None)
             for name in vars(parser.parse_args([])):
                 yield f"examples.{module.name} --{name.replace('_', '-')}"
+    for command in ("summary", "plot"):
+        for name in vars(_cli._parser().parse_args([command, "DIR"])).keys() - {
+            "command",
+            "folders",
+        }:
+            yield f"jaxroll {command} --{name}"
 
 
 def test_the_public_api_is_the_pinned_one():

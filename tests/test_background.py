@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxroll import checkpoint
-from jaxroll.checkpoint import _background, _orbax, _parts
+from jaxroll.checkpoint import _background, _memory, _orbax, _parts
 from tests import resumable
 from tests.test_resume import Crash, assert_same_logs, count, no_plots, run, saved
 
@@ -152,7 +152,7 @@ def test_a_callback_reads_the_checkpoint_that_was_just_begun(tmp_path, disk):
 def test_when_a_save_is_in_the_background(
     tmp_path, disk, monkeypatch, free, options, background_parts
 ):
-    monkeypatch.setattr(_background, "_free_on_host", lambda: free)
+    monkeypatch.setattr(_memory, "free_on_host", lambda: free)
     disk.open.set()
     run(tmp_path, count, {"n": 0}, checkpoint_every=10, **options)
     assert (saved(tmp_path), disk.background_parts) == (30, background_parts)
@@ -171,7 +171,7 @@ def test_a_container_s_limit_counts(tmp_path, monkeypatch, line, root, limit, us
         (tmp_path / root / group / limit).write_text(f"{value}\n")
         (tmp_path / root / group / "memory.stat").write_text(f"file 500\n{used} 200\n")
     (tmp_path / "membership").write_text(f"3:cpu,cpuacct:/other\n{line}\n")
-    monkeypatch.setattr(_background, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(_background, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(_memory, "_MEMBERSHIP", tmp_path / "membership")
     assert _background.is_possible(jnp.zeros(400, "uint8"))
     assert not _background.is_possible(jnp.zeros(401, "uint8"))

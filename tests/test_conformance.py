@@ -54,6 +54,14 @@ def use_replay(buf, key):
     return replay.update_priorities(buf, batch.index, batch.data.action), batch.data
 
 
+def use_sequences(buf, key):
+    buf = replay.add(buf, make_step(key))
+    batch = replay.sample_sequences(buf, key, 3, length=2, within_episode=True)
+    buf = replay.overwrite(buf, batch.step_index, {"action": -batch.data.action})
+    goals = replay.sample_goals(buf, key, batch.index, fields="next_obs")
+    return replay.update_priorities(buf, batch.index, batch.data.action[0]), goals.data
+
+
 def use_fifo(q, key):
     q = fifo.push(q, jax.tree.map(lambda x: x[None], make_step(key)))
     return fifo.pop(q, length=2, mask=q.size >= 2 * N)
@@ -73,8 +81,21 @@ def use_collector(col, key):
     return collector.collect(col, walk(), stop_with_chance, 0.3, key, num_steps=2, reset="lazy")
 
 
+def transformed():
+    env = envs.with_previous(envs.stack_frames(envs.time_limit(walk(), 2), 2))
+    return envs.trials(envs.repeat_action(env, 2), num_episodes=2)
+
+
+SEQUENCES = {"sequence_length": 2, "period": 2, "track_episodes": True, "priority_exponent": 0.5}
+# After a hyphen come options that give a state other parts.
 CASES = {
     "Collector": (lambda: collector.init(walk(), jax.random.key(0), num_envs=N), use_collector),
+    "Collector-transforms": (
+        lambda: collector.init(transformed(), jax.random.key(0), num_envs=N),
+        lambda col, key: collector.collect(
+            col, transformed(), collector.random_policy(transformed()), None, key, num_steps=2
+        ),
+    ),
     "EnvState": (
         lambda: envs.reset(walk(), jax.random.key(0), num_envs=N),
         lambda state, key: envs.step(state, walk(), jnp.arange(N, dtype=jnp.int32), key),
@@ -84,6 +105,10 @@ CASES = {
         lambda: replay.init(example(), capacity=4, num_envs=N, priority_exponent=0.5),
         use_replay,
     ),
+    "Replay-sequences": (
+        lambda: replay.init(example(), capacity=8, num_envs=N, **SEQUENCES),
+        use_sequences,
+    ),
     "Fifo": (lambda: fifo.init(example(), capacity=4, num_envs=N), use_fifo),
     "Episodes": (
         lambda: episodes.init(example(), max_steps=2, num_envs=N),
@@ -91,6 +116,12 @@ CASES = {
     ),
     "Monitor": (
         lambda: monitor.init(num_envs=N, capacity=4, per_env=2, example=example()),
+        use_monitor,
+    ),
+    "Monitor-reduce": (
+        lambda: monitor.init(
+            num_envs=N, capacity=4, per_env=2, example=example(), reduce="sum", logged_return="mean"
+        ),
         use_monitor,
     ),
     "Normalizer": (lambda: normalizer.init(example().obs), use_normalizer),
@@ -151,7 +182,7 @@ def test_x64_keeps_types_and_values(name):
         state, _ = jax.jit(lambda ks: jax.lax.scan(use, init(), ks))(keys())
     expected = stepped(name)[0]
     assert [x.dtype for x in jax.tree.leaves(state)] == [x.dtype for x in jax.tree.leaves(expected)]
-    if name not in ("Collector", "Replay"):  # these draw other random numbers under x64
+    if not name.startswith(("Collector", "Replay")):  # these draw other random numbers under x64
         assert_same(state, expected)
 
 
@@ -193,7 +224,8 @@ def test_shows_one_short_line_and_a_table(name):
     state, traced = stepped(name)[0], []
     jax.eval_shape(lambda s: traced.append(repr(s)), state)
     assert traced == [repr(state)]
-    assert repr(state).startswith(name) and "\n" not in repr(state) and len(repr(state)) < 250
+    assert repr(state).startswith(name.partition("-")[0])
+    assert "\n" not in repr(state) and len(repr(state)) < 250
     assert "<table" in state._repr_html_()
 
 
@@ -201,7 +233,7 @@ def test_every_public_state_has_a_case():
     modules = [x for name in jaxroll.__all__ if inspect.ismodule(x := getattr(jaxroll, name))]
     public = [getattr(module, name) for module in modules for name in module.__all__]
     states = {x.__name__ for x in public if isinstance(x, type) and issubclass(x, jaxroll.State)}
-    assert states - {"Env", "State"} == set(CASES)
+    assert states - {"Env", "State"} == {name.partition("-")[0] for name in CASES}
 
 
 def test_check_refuses_tracers():

@@ -64,5 +64,5 @@ def test_misuse_is_named():
         jax.jit(episodes.unpad)(fill(s))
     with pytest.raises(ValueError, match="vmapped"):
         episodes.unpad(jax.vmap(fill, 1)(s))
-    with pytest.raises(ValueError, match="vmapped"):
+    with pytest.raises(ValueError, match=r"under jax\.vmap"):
         episodes.to_steps(jax.vmap(fill, 1)(s))

@@ -61,7 +61,10 @@ def test_refusals_are_reported():
         (lambda q: fifo.push(q, np.full((1, 2), 300)), "300 does not fit in uint8"),
         (lambda q: fifo.pop(q, length=1, mask=np.ones(2, bool)), "mask: expected shape"),
         (lambda q: fifo.pop(0, length=1), "fifo.init makes one"),
-        (lambda q: fifo.pop(jax.tree.map(lambda x: x[None], q), length=1), "batch of queues"),
+        (
+            lambda q: fifo.pop(jax.tree.map(lambda x: x[None], q), length=1),
+            "batch of Fifo",
+        ),
     ],
 )
 def test_bad_input(call, message):

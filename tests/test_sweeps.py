@@ -1,6 +1,7 @@
 """Labels, from `driver.run` to the pictures and the command line; and `overwrite`."""
 
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -132,6 +133,8 @@ def test_a_run_s_monitors_are_not_seeds(tmp_path, pictures, monkeypatch, labels)
     assert len(logs.load_runs(tmp_path / "1.set-aside")) == 4
     levels = sorted(map(max, curves(drawn(tmp_path)).values()))
     assert levels == ([1, 3, 100, 300] if labels else [2, 200])
+    (tmp_path / ".lock").unlink()  # as `cp -r out/*` leaves it out
+    assert sorted(map(max, curves(drawn(tmp_path)).values())) == levels
     monkeypatch.chdir(tmp_path / "a.monitor")
     assert sorted(map(max, curves(drawn(".")).values())) == ([1, 3] if labels else [2])
     assert len(logs.load_progress(tmp_path)) == 60
@@ -185,6 +188,14 @@ def test_the_command_line_groups_by_label(swept, capsys, pictures):
     assert settings_of("--by", "seed", "--y", "eval/return") == [["0", "2", "41"], ["1", "2", "43"]]
     assert main(["plot", str(swept), "--y", "loss"]) == 0
     assert curves(pictures[0].axes[0]) == {"lr=0.0003": {-22}, "lr=0.001": {-60}}
+
+
+def test_a_summary_averages_within_each_folder(swept, tmp_path, capsys):
+    other = shutil.copytree(swept, tmp_path / "other")
+    assert main(["summary", str(swept), str(other)]) == 0
+    lines = [x.split()[:4] for x in capsys.readouterr().out.split("\n\n")[1].splitlines()[1:]]
+    settings = ["0.0003", "2", "22"], ["0.001", "2", "60"]
+    assert sorted(lines) == sorted([str(x), *row] for x in (swept, other) for row in settings)
 
 
 @pytest.mark.parametrize("command", ["plot", "summary"])

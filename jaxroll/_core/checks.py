@@ -21,14 +21,27 @@ def describe(x: Any) -> str:
     return f"{x.dtype}[{','.join(map(str, x.shape))}]"
 
 
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Returns a question that offers the known names closest to `name`, if any is close."""
+    by_lower, name = {option.lower(): option for option in known}, name.lower()
+    close = sorted((option for option in by_lower if option.endswith(f"/{name}")), key=len)
+    close += difflib.get_close_matches(name, by_lower)
+    close += [option for option in by_lower if name in option]
+    offers = [repr(by_lower[option]) for option in dict.fromkeys(close)][:3]
+    return f"Did you mean {' or '.join(offers)}?" if offers else ""
+
+
 def near_matches(name: str, known: Iterable[str]) -> str:
     """Returns a sentence that offers the known names closest to `name`, or all of them."""
-    by_lower = {option.lower(): option for option in known}
-    close = difflib.get_close_matches(name.lower(), by_lower, n=3)
-    close += [option for option in by_lower if name.lower() in option and option not in close]
-    if close:
-        return f"Did you mean {' or '.join(repr(by_lower[option]) for option in close[:3])}?"
-    return f"Choose from: {', '.join(sorted(by_lower.values())) or '(there are none)'}."
+    names = sorted(known)
+    return suggestion(name, names) or f"Choose from: {', '.join(names) or '(there are none)'}."
+
+
+def info_keys(keys: Iterable[str]) -> tuple[str, ...]:
+    """Checks an `info_keys` argument."""
+    if isinstance(keys, str):
+        raise TypeError(f"info_keys must be a sequence of names; write ({keys!r},).")
+    return tuple(keys)
 
 
 def integer(name: str, value: Any, wanted: str, hint: str = "") -> int:
@@ -99,6 +112,12 @@ def scalar(name: str, value: Any, dtype: chex.ArrayDType) -> jax.Array:
 def flags(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
     """Checks that a value is a bool array of exactly this shape."""
     return conform(name, value, jax.ShapeDtypeStruct(shape, jnp.bool_))
+
+
+def mask(value: Any, shape: tuple[int, ...], name: str = "mask") -> jax.Array:
+    """Returns bools of this shape, given those, one bool for all, or None for all true."""
+    value = True if value is None else value
+    return jnp.broadcast_to(flags(name, value, shape if jnp.ndim(value) else ()), shape)
 
 
 def spec(tree: PyTree, *, skip: int = 0, name: str = "example") -> PyTree:

@@ -47,9 +47,22 @@ def is_computed(x: jax.core.Tracer) -> bool:
     return getattr(x, "parent", True) is not None
 
 
-def uses_arguments(jaxpr: Jaxpr, count: int) -> bool:
-    """Whether a result depends on the last `count` inputs. Closed-over values come before them."""
-    return any(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-count:])
+def used_arguments(jaxpr: Jaxpr, count: int) -> list[bool]:
+    """Whether a result depends on each of the last `count` inputs. Closed-over ones come first."""
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][len(jaxpr.invars) - count :]
+
+
+def passed_on(function: Callable[[PyTree], PyTree], example: PyTree) -> list[int | None]:
+    """For each leaf of the result, the place of the leaf of `example` that it is, if it is one."""
+    with jax.disable_jit():  # a jitted function would return copies
+        jaxpr = jax.make_jaxpr(function)(example).jaxpr
+    places = {id(x): i for i, x in enumerate(jaxpr.invars)}
+    return [places.get(id(x)) for x in jaxpr.outvars]
+
+
+def has_effects(*jaxprs: Jaxpr) -> bool:
+    """Whether any has a callback or a Ref, around which `vmap` refuses a choice of platform."""
+    return any(type(x).__name__ != "NamedAxisEffect" for jaxpr in jaxprs for x in jaxpr.effects)
 
 
 def following_axes(

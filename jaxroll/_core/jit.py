@@ -29,6 +29,7 @@ def jit(
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         compiled = jax.jit(explicit_axes.with_auto_axes(function, static), static_argnames=static)
         names = list(inspect.signature(function).parameters)
+        stored = stores and names[1]
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> R:
@@ -38,10 +39,10 @@ def jit(
             first = args[0] if args else next((kwargs.get(name) for name in names), None)
             if isinstance(first, State) and (device := state.device(first)) is not None:
                 args, kwargs = _bring(device, args, kwargs, static)
+            for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+                if name != stored and not isinstance(value, jax.Array | State):
+                    casts.check_host_integers(name, value)
             if stores is None:
-                for name, value in (*zip(names, args, strict=False), *kwargs.items()):
-                    if not isinstance(value, jax.Array | State):
-                        casts.check_host_integers(name, value)
                 return compiled(*args, **kwargs)
             given = [*args, *(kwargs.pop(name) for name in names[len(args) : 2] if name in kwargs)]
             if len(given) >= 2 and isinstance(given[0], stores[0]):

@@ -197,6 +197,13 @@ def device(state: State) -> Any:
     return state._device()
 
 
+def check_single(name: str, state: State, hint: str = "") -> None:
+    """Refuses a batch of states, such as `vmap` returns."""
+    if state._run_axes():
+        kind = type(state).__name__
+        raise ValueError(f"{name} is a batch of {kind} states: use it under jax.vmap.{hint}")
+
+
 def follows_episodes(x: Any) -> bool:
     """Tells whether `x` is a state that `end_episodes` changes. Meant for `is_leaf=`."""
     return is_state(x) and type(x)._end_episodes is not State._end_episodes

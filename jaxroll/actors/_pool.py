@@ -52,8 +52,8 @@ class Pool:
     the threads. The steps depend on the arguments alone, and never on which thread is faster.
 
     Args:
-        envs: From `envs.from_gymnasium`, with equal spaces and `info_keys`. Their sizes may
-            differ. They stay yours to close.
+        envs: One or a list, from `envs.from_gymnasium`, with equal spaces and `info_keys`. Their
+            sizes may differ. They stay yours to close.
         policy: As for `collector.collect`. It is called with one vector's batch at a time.
         params: For the steps that the first `collect` returns.
         key: Seeds the environments and drives the policy, differently in each process.
@@ -77,7 +77,7 @@ class Pool:
 
     def __init__(
         self,
-        envs: Sequence[Env],
+        envs: Sequence[Env] | Env,
         policy: Policy,
         params: PyTree,
         key: chex.PRNGKey,
@@ -219,7 +219,7 @@ def _deliver(
     return _transfers.deliver([part.result() for part in parts], sharding, spare)
 
 
-def _checked(envs: Sequence[Env]) -> list[Env]:
+def _checked(envs: Sequence[Env] | Env) -> list[Env]:
     envs = [envs] if isinstance(envs, Env) else envs
     if not isinstance(envs, list | tuple) or not envs:
         raise TypeError("envs must be a list of one or more Envs from envs.from_gymnasium.")

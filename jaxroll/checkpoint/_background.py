@@ -1,23 +1,20 @@
 """Writing in a thread while training goes on, and the copy of the arrays that this needs."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent import futures
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jaxroll._core import fragile, meshes, processes
+from jaxroll.checkpoint import _memory
 
 T = TypeVar("T")
 
 # The share of the free memory that a copy may take. The rest is for whatever else grows.
 _SHARE = 0.5
-_CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
 _running: set[futures.Future[None]] = set()
 
 
@@ -81,8 +78,8 @@ def is_possible(tree: Any) -> bool:
             on_host += shard.data.nbytes
         else:
             on_device[shard.device] = on_device.get(shard.device, 0) + shard.data.nbytes
-    fits = on_host <= _SHARE * _free_on_host()
-    fits &= all(size <= _SHARE * _free_on(device) for device, size in on_device.items())
+    fits = on_host <= _SHARE * _memory.free_on_host()
+    fits &= all(size <= _SHARE * _memory.free_on(device) for device, size in on_device.items())
     can_agree = jax.process_count() == 1 or fragile.coordinator() is not None
     return not processes.where(not (fits and can_agree))
 
@@ -92,31 +89,3 @@ def copy(piece: Any, *, is_new: bool) -> Any:
     if getattr(piece, "is_fully_addressable", True):
         return np.asarray(piece) if is_new and isinstance(piece, jax.Array) else np.array(piece)
     return piece if is_new else meshes.put(piece, piece.sharding, may_alias=False)
-
-
-def _free_on(device: Any) -> int:
-    """What a device has to spare even while an update runs."""
-    stats = device.memory_stats() or {}
-    peak = stats.get("peak_bytes_in_use", 0) + stats.get("peak_bytes_reserved", 0)
-    return stats.get("bytes_limit", 0) - peak
-
-
-def _free_on_host() -> int:
-    import psutil
-
-    return min([psutil.virtual_memory().available, *_free_in_cgroups()])
-
-
-def _free_in_cgroups() -> Iterable[int]:
-    """What is left under each limit of a container or a Slurm job, which psutil does not see."""
-    versions = {
-        "": ("memory.max", "anon"),
-        "memory": ("memory.limit_in_bytes", "total_rss"),
-    }
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
-        _, controller, name = line.split(":", 2)
-        for group in (Path(name), *Path(name).parents) if controller in versions else ():
-            folder, (limit, used) = _CGROUPS / controller / f".{group}", versions[controller]
-            with contextlib.suppress(OSError, ValueError, KeyError):  # It has no limit.
-                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield int((folder / limit).read_text()) - int(stats[used])

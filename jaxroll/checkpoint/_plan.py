@@ -1,7 +1,6 @@
 """What a tree is stored as, and whether a checkpoint holds that."""
 
 import dataclasses
-import difflib
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxroll._core import count, state, trees
+from jaxroll._core import checks, count, state, trees
 from jaxroll._core.codecs import ABSENT, Codec, Coded
 from jaxroll._core.count import Count
 from jaxroll._core.trees import PyTree, is_key
@@ -106,12 +105,10 @@ def _hint(at: str, names: Iterable[str]) -> str:
     """Suggests names like `at`, and lists what there is where it goes astray."""
     split = (name.split("/") for name in names if name)
     known = dict.fromkeys("/".join(keys[: i + 1]) for keys in split for i in range(len(keys)))
-    same_end = sorted((name for name in known if name.endswith(f"/{at}")), key=len)
-    near = list(dict.fromkeys(same_end + difflib.get_close_matches(at, known)))[:_SHOWN]
     parent = max((name for name in known if at.startswith(f"{name}/")), key=len, default="")
     children = [name for name in known if name.rpartition("/")[0] == parent] or [parent]
     more = ", ..." * (len(children) > 4 * _SHOWN)
-    hint = f" Did you mean {' or '.join(map(repr, near))}?" * bool(near)
+    hint = f" {checks.suggestion(at, known)}".rstrip()
     return f"{hint} It has {', '.join(children[: 4 * _SHOWN]) or 'a single array'}{more}."
 
 

@@ -7,7 +7,7 @@ import chex
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxroll._core import checks
+from jaxroll._core import checks, state
 from jaxroll._core.jit import unwrap
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.collector import _compiled, _host, _policy, _resets
@@ -130,12 +130,10 @@ def reset(
     """
     runner = _runner_to_continue(col, env)
     checks.key(key)
-    if col._index.ndim != 1:
-        raise ValueError("This collector is a batch of collectors: call reset under jax.vmap.")
+    state.check_single("col", col)
     _env.check_num_envs(env, col.num_envs)
-    mask = jnp.asarray(True if mask is None else mask)
-    mask = checks.flags("mask", mask, (col.num_envs,) if mask.ndim else ())
-    return runner.reset(col, env, key, jnp.broadcast_to(mask, (col.num_envs,)))
+    mask = None if mask is None else jnp.asarray(mask)
+    return runner.reset(col, env, key, checks.mask(mask, (col.num_envs,)))
 
 
 def example(

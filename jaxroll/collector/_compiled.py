@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll import episodes
-from jaxroll._core import checks, count, loops, trees
+from jaxroll._core import checks, count, loops, state, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.collector import _loop, _policy, _resets
@@ -51,8 +51,7 @@ def collect(
     col: Collector, env: Env, agent: Agent, key: chex.PRNGKey, num_steps: int, reset: str
 ) -> tuple[Collector, Transition]:
     """`collector.collect`."""
-    if col._index.ndim != 1:
-        raise ValueError("This collector is a batch of collectors: call collect under jax.vmap.")
+    state.check_single("col", col)
     _env.check_num_envs(env, col.num_envs)
 
     keys = jax.random.split(key, (num_steps, 3))

@@ -13,7 +13,7 @@ import chex
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from jaxroll._core import loops, packing, platforms, trees
+from jaxroll._core import fragile, loops, packing, platforms, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.collector import _resets
 from jaxroll.envs import Env, _env
@@ -62,8 +62,7 @@ def run(
 
     lazily, always = functools.partial(step, reset_lazily), functools.partial(step, reset_always)
     body = lazily if lazy else always
-    # vmap refuses a choice of platform around a callback or a Ref. Collectives are no obstacle.
-    if {type(x).__name__ for x in traced.jaxpr.effects | reset.effects} - {"NamedAxisEffect"}:
+    if fragile.has_effects(traced.jaxpr.jaxpr, reset.jaxpr):
         return loops.scan(body, init, xs)
     operations = sum(1 for program in (traced.jaxpr, reset) for _ in loops.equations(program.jaxpr))
     # A remainder would be compiled apart, and joined to the other steps in a copy.

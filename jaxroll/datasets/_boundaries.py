@@ -58,26 +58,26 @@ def last_rows(num_steps: int, num_envs: int = 1) -> np.ndarray:
 
 
 def with_successors(
-    steps: Transition, keep_terminal: bool | None, lacking: np.ndarray | None = None
+    steps: Transition, keep_terminated: bool | None, lacking: np.ndarray | None = None
 ) -> Transition:
     """Drops the steps whose successor is unknown, and truncates the steps before them.
 
     Args:
         steps: If `next_obs` is None, it is taken from the next row.
-        keep_terminal: As for `from_d4rl`.
+        keep_terminated: As for `from_d4rl`.
         lacking: The steps with an unknown successor. By default, all that have a flag set.
     """
     terminated = np.asarray(steps.terminated)
     done = terminated | np.asarray(steps.truncated)
     lacking = done if lacking is None else lacking
-    if keep_terminal is None and (lost := lacking & terminated).any():
+    if keep_terminated is None and (lost := lacking & terminated).any():
         warnings.warn(
             f"Dropped {lost.sum()} terminated step(s), and their rewards, because the data lacks "
             "their final observations. On a sparse task those may be all the rewards. Pass "
-            "keep_terminal=True to keep them with next_obs=obs, or False to drop them quietly.",
+            "keep_terminated=True to keep them with next_obs=obs, or False to drop them quietly.",
             stacklevel=3,
         )
-    drop = lacking & ~terminated if keep_terminal else lacking
+    drop = lacking & ~terminated if keep_terminated else lacking
     rows = np.flatnonzero(~drop)
 
     def take(tree: PyTree, index: np.ndarray) -> PyTree:

@@ -15,7 +15,7 @@ def from_d4rl(
     arrays_or_path: _sources.Source,
     *,
     max_steps: int | None = None,
-    keep_terminal: bool | None = None,
+    keep_terminated: bool | None = None,
     info_keys: Iterable[str] = (),
 ) -> Transition:
     """Returns a D4RL dataset as flat `[M]` NumPy steps.
@@ -29,9 +29,10 @@ def from_d4rl(
             `env.get_dataset()` or `d4rl.qlearning_dataset(env)`.
         max_steps: The environment's time limit. Needed, and used, only if the data has neither
             `timeouts` nor `next_observations`.
-        keep_terminal: What to do with a terminated step whose successor the data lacks. None drops
-            it with a warning, and False without. True keeps it, with its own `obs` as `next_obs`.
-            Nothing is bootstrapped from that, and sparse tasks such as AntMaze need the reward.
+        keep_terminated: What to do with a terminated step whose successor the data lacks. None
+            drops it with a warning, and False without. True keeps it, with its own `obs` as
+            `next_obs`. Nothing is bootstrapped from that, and sparse tasks such as AntMaze need
+            the reward.
         info_keys: The arrays under `infos/` to put in `info`, such as `("goal",)`.
 
     Example:
@@ -43,7 +44,7 @@ def from_d4rl(
         ...     "terminals": [0, 0, 0, 0, 1],
         ...     "timeouts": [0, 0, 1, 0, 0],
         ... }
-        >>> steps = datasets.from_d4rl(arrays, keep_terminal=True)
+        >>> steps = datasets.from_d4rl(arrays, keep_terminated=True)
         >>> steps.obs.tolist(), steps.next_obs.tolist(), steps.truncated.tolist()
         ([10, 11, 20, 21], [11, 12, 21, 21], [False, True, False, False])
     """
@@ -69,7 +70,7 @@ def from_d4rl(
     if steps.next_obs is None:
         if not has_timeouts:
             last |= _time_limits(data.title, terminated, max_steps)
-        return _boundaries.with_successors(_boundaries.end_at(steps, last), keep_terminal)
+        return _boundaries.with_successors(_boundaries.end_at(steps, last), keep_terminated)
 
     chained = _boundaries.continues(steps)
     if has_timeouts:
@@ -77,7 +78,7 @@ def from_d4rl(
     steps = _boundaries.end_at(steps, ~chained)
     # qlearning_dataset() shifts the observations, so a terminal row gets the next episode's first.
     if not has_timeouts and (chained & terminated).any():
-        return _boundaries.with_successors(steps, keep_terminal, lacking=terminated)
+        return _boundaries.with_successors(steps, keep_terminated, lacking=terminated)
     return steps
 
 

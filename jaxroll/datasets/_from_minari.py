@@ -35,7 +35,7 @@ def from_minari(dataset: Any, *, info_keys: Iterable[str] = ()) -> Transition:
             ) from error
     checks.instance("dataset", dataset, minari.MinariDataset, "Give one, or its id.")
     with _sources.reading(dataset.id, "a Minari dataset"):
-        parts = list(episodes(dataset, _sources.info_names(info_keys)))
+        parts = list(episodes(dataset, checks.info_keys(info_keys)))
     if not parts:
         obs, action = no_rows(dataset.observation_space), no_rows(dataset.action_space)
         flags: Any = np.zeros(0, bool)

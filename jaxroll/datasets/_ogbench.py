@@ -53,4 +53,4 @@ def from_ogbench(arrays_or_path: _sources.Source, *, info_keys: Iterable[str] = 
     if paired:
         return _boundaries.end_at(steps, ends | ~_boundaries.continues(steps))
     # An episode's last row is no step: it only holds the final observation.
-    return _boundaries.with_successors(steps, keep_terminal=False, lacking=ends)
+    return _boundaries.with_successors(steps, keep_terminated=False, lacking=ends)

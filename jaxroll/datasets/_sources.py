@@ -78,7 +78,7 @@ class Columns:
 
     def info(self, keys: Iterable[str], prefix: str = "") -> PyTree:
         """Returns a dict of the chosen arrays, or None if none is chosen."""
-        return {key: self.read(prefix + key) for key in info_names(keys)} or None
+        return {key: self.read(prefix + key) for key in checks.info_keys(keys)} or None
 
 
 @contextlib.contextmanager
@@ -121,10 +121,3 @@ def as_bool(where: str, x: np.ndarray) -> np.ndarray:
     if not casts.fits(x, np.bool_):
         raise ValueError(f"{where} must hold only 0 and 1, got {x[(x != 0) & (x != 1)][0]}.")
     return x.astype(bool)
-
-
-def info_names(info_keys: Iterable[str]) -> tuple[str, ...]:
-    """Checks an `info_keys` argument."""
-    if isinstance(info_keys, str):
-        raise TypeError(f"info_keys must be a sequence of names; write ({info_keys!r},).")
-    return tuple(info_keys)

@@ -23,7 +23,7 @@ def from_vault(
     path: str | os.PathLike[str],
     *,
     fields: Mapping[str, PyTree],
-    keep_terminal: bool | None = None,
+    keep_terminated: bool | None = None,
 ) -> Transition:
     """Returns a flashbax Vault as flat `[M]` NumPy steps, one environment after another.
 
@@ -38,7 +38,7 @@ def from_vault(
             "terminated": "flags/terminal", ...}`. A name may be that of a group, and a dict of
             names gives a dict. `next_obs`, `extras` and `info` may be left out. Give None for a
             reward or one flag that was not stored.
-        keep_terminal: As for `from_d4rl`.
+        keep_terminated: As for `from_d4rl`.
     """
     _check_fields(fields)
     path = paths.local(path)
@@ -53,7 +53,7 @@ def from_vault(
     steps = Transition(**values | _team_flags(path, fields, values))
 
     if steps.next_obs is None:
-        return _boundaries.with_successors(_boundaries.end_at(steps, last), keep_terminal)
+        return _boundaries.with_successors(_boundaries.end_at(steps, last), keep_terminated)
     chained = _boundaries.continues(steps)
     _boundaries.warn_of_resets(steps, chained, last, "leave next_obs out of fields")
     return _boundaries.end_at(steps, last | ~chained)

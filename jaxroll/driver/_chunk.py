@@ -55,12 +55,22 @@ class Chunk(NamedTuple):
         return [episodes for _, episodes in self.reports if episodes is not None]
 
 
+def monitor_name(path: jax.tree_util.KeyPath) -> str:
+    """Names the monitor at a path in the state."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def holds_records(tree: Any) -> bool:
+    """Tells whether there are Records in a tree."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Records))
+    return any(isinstance(node, Records) for node in nodes)
+
+
 def check_metrics(metrics: Any) -> None:
     """Refuses metrics that cannot be logged."""
     if not isinstance(metrics, Mapping | None):
         raise TypeError(f"update's metrics must be a dict, got {type(metrics).__name__}")
-    nodes = jax.tree.leaves(metrics, is_leaf=lambda node: isinstance(node, Records))
-    if any(isinstance(node, Records) for node in nodes):
+    if holds_records(metrics):
         raise TypeError(
             "update's metrics hold Records. Keep the Monitor in the state, undrained: with out=, "
             "the driver drains it and writes every episode."

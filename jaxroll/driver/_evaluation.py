@@ -9,8 +9,7 @@ import chex
 import jax
 import numpy as np
 
-from jaxroll._core.records import Records
-from jaxroll.driver import _inputs
+from jaxroll.driver import _chunk, _inputs
 from jaxroll.driver._chunk import Chunk
 from jaxroll.driver._schedule import Schedule
 from jaxroll.driver._signals import Signals
@@ -94,8 +93,7 @@ def _key(key: chex.PRNGKey, done: int) -> chex.PRNGKey:
 
 
 def _check(metrics: Any) -> None:
-    nodes = jax.tree.leaves(metrics, is_leaf=lambda node: isinstance(node, Records))
-    if any(isinstance(node, Records) for node in nodes):
+    if _chunk.holds_records(metrics):
         raise TypeError(
             "evaluate returned Records. Reduce them to a dict of numbers, such as "
             '{"return": records.episode_return.mean()}.'

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from jaxroll import logs
+from jaxroll.logs._table import is_text
 
 _MAX_EVALUATIONS = 5
 _COLUMNS = 3
@@ -21,8 +22,8 @@ def draw(target: Path, monitors: Mapping[str, list[str]], progress: Path | None)
         progress: The progress table, if it may hold evaluations.
     """
     table = pd.DataFrame() if progress is None else logs.load_progress(progress)
-    numbers: pd.DataFrame = table.select_dtypes(exclude="str").dropna(axis=1, how="all")
-    columns = [name for name in numbers.columns if name.startswith("eval/")]
+    given = table.filter(regex="^eval/").dropna(axis=1, how="all")
+    columns = [name for name in given.columns if not is_text(given[name])]
     columns = sorted(columns, key=lambda name: "return" not in name)[:_MAX_EVALUATIONS]
     if not (count := bool(monitors) + len(columns)):
         return

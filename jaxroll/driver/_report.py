@@ -1,8 +1,7 @@
-"""What the host does with a chunk's output: the logs, the progress bar and the final plot."""
+"""What the host does with a chunk's output: the logs and the final plot."""
 
 import contextlib
 import math
-import time
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,7 +14,6 @@ from jax.tree_util import KeyPath, keystr
 
 from jaxroll import logs
 from jaxroll._core import trees
-from jaxroll._core.records import single_return
 from jaxroll.driver import _chunk, _inputs, _out, _picture
 from jaxroll.logs import _flatten, _labels, _sink
 from jaxroll.monitor import _draining
@@ -62,7 +60,7 @@ class Logs:
                 folder, env_id=env_id, num_runs=num_runs, constants=None if shared else constants
             )
             self._writers[path] = stack.enter_context(writer)
-            self._sinks[f"monitor {_name(path)}"] = writer
+            self._sinks[f"monitor {_chunk.monitor_name(path)}"] = writer
 
     def sync(self) -> Position:
         """Returns the position of every log, once the rows up to it would survive a power cut."""
@@ -106,7 +104,7 @@ class Logs:
             ahead = logs.load_progress(table)["step"].max() > start
         else:
             ahead = any(
-                rows.get(f"monitor {_name(path)}", 0) > finished
+                rows.get(f"monitor {_chunk.monitor_name(path)}", 0) > finished
                 for path, mon in _chunk.monitors(state).items()
                 if (finished := _draining.num_finished(mon)) is not None
             )
@@ -162,7 +160,9 @@ class Logs:
         if self._folder is None:
             return
         monitors = {
-            _name(path) * (len(self._writers) > 1): [self._folders[path] + x for x in w.position]
+            _chunk.monitor_name(path) * (len(self._writers) > 1): [
+                self._folders[path] + x for x in w.position
+            ]
             for path, w in self._writers.items()
             if any(w.position.values())
         }
@@ -179,17 +179,13 @@ class Logs:
             warnings.warn(message, stacklevel=4)
 
 
-def _name(path: KeyPath) -> str:
-    return keystr(path, simple=True, separator=".")
-
-
 def monitor_folders(state: Any) -> dict[KeyPath, str]:
     """Returns what each monitor's files start with: nothing for one, else a subfolder each."""
     if len(paths := list(_chunk.monitors(state))) == 1:
         return {paths[0]: ""}
     folders, taken = {}, dict.fromkeys(["", ".", ".."], "is no subfolder")
     for path in paths:
-        folder, place = _name(path).replace("/", "_"), "state" + keystr(path)
+        folder, place = _chunk.monitor_name(path).replace("/", "_"), "state" + keystr(path)
         if folder in taken:
             raise ValueError(
                 f"The monitor at {place} would log to {folder!r}, which {taken[folder]}. "
@@ -198,39 +194,3 @@ def monitor_folders(state: Any) -> dict[KeyPath, str]:
         taken[folder] = f"the one at {place} logs to"
         folders[path] = f"{folder}/"
     return folders
-
-
-class Bar:
-    """A progress bar for terminals and notebooks, with the speed and each monitor's return."""
-
-    def __init__(self, stack: contextlib.ExitStack, state: Any, *, start: int, total: int) -> None:
-        with warnings.catch_warnings():  # Without ipywidgets, a notebook gets the text bar.
-            warnings.filterwarnings("ignore", "IProgress not found")
-            from tqdm.auto import tqdm
-
-        self._bar = stack.enter_context(tqdm(initial=start, total=total, unit="update", miniters=1))
-        names = list(map(_name, _chunk.monitors(state)))
-        self._labels = ["return"] if len(names) == 1 else [f"{name} return" for name in names]
-        self._first: tuple[float, int] | None = None
-
-    def show(self, chunk: _chunk.Chunk) -> None:
-        """Advances the bar."""
-        if chunk.summaries:
-            now = time.perf_counter()
-            steps = max(int(np.asarray(summary["steps"]).sum()) for summary in chunk.summaries)
-            # Timed from the end of the first chunk, which includes the compilation.
-            self._first = then, steps_then = self._first or (now, steps)
-            parts = []
-            if now > then:
-                speed = (steps - steps_then) / (now - then)
-                parts.append(f"{self._bar.format_sizeof(speed)} steps/s")
-            for label, summary in zip(self._labels, chunk.summaries, strict=True):
-                # Returns that are still per agent are summed, as in the monitor log.
-                run_axes = np.ndim(summary["length_mean"])
-                returns = np.ravel(
-                    single_return(np.asarray(summary["return_mean"]), run_axes, None)
-                )
-                if (returns := returns[~np.isnan(returns)]).size:
-                    parts.append(f"{label} {returns.mean():.4g}")
-            self._bar.set_postfix_str(", ".join(parts), refresh=False)
-        self._bar.update(chunk.done - self._bar.n)

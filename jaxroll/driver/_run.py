@@ -18,10 +18,11 @@ import jaxroll
 from jaxroll._core import buckets, checks, paths
 from jaxroll.checkpoint import _background
 from jaxroll.driver import _afresh, _chunk, _compiled, _eager, _inputs
+from jaxroll.driver._bar import Bar
 from jaxroll.driver._bucket_out import BucketOut
 from jaxroll.driver._evaluation import Evaluate, Evaluations
 from jaxroll.driver._out import Out
-from jaxroll.driver._report import Bar, Logs, monitor_folders
+from jaxroll.driver._report import Logs, monitor_folders
 from jaxroll.driver._resume import Checkpoints
 from jaxroll.driver._schedule import Schedule, next_length
 from jaxroll.driver._signals import Signals

@@ -15,7 +15,7 @@ from jaxroll.envs._pgx import from_pgx
 from jaxroll.envs._randomize import randomize
 from jaxroll.envs._spaces import Box, Discrete
 from jaxroll.envs._stepping import EnvState, reset, step
-from jaxroll.envs._transforms import time_limit
+from jaxroll.envs._time_limit import time_limit
 from jaxroll.envs._trials import trials
 from jaxroll.envs._xminigrid import from_xminigrid
 

@@ -9,7 +9,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, loops, platforms, trees
+from jaxroll._core import checks, fragile, loops, platforms, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _spaces, _transforms
 from jaxroll.envs._dynamics import Outcome, checked_flags, conform
@@ -171,8 +171,7 @@ class _RepeatAction(Wrapper):
         keys = jax.random.split(key, self.count)
         traced = once.trace(keys[0], state)
         operations = self.count * len(list(loops.equations(traced.jaxpr.jaxpr)))
-        # vmap refuses a choice of platform around a callback.
-        if operations > _SHORT_REPEAT or traced.jaxpr.effects:
+        if operations > _SHORT_REPEAT or fragile.has_effects(traced.jaxpr.jaxpr):
             *now, total = all_but_last()
         else:
             *now, total = platforms.choose(cpu=all_but_last, default=lambda: all_but_last(True))

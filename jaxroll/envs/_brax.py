@@ -14,7 +14,7 @@ from jaxroll.envs import _env, _physics, _suites, _warp
 from jaxroll.envs._dynamics import Outcome
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Box
-from jaxroll.envs._wrapper import TimeLimit
+from jaxroll.envs._time_limit import TimeLimit
 
 _DEFAULT_LIMIT = 1000  # what brax.envs.create and brax's trainers apply
 _DROPPED = {"AutoResetWrapper", "BraxAutoResetWrapper", "VmapWrapper"}
@@ -112,7 +112,7 @@ def from_brax(
     config = getattr(env, "_config", None)
     repeat = 1 if own_limit else checks.size("action_repeat", getattr(config, "action_repeat", 1))
     pooled = _warp.pooled(env) if getattr(config, "impl", None) == "warp" else {}
-    keys, physics = _suites.info_key_tuple(info_keys), _physics.arrays(env)
+    keys, physics = checks.info_keys(info_keys), _physics.arrays(env)
     adapted = _env.new(_Brax(env, identity, keys, own_limit, repeat, pooled, physics, name=name))
     if max_steps is None:
         if own_limit is not None:

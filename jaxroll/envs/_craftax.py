@@ -6,6 +6,7 @@ from typing import Any
 import chex
 import jax
 
+from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _suites
 from jaxroll.envs._dynamics import Outcome
@@ -62,6 +63,6 @@ def from_craftax(
             f"env must be a Craftax id or an unwrapped Craftax environment, got "
             f"{type(env).__name__}. envs.from_gymnax steps an environment through its wrappers."
         )
-    name, keys = str(env.name).replace("-NoAutoReset", ""), _suites.info_key_tuple(info_keys)
+    name, keys = str(env.name).replace("-NoAutoReset", ""), checks.info_keys(info_keys)
     params = _suites.override(name, env.default_params if params is None else params, changes)
     return _env.new(_Craftax(env, identity, keys, name=name, is_32_bit=True), params)

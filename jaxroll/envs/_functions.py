@@ -13,7 +13,7 @@ from jaxroll.envs import _env, _spaces, _transforms
 from jaxroll.envs._dynamics import Dynamics, Outcome
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Discrete
-from jaxroll.envs._wrapper import TimeLimit
+from jaxroll.envs._time_limit import TimeLimit
 
 _RESET_RESULTS = [("state", "obs")]
 _STEP_RESULTS = [

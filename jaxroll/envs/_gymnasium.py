@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jaxroll._core import checks
 from jaxroll.envs import _env, _pools, _suites, _vectors
 from jaxroll.envs._env import Env
 
@@ -43,7 +44,7 @@ def from_gymnasium(vector_env: Any, *, info_keys: Iterable[str] = ()) -> Env:
         )
     if type(vector_env).__name__ == "DictInfoToList":  # which changes nothing but the form of info
         vector_env = vector_env.env
-    dynamics = _adapter_class(vector_env, vector)(vector_env, _suites.info_key_tuple(info_keys))
+    dynamics = _adapter_class(vector_env, vector)(vector_env, checks.info_keys(info_keys))
     for message in _caveats(dynamics, vector):
         warnings.warn(message, stacklevel=2)
     return _env.new(dynamics)

@@ -214,7 +214,7 @@ def _adapt(env: Any, identity: Any, info_keys: Iterable[str]) -> _Gymnax:
     is_32_bit = module.startswith("gymnax.") and not (bare and "classic_control" in module)
     if is_32_bit:
         env = _suites.with_32_bits(env)
-    keys = _suites.info_key_tuple(info_keys)
+    keys = checks.info_keys(info_keys)
     traits: dict[str, Any] = {
         "checks_actions": bare,
         "is_32_bit": is_32_bit,

@@ -12,6 +12,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _agents, _env, _suites
 from jaxroll.envs._dynamics import Outcome
@@ -149,7 +150,7 @@ def from_jaxmarl(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> 
         raise TypeError(f"env must be a JaxMARL id or environment, got {type(env).__name__}.")
     for layer in layers:
         _check_steps_without_reset(name, layer)
-    kinds, keys = frozenset(_suites.class_names(layers[-1])), _suites.info_key_tuple(info_keys)
+    kinds, keys = frozenset(_suites.class_names(layers[-1])), checks.info_keys(info_keys)
     with _suites.constructing():
         space = _agents.joint_space(name, [env.action_space(agent) for agent in env.agents])
     env = _suites.with_32_bits(env)

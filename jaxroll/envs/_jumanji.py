@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _spaces, _suites
 from jaxroll.envs._dynamics import Outcome
@@ -99,6 +100,6 @@ def from_jumanji(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> 
     for layer in _suites.layers(env, "_env"):
         if isinstance(layer, batching):
             _suites.refuse_wrapper(name, layer)
-    keys = _suites.info_key_tuple(info_keys)
+    keys = checks.info_keys(info_keys)
     is_32_bit = _suites.comes_from(env.unwrapped, "jumanji")
     return _env.new(_Jumanji(env, identity, keys, name=name, is_32_bit=is_32_bit))

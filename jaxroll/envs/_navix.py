@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _suites
 from jaxroll.envs._dynamics import Outcome
@@ -58,5 +59,5 @@ def from_navix(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> En
         if not isinstance(env, navix.Environment):
             raise TypeError(f"env must be a Navix id or environment, got {type(env).__name__}.")
         identity, name = env.step, type(env).__name__
-    keys = _suites.info_key_tuple(info_keys)
+    keys = checks.info_keys(info_keys)
     return _env.new(_Navix(env, identity, keys, name=name, is_32_bit=True))

@@ -9,7 +9,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, trees
+from jaxroll._core import checks, fragile, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _params, _spaces, _transforms
 from jaxroll.envs._dynamics import Dynamics, Outcome, conform
@@ -35,7 +35,7 @@ class _MapObs(Wrapper):
         old = checks.spec(_types(_first_obs, self.inner, key, params.inner))
         draw = functools.partial(self.inner.random_action, key, params=params.inner)
         leaves, needed = jax.tree.leaves(trees.zeros(old)), _transforms.reads(draw, old)
-        sources = self._sources(old) if any(needed) else []
+        sources = fragile.passed_on(self._observe, old) if any(needed) else []
         for i, (path, _) in enumerate(jax.tree.leaves_with_path(old)):
             if not needed[i]:
                 continue
@@ -49,13 +49,6 @@ class _MapObs(Wrapper):
 
     def _observe(self, obs: PyTree) -> PyTree:
         return _transforms.call("map_obs: fn(obs)", self.function, obs)
-
-    def _sources(self, old: PyTree) -> list[int | None]:
-        """For each new leaf, the place of the old leaf that was passed on as it is, if one was."""
-        with jax.disable_jit():  # a jitted function would return copies
-            program = jax.make_jaxpr(self._observe)(old).jaxpr
-        places = {id(x): i for i, x in enumerate(program.invars)}
-        return [places.get(id(x)) for x in program.outvars]
 
 
 def map_obs(env: Env, fn: Callable[[PyTree], PyTree]) -> Env:

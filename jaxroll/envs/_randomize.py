@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxroll._core import casts, checks, trees
 from jaxroll._core.trees import PyTree
-from jaxroll.envs import _env, _params, _suites, _transforms
+from jaxroll.envs import _env, _params, _transforms
 from jaxroll.envs._dynamics import Outcome, numpy_promotion
 from jaxroll.envs._env import Env
 from jaxroll.envs._params import Layer
@@ -115,7 +115,7 @@ def randomize(
         casts.check_host_integers("settings", settings)
         checks.spec(settings, name="settings")
         own = {} if settings is None else {"settings": trees.strong(settings)}
-        keys = None if info_keys is None else _suites.info_key_tuple(info_keys)
+        keys = None if info_keys is None else checks.info_keys(info_keys)
         for depth, layer in enumerate(layers(env._dynamics)):
             if isinstance(layer, Randomize) and layer.sample == sample:
                 return _with_settings(env, depth, layer, own, keys)

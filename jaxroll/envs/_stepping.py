@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from jaxroll._core import checks, count, loops, state, trees
 from jaxroll._core.jit import jit
-from jaxroll._core.trees import PyTree
+from jaxroll._core.state import check_single
+from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.envs import _env
 from jaxroll.envs._env import Env
 from jaxroll.envs._wrapper import layers
@@ -76,13 +77,16 @@ class EnvState(state.State):
         return {MISMATCH: self._mismatches}
 
 
-def reset(env: Env, key: chex.PRNGKey, *, num_envs: int | None = None) -> EnvState:
+def reset(
+    env: Env, key: chex.PRNGKey, *, num_envs: int | None = None, axis_name: AxisName = None
+) -> EnvState:
     """Starts an episode, to be stepped by hand.
 
     Args:
         env: A compiled environment.
         key: Draws the start.
         num_envs: Starts a batch of this size, as an environment with `per_env` parameters needs.
+        axis_name: Inside `shard_map`, makes each shard draw other starts from the same key.
 
     Example:
         >>> import jax
@@ -93,7 +97,7 @@ def reset(env: Env, key: chex.PRNGKey, *, num_envs: int | None = None) -> EnvSta
     """
     num_envs = None if num_envs is None else checks.size("num_envs", num_envs)
     _check("reset", env, key, num_envs)
-    return _reset(env, key, num_envs)
+    return _reset(env, loops.shard_key(key, axis_name), num_envs)
 
 
 def step(
@@ -120,8 +124,7 @@ def step(
     """
     checks.instance("state", state, EnvState, "envs.reset makes one.")
     shape, origin = state._mismatches.shape, state._origin
-    if len(shape) > 1:
-        raise ValueError(f"state is a batch of shape {shape}: call envs.step under jax.vmap.")
+    check_single("state", state)
     _check("step", env, key, shape[0] if shape else None)
     origin.check(env, "state is of")
     return _step(state, env, action, key)

@@ -149,13 +149,6 @@ def flag(value: Any) -> jax.Array:
     return jnp.asarray(one_flag(value)).astype(bool).reshape(())
 
 
-def info_key_tuple(info_keys: Iterable[str]) -> tuple[str, ...]:
-    """Checks an `info_keys` argument."""
-    if isinstance(info_keys, str):
-        raise TypeError(f"info_keys must be a sequence of names; write ({info_keys!r},).")
-    return tuple(info_keys)
-
-
 def pick_info(env_name: str, info: Mapping[str, Any], keys: tuple[str, ...]) -> PyTree:
     """Returns the chosen entries of `info`, or None if none is chosen."""
     for key in keys:

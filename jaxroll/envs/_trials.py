@@ -41,7 +41,7 @@ class Trials(Wrapper):
             kept = self.inner.keep(out.state["inner"])
             start = trees.strong(self.inner.reset(reset_key, kept, params.inner))
         terminated, truncated = checked_flags(self, out)
-        last = state["episode"] == self.num_episodes - 1
+        last = state["episode"] >= self.num_episodes - 1  # past it, if the number was lowered
         again = (terminated | truncated) & ~last
         after = (
             conform(self, "state", out.state["inner"], start[0]),

@@ -1,15 +1,12 @@
-"""The base of wrappers, and the time limit."""
+"""The base of wrappers."""
 
 import dataclasses
-import functools
 from typing import Any, ClassVar
 
 import chex
-import jax
-import jax.numpy as jnp
 
 from jaxroll._core.trees import PyTree
-from jaxroll.envs._dynamics import Dynamics, Outcome, numpy_promotion
+from jaxroll.envs._dynamics import Dynamics, Outcome
 from jaxroll.envs._params import Layer
 
 
@@ -58,29 +55,3 @@ class Wrapper(Dynamics):
 def layers(dynamics: Dynamics) -> list[Wrapper]:
     """Returns the wrappers, innermost first."""
     return [*layers(dynamics.inner), dynamics] if isinstance(dynamics, Wrapper) else []
-
-
-@dataclasses.dataclass(frozen=True)
-class TimeLimit(Wrapper):
-    """Truncates episodes after `limit` steps or, if that is None, after its parameter's."""
-
-    limit: int | None
-
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: Layer) -> tuple[PyTree, PyTree]:
-        state, obs = super().reset(key, kept, params)
-        return {**state, "time": jnp.int32(0)}, obs
-
-    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:
-        out, time = super().step(key, state, action, params), state["time"] + 1
-        truncated = out.truncated | (time >= self._limit(params))
-        return out._replace(state={**out.state, "time": time}, truncated=truncated)
-
-    def max_steps(self, params: Layer) -> Any:
-        limits = [x for x in (super().max_steps(params), self._limit(params)) if x is not None]
-        if not any(isinstance(x, jax.Array) for x in limits):
-            return min(limits)
-        with numpy_promotion():  # a traced limit may be 0, and an episode still has a step
-            return jnp.maximum(functools.reduce(jnp.minimum, limits), 1)
-
-    def _limit(self, params: Layer) -> Any:
-        return params.own["max_steps"] if self.limit is None else self.limit

@@ -36,7 +36,7 @@ class Config(experiment.Config):
     num_actors: int = flag(2, "threads in each process, which share its environments")
     learning_rate: float = flag(6e-4, "Adam's step size, which decays linearly to zero")
     gamma: float = flag(0.99, "discount")
-    entropy_weight: float = flag(0.01, "weight of the entropy bonus")
+    entropy: float = flag(0.01, "weight of the entropy bonus")
 
     @property
     def is_atari(self) -> bool:
@@ -144,7 +144,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             "entropy": -(jnp.exp(log_probs) * log_probs).sum(-1),
         }
         parts = config.mean_over_devices(jax.tree.map(jnp.mean, parts))
-        bonus = config.entropy_weight * parts["entropy"]
+        bonus = config.entropy * parts["entropy"]
         return parts["policy_loss"] + 0.5 / value_scale * parts["value_loss"] - bonus, parts
 
     def learn(state: State, key: jax.Array, steps: Transition) -> tuple[State, dict[str, Any]]:
@@ -175,9 +175,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
 
     # In Atari, a greedy policy can repeat itself until the time limit.
     evaluated = policy if config.is_atari else greedy
-    return experiment.Agent(
-        init, learn, evaluated, eval_episodes=EVAL_EPISODES, actors=with_actors
-    )
+    return experiment.Agent(init, learn, evaluated, eval_episodes=EVAL_EPISODES, actors=with_actors)
 
 
 if __name__ == "__main__":

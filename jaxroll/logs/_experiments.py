@@ -1,6 +1,5 @@
 """Finds the runs that have a column, in whichever of their logs, and their labels."""
 
-import difflib
 import os
 import warnings
 from collections.abc import Hashable, Iterable
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxroll._core import buckets, paths
+from jaxroll._core import buckets, checks, paths
 from jaxroll.logs import _evaluations, _labels, _progress, _results
 
 # Where Stable-Baselines3 and `driver.run`, Stable-Baselines and Spinning Up count steps.
@@ -104,8 +103,7 @@ def split_runs(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
 def missing_column(subject: str, column: str, known: Iterable[object]) -> ValueError:
     """Returns the error for a column that is not among the `known`."""
     names = list(map(str, known))
-    near = [x for x in names if x.endswith(f"/{column}")] + difflib.get_close_matches(column, names)
-    hint = f". Did you mean {near[0]!r}?" if near else ""
+    hint = f". {question}" if (question := checks.suggestion(column, names)) else ""
     more = f" and {len(names) - 40} more" * (len(names) > 40)
     return ValueError(f"{subject} no column {column!r}, only {names[:40]}{more}{hint}")
 

@@ -6,9 +6,9 @@ Each is a column of the logs. `labels.json`, beside them, says which columns tho
 import json
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,12 +19,11 @@ from jaxroll.logs import _cells, _flatten, _records
 FILE = "labels.json"
 LOCK = ".lock"  # which `driver.run` leaves in its folder
 MONITOR = "monitor"  # the label that tells a run's monitors apart
+_MARKS = LOCK, FILE, "progress.csv", "progress.jsonl"  # of a run's folder; a copy may lack some
 _KEY = "jaxroll_labels"
 _MAX_BYTES = 64 * 2**20
 
 Labels = dict[str, list[Any]]  # A Python scalar for each run.
-Setting = tuple[Any, ...]  # The values of some labels.
-T = TypeVar("T")
 
 
 def checked(labels: Mapping[str, Any] | None, runs_shape: tuple[int, ...]) -> Labels:
@@ -89,13 +88,13 @@ def load(folder: Path) -> Labels:
     try:
         return {name: list(values) for name, values in json.loads(data)[_KEY].items()}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"{file} is damaged ({error}). Mend or delete it.") from None
+        raise ValueError(f"{file} is damaged ({error}). Repair or delete it.") from None
 
 
 def run_folder(folder: Path) -> Path:
     """Returns the folder above one that holds one of a run's monitors, and otherwise `folder`."""
     both = folder, buckets.parent(folder)
-    return next((x for x in both if (x / LOCK).is_file() or (x / FILE).is_file()), folder)
+    return next((x for x in both if any((x / name).is_file() for name in _MARKS)), folder)
 
 
 def names_for(folder: Path) -> list[str]:
@@ -114,40 +113,3 @@ def marked(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
 def names_in(tables: Iterable[pd.DataFrame]) -> list[str]:
     """Returns the labels that `marked` has noted."""
     return list(dict.fromkeys(name for table in tables for name in table.attrs.get(_KEY, ())))
-
-
-def varying(tables: Sequence[pd.DataFrame]) -> list[str]:
-    """Returns the labels that tell settings apart: those with several values, other than `seed`."""
-    tables = [table for table in tables if len(table)]
-
-    def count(name: str) -> int:
-        values = (x[name].drop_duplicates() if name in x else pd.Series([None]) for x in tables)
-        return pd.concat([x.astype(object) for x in values]).nunique(dropna=False)
-
-    return [name for name in names_in(tables) if name != "seed" and count(name) > 1]
-
-
-def check_names(tables: Sequence[pd.DataFrame], by: Iterable[str]) -> None:
-    """Refuses a name that is a column of none of the runs that have rows."""
-    known = dict.fromkeys(name for table in tables if len(table) for name in table)
-    for name in by:
-        if known and name not in known:
-            raise ValueError(f"There is no label {name!r}. The columns are {list(known)[:40]}")
-
-
-def split(table: pd.DataFrame, by: Sequence[str]) -> list[tuple[Setting, pd.DataFrame]]:
-    """Returns a run's rows for each value that it has in some columns. A missing one is None."""
-    if table.empty or not by:
-        return [((None,) * len(by), table)]
-    table = table.assign(**{name: np.nan for name in by if name not in table})
-    parts = table.groupby(list(by), dropna=False, sort=False)
-    return [(tuple(None if pd.isna(x) else x for x in values), rows) for values, rows in parts]
-
-
-def gather(pairs: Iterable[tuple[Setting, T]]) -> dict[Setting, list[T]]:
-    """Groups items by setting: numbers in rising order, then text, then None."""
-    found: dict[Setting, list[T]] = {}
-    for values, item in pairs:
-        found.setdefault(values, []).append(item)
-    order = sorted(found, key=lambda values: [(x is None, isinstance(x, str), x) for x in values])
-    return {values: found[values] for values in order}

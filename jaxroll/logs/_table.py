@@ -93,7 +93,7 @@ def read_csv(
     for name in reader.names:
         if name in required:
             frame[name] = frame[name].astype(required[name].dtype)
-        elif frame[name].dtype == "str":
+        elif is_text(frame[name]):
             texts = frame[name].dropna().unique().tolist()
             if name not in labels and (cell := _malformed_number(texts)) is not None:
                 warnings.warn(
@@ -103,6 +103,11 @@ def read_csv(
                 )
             frame[name] = frame[name].map({text: _cells.decode(text) for text in texts})
     return frame.reset_index(drop=True)
+
+
+def is_text(column: pd.Series) -> bool:
+    """Tells whether a column holds text. Its dtype does not say, in pandas 2."""
+    return pd.api.types.infer_dtype(column) == "string"
 
 
 class _CsvReader:

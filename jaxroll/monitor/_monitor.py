@@ -6,6 +6,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxroll import transition
 from jaxroll._core import checks, count, records, recurrence, state, trees
@@ -239,12 +240,12 @@ def extend(mon: Monitor, steps: Transition, *, mask: jax.Array | None = None) ->
 
 
 @jit()
-def abandon(mon: Monitor, mask: jax.Array) -> Monitor:
+def abandon(mon: Monitor, mask: ArrayLike | None) -> Monitor:
     """Forgets the episodes in progress where `mask` `[N]` is true, as after an early reset.
 
-    They leave no record. Their steps stay in the total.
+    They leave no record. Their steps stay in the total. One bool, or None, stands for all.
     """
-    continuing = ~checks.flags("mask", mask, env_shape(mon)).reshape(-1)
+    continuing = ~checks.mask(mask, env_shape(mon)).reshape(-1)
     running, length = trees.keep(continuing, (mon._return, mon._length))
     info = mon._info and mon._info.restart(~continuing)
     return mon.replace(_return=running, _length=length, _info=info)
@@ -271,9 +272,8 @@ def clear(
         >>> float(summary["return_mean"]), int(summary["episodes"])
         (2.0, 2)
     """
-    shape = env_shape(mon)
+    chosen = checks.mask(per_env, env_shape(mon), "per_env")
     all_recent = checks.flags("recent", recent, ())
-    chosen = checks.flags("per_env", per_env, shape if jnp.ndim(per_env) else ())
     return mon.replace(
         _recent=_window.clear(mon._recent, all_recent),
         _per_env=mon._per_env and _window.clear(mon._per_env, chosen),
@@ -283,8 +283,7 @@ def clear(
 def env_shape(mon: Monitor) -> tuple[int, ...]:
     """Checks that `mon` is one monitor, and returns the leading axes of a step."""
     checks.instance("mon", mon, Monitor)
-    if mon._time_steps.shape:
-        raise ValueError("This monitor is a batch of monitors: use it under jax.vmap.")
+    state.check_single("mon", mon)
     return mon._length.shape if mon._batched else ()
 
 

@@ -15,7 +15,10 @@ from jaxroll.replay._storage import Storage
 
 
 class EnvMajorStorage(Storage):
-    """`[N, T]` steps. A sequence is then one stretch of memory, and not a cache miss a step."""
+    """`[N, T]` steps. A sequence is then one stretch of memory, and not a cache miss a step.
+
+    Checkpoints hold the steps in this order of axes too.
+    """
 
     blocks: Blocks = field(env_axis=-3)
 

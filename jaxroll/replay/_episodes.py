@@ -125,8 +125,8 @@ def sample_episodes(
     *,
     max_steps: int,
     fields: Fields = None,
-    stratified: bool = False,
     axis_name: AxisName = None,
+    stratified: bool = False,
 ) -> Sample:
     """Draws `[max_steps, B]` whole episodes, each padded with zeros that are not `valid`.
 
@@ -140,9 +140,9 @@ def sample_episodes(
         batch_size: `B`.
         max_steps: The length to pad to, usually the environment's time limit.
         fields: As for `sample`.
-        stratified: As for `sample`.
         axis_name: As for `sample`. Each shard draws among its own episodes, and `weight` makes up
             for their different numbers.
+        stratified: As for `sample`.
 
     Example:
         >>> import jax

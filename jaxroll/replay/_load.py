@@ -62,10 +62,10 @@ def from_steps(
     if mesh is not None and options.get("device") is not None:
         raise ValueError("Give a mesh or a device, not both.")
     stretches = _stretches(steps, *envs)
-    length, width = jax.tree.leaves(stretches)[0].shape[:2]
-    capacity = length * width if capacity is None else checks.size("capacity", capacity)
-    if capacity < length * width:
-        raise ValueError(f"capacity={capacity} cannot hold the {length * width} steps.")
+    length, count = jax.tree.leaves(stretches)[0].shape[:2]
+    capacity = length * count if capacity is None else checks.size("capacity", capacity)
+    if capacity < length * count:
+        raise ValueError(f"capacity={capacity} cannot hold the {length * count} steps.")
     example = checks.spec(stretches, skip=2, name="steps")
     empty = functools.partial(init, example, capacity=capacity, num_envs=num_envs, **options)
     if mesh is None:
@@ -75,7 +75,7 @@ def from_steps(
         buf = meshes.create(empty, (), mesh, axis_name)
         sharding = NamedSharding(mesh, PartitionSpec(None, axis_name))
 
-    row_bytes = trees.nbytes(example) * width
+    row_bytes = trees.nbytes(example) * count
     rows = min(max(min(trees.nbytes(buf) // _LEAST_PARTS, _PART_BYTES) // row_bytes, 1), length)
     for done in range(0, length, rows):
         first = min(done, length - rows)  # the last part overlaps, to have the shape of the others

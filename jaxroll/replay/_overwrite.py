@@ -67,11 +67,7 @@ def _overwrite(
     steps, _ = _index.decode(buf, index)
     shape, store = steps.age.shape, buf._store
     values = checks.conform("values", values, part_like("values", buf._example(), values), shape)
-    chosen = steps.found
-    if mask is not None:
-        chosen &= jnp.broadcast_to(
-            checks.flags("mask", mask, shape if jnp.ndim(mask) else ()), shape
-        )
+    chosen = steps.found & checks.mask(mask, shape)
     if not chosen.size:
         return buf
     age, env, chosen, values = trees.merge_axes((steps.age, steps.env, chosen, values), len(shape))

@@ -126,5 +126,4 @@ class Replay(State):
 def check_buffer(buf: Replay) -> None:
     """Checks the first argument of a public function."""
     checks.instance("buf", buf, Replay, "replay.init makes one.")
-    if runs := jnp.shape(buf._cursor.head):
-        raise ValueError(f"buf is a batch of buffers, of shape {runs}. Call this under jax.vmap.")
+    state.check_single("buf", buf)

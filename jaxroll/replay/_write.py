@@ -19,7 +19,7 @@ def add(
     buf: Replay,
     step: PyTree,
     *,
-    mask: ArrayLike = True,
+    mask: ArrayLike | None = True,
     after: PyTree = None,
     priority: ArrayLike | None = None,
 ) -> Replay:
@@ -43,7 +43,7 @@ def add(
     """
     check_buffer(buf)
     step = checks.conform("step", step, buf._example(), buf._step_axes)
-    wanted = None if mask is True else checks.flags("mask", mask, ())
+    wanted = None if mask is True or mask is None else checks.flags("mask", mask, ())
     buf, values = admit(buf, priority, (), wanted)
     return _add(buf, _with_env_axis(buf, step, 0), wanted, values, ring.zero_after(after))
 
@@ -94,14 +94,9 @@ def extend(
     total = checks.length(steps)
     steps = checks.conform("steps", steps, buf._example(), (total, *buf._step_axes))
     every = jnp.arange(1, total + 1, dtype=jnp.int32)
-    if mask is None:
-        wanted, rank = None, every
-    elif jnp.ndim(mask):
-        wanted = checks.flags("mask", mask, (total,))
-        rank = jnp.cumsum(wanted, dtype=jnp.int32)
-    else:
-        wanted = jnp.broadcast_to(checks.flags("mask", mask, ()), (total,))
-        rank = jnp.where(wanted, every, 0)
+    wanted, rank = None if mask is None else checks.mask(mask, (total,)), every
+    if wanted is not None:
+        rank = wanted.cumsum(dtype=jnp.int32) if jnp.ndim(mask) else jnp.where(wanted, every, 0)
     if total == 0:
         return buf
     buf, values = admit(buf, priority, (total,), wanted)
@@ -127,7 +122,7 @@ def extend(
 
 
 @jit()
-def truncate(buf: Replay, mask: ArrayLike = True, *, after: PyTree = None) -> Replay:
+def truncate(buf: Replay, mask: ArrayLike | None = True, *, after: PyTree = None) -> Replay:
     """Marks the newest step as `truncated`, so that no window runs on into what is added next.
 
     Call it before steps that do not follow from the stored ones: those of a new collector, or
@@ -135,7 +130,7 @@ def truncate(buf: Replay, mask: ArrayLike = True, *, after: PyTree = None) -> Re
 
     Args:
         buf: A buffer of Transitions.
-        mask: Which environments: a bool for all of them, or `[num_envs]` bools.
+        mask: Which environments: `[num_envs]` bools, or one bool or None for all.
         after: As for `add`.
 
     Example:
@@ -147,8 +142,7 @@ def truncate(buf: Replay, mask: ArrayLike = True, *, after: PyTree = None) -> Re
     """
     check_buffer(buf)
     checks.instance("The buffer's example", buf._example(), Transition, "truncate needs its flags.")
-    chosen = checks.flags("mask", mask, buf._step_axes if jnp.ndim(mask) else ())
-    return buf._truncate(chosen, ring.zero_after(after))
+    return buf._truncate(checks.mask(mask, buf._step_axes), ring.zero_after(after))
 
 
 def add_fields(buf: Replay, example: PyTree) -> Replay:

@@ -124,7 +124,7 @@ def _next_values(
         with checks.calling("bootstrap is given Transitions [N, ...]: pass their next_obs on."):
             if not jax.config.values["jax_disable_jit"]:
                 jaxpr = evaluate.trace(last).jaxpr.jaxpr
-                if not fragile.uses_arguments(jaxpr, len(jax.tree.leaves(last))):
+                if not any(fragile.used_arguments(jaxpr, len(jax.tree.leaves(last)))):
                     warnings.warn(_CONSTANT_BOOTSTRAP, stacklevel=1)
             new = jax.lax.stop_gradient(evaluate(last))
         if jnp.shape(new) != value.shape[1:]:

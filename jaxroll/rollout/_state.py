@@ -215,9 +215,7 @@ def reset(buf: Rollout) -> Rollout:
 def checked_shape(buf: Rollout) -> tuple[int, ...]:
     """Checks that `buf` is one rollout, and returns its leading axes."""
     checks.instance("buf", buf, Rollout, "rollout.from_steps makes one of collected steps.")
-    if buf._size.ndim:
-        hint = "" if buf._batched else _POOL_HINT
-        raise ValueError("This rollout is a batch of rollouts: use it under jax.vmap." + hint)
+    state.check_single("buf", buf, "" if buf._batched else _POOL_HINT)
     return buf._steps.terminated.shape
 
 

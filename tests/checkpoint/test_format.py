@@ -8,7 +8,7 @@ import pytest
 
 from jaxroll import checkpoint, fifo, monitor, replay
 from jaxroll._core.state import State
-from tests.checkpoint import format_1, format_1_replay, format_1_transforms
+from tests.checkpoint import format_1, format_1_options, format_1_replay, format_1_transforms
 
 FIXTURES = Path(__file__).parent
 
@@ -20,6 +20,7 @@ def trees():
         "format-1": jax.jit(format_1.build)() | {"plain": format_1.plain()},
         "format-1-transforms": jax.jit(format_1_transforms.build)(),
         "format-1-replay": jax.jit(format_1_replay.build)(),
+        "format-1-options": jax.jit(format_1_options.build)(),
     }
 
 
@@ -75,6 +76,20 @@ def test_episodes_starts_and_queues_restore_to_what_this_version_would_build(tre
     assert fifo.pop(old["queue"], length=3)[1].data.ravel().tolist() == list(range(4, 10))
 
 
+def test_options_and_a_user_s_state_restore_to_what_this_version_would_build(trees):
+    old = checkpoint.restore(FIXTURES / "format-1-options", trees["format-1-options"])
+    chex.assert_trees_all_equal(old, trees["format-1-options"])
+
+    newest = jax.tree.map(lambda x: x[1:], format_1_options.make_steps())
+    chex.assert_trees_all_equal(replay.contents(old["stacked"]).data, newest)
+    assert [x.item() for x in replay.episode_bounds(old["sequences"], 4)] == [1, 1, True]
+    assert fifo.pop(old["queue"], length=5)[1].data.tolist() == [0, 1, 2, 3, 4]
+    assert monitor.per_env(old["monitor"]).info["cost"].ravel().tolist() == [6, 6]
+    assert float(monitor.summary(old["monitor"])["return_mean"]) == -6
+    assert jax.tree.map(float, old["env_state"].obs["obs"]) == {"obs": -4, "state": 16}
+    assert (old["visits"].counts.tolist(), float(old["visits"].seen.mean)) == ([3, 4], 2)
+
+
 def test_a_sample_saved_before_it_had_probabilities_and_step_indices(tmp_path):
     buf = replay.extend(replay.init(0, capacity=4), np.arange(4))
     batch = replay.sample_sequences(buf, jax.random.key(0), 3, length=2)
@@ -87,7 +102,7 @@ def test_a_sample_saved_before_it_had_probabilities_and_step_indices(tmp_path):
     assert np.isnan(old.probability).all() and not replay.get(buf, old.step_index).valid.any()
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-transforms", "format-1-replay"])
+@pytest.mark.parametrize("name", sorted(x.name for x in FIXTURES.glob("format-*")))
 def test_this_version_writes_the_names_of_format_1(name, trees, tmp_path):
     def described(folder):
         manifest = json.loads((folder / "jaxroll-checkpoint.json").read_text())

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxroll import collector, envs, sharding
+from jaxroll import collector, envs, monitor, replay, sharding
 from tests.envs.support import SUITE_MARKS, always
 from tests.envs.test_gymnasium import counting, remembering
 from tests.support import assert_trees_close, at, stop_with_chance, walk
@@ -38,6 +38,16 @@ def test_chosen_environments_start_anew_and_the_others_go_on():
     assert steps.truncated.tolist() == [(~MASK).tolist(), [False] * 4]  # the limit starts anew too
     assert_trees_close(collector.reset(old, walk(), OTHER), fresh)
     assert_trees_close(collector.reset(old, walk(), OTHER, mask=False), old)
+
+
+@pytest.mark.parametrize("mask", [None, True, False, MASK], ids=str)
+def test_a_monitor_and_a_buffer_take_the_same_mask(mask):
+    chosen = np.broadcast_to(True if mask is None else mask, 4)
+    steps = two_steps(start())[1]
+    mon = monitor.abandon(monitor.extend(monitor.init(num_envs=4), steps), mask)
+    assert mon.running_length.tolist() == np.where(chosen, 0, 2).tolist()
+    buf = replay.extend(replay.init(at(steps, 0, 0), capacity=8, num_envs=4), steps)
+    assert (replay.contents(replay.truncate(buf, mask)).data.truncated[-1] == chosen).all()
 
 
 def test_shards_reset_as_one_device_does():
@@ -78,7 +88,7 @@ def test_a_wrong_reset_is_refused():
         collector.reset(col, walk(), KEY, mask=np.arange(4))
     with pytest.raises(ValueError, match="runs custom, but env is CartPole-v1"):
         collector.reset(col, envs.make("CartPole-v1"), KEY)
-    with pytest.raises(ValueError, match=r"call reset under jax\.vmap"):
+    with pytest.raises(ValueError, match=r"batch of Collector states: use it under jax\.vmap"):
         collector.reset(jax.tree.map(lambda x: x[None], col), walk(), KEY)
 
 

@@ -51,7 +51,18 @@ def test_an_argument_is_told_from_a_result():
 
 def test_unused_arguments_are_found():
     jaxpr = jax.make_jaxpr(lambda a, b: (b * 2, a + 1)[1])(1.0, 1.0).jaxpr
-    assert (fragile.uses_arguments(jaxpr, 1), fragile.uses_arguments(jaxpr, 2)) == (False, True)
+    assert [fragile.used_arguments(jaxpr, n) for n in range(3)] == [[], [False], [True, False]]
+
+
+def test_leaves_that_are_passed_on_are_found_through_jit():
+    function = jax.jit(lambda x: (x[1], x[0] + 1, x[0]))
+    assert fragile.passed_on(function, (jnp.zeros(2), jnp.ones(2))) == [1, None, 0]
+
+
+def test_a_callback_is_an_effect_and_a_collective_is_not():
+    functions = (jnp.sin, lambda x: jax.lax.psum(x, "i"), lambda x: jax.debug.print("{}", x))
+    jaxprs = [jax.make_jaxpr(f, axis_env=[("i", 2)])(1.0).jaxpr for f in functions]
+    assert [fragile.has_effects(jaxpr) for jaxpr in jaxprs] == [False, False, True]
 
 
 def test_following_axes():

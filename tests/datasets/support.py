@@ -51,10 +51,10 @@ def whole(episodes):
     return [step for steps in episodes for step in closed(steps)]
 
 
-def without_final_observations(episodes, keep_terminal=False):
+def without_final_observations(episodes, keep_terminated=False):
     return whole(
         [*steps[:-1], steps[-1]._replace(next_obs=steps[-1].obs)]
-        if keep_terminal and steps[-1].terminated
+        if keep_terminated and steps[-1].terminated
         else steps[:-1]
         for steps in episodes
     )

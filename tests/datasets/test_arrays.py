@@ -44,7 +44,7 @@ def test_time_limits_are_found_from_stored_successors(episodes):
 
 @given(recordings(), st.booleans())
 def test_steps_with_no_successor_are_dropped(episodes, keep):
-    steps = datasets.from_d4rl(d4rl(episodes, "next_observations"), keep_terminal=keep)
+    steps = datasets.from_d4rl(d4rl(episodes, "next_observations"), keep_terminated=keep)
     assert as_list(steps) == without_final_observations(episodes, keep)
 
 
@@ -54,7 +54,7 @@ def test_a_qlearning_dataset_gives_what_its_file_would(episodes, keep):
     episodes = [episode(8, 2, True, False), episode(9, 2, False, True), *episodes]
     if episodes[-1][-1].terminated:  # D4RL leaves out the last row, whatever it holds
         episodes.append(episode(10, 1, False, False))
-    steps = datasets.from_d4rl(qlearning(episodes), keep_terminal=keep)
+    steps = datasets.from_d4rl(qlearning(episodes), keep_terminated=keep)
     assert as_list(steps) == without_final_observations(episodes, keep)
 
 
@@ -64,7 +64,7 @@ def test_an_old_file_is_split_by_counting(lengths, keep):
     arrays = d4rl(episodes, "timeouts", "next_observations")
     with pytest.raises(ValueError, match="max_steps"):
         datasets.from_d4rl(arrays)
-    steps = as_list(datasets.from_d4rl(arrays, max_steps=4, keep_terminal=keep))
+    steps = as_list(datasets.from_d4rl(arrays, max_steps=4, keep_terminated=keep))
     wanted = without_final_observations(episodes, keep)
     assert steps == [s._replace(truncated=s.truncated and not s.terminated) for s in wanted]
 
@@ -76,14 +76,14 @@ def test_no_window_joins_episodes():
         *map(arrays.get, names), arrays["terminals"] & False, arrays["next_observations"]
     )
     assert share_of_joined_windows(naive) > 0.1
-    assert share_of_joined_windows(datasets.from_d4rl(arrays, keep_terminal=True)) == 0
+    assert share_of_joined_windows(datasets.from_d4rl(arrays, keep_terminated=True)) == 0
 
 
 @pytest.mark.parametrize(
     "arrays", [d4rl(EPISODES, "next_observations"), qlearning(EPISODES[:2] * 2)]
 )
 def test_dropping_a_terminated_step_is_not_silent(arrays):
-    with pytest.warns(UserWarning, match=r"Dropped \d terminated.*keep_terminal=True") as caught:
+    with pytest.warns(UserWarning, match=r"Dropped \d terminated.*keep_terminated=True") as caught:
         assert not datasets.from_d4rl(arrays).terminated.any()
     assert caught[0].filename == __file__
 
@@ -122,8 +122,8 @@ def test_infos_are_chosen_and_metadata_is_left(nested):
     goal = -arrays["observations"]
     arrays |= {"infos": {"goal": goal}} if nested else {"infos/goal": goal}
     arrays |= {"metadata/algorithm": "SAC", "metadata/policy/weight": np.ones((2, 2))}
-    assert datasets.from_d4rl(arrays, keep_terminal=True).info is None
-    steps = datasets.from_d4rl(arrays, keep_terminal=True, info_keys=["goal"])
+    assert datasets.from_d4rl(arrays, keep_terminated=True).info is None
+    steps = datasets.from_d4rl(arrays, keep_terminated=True, info_keys=["goal"])
     assert steps.info["goal"].tolist() == (-steps.obs).tolist()
     with pytest.raises(ValueError, match=r"goals'. Did you mean .*goal'"):
         datasets.from_d4rl(arrays, info_keys=["goals"])
@@ -136,7 +136,7 @@ def test_the_given_arrays_are_not_changed_and_may_be_empty(without):
     arrays = d4rl(EPISODES, *without)
     for x in arrays.values():
         x.flags.writeable = False
-    datasets.from_d4rl(arrays, keep_terminal=True)
+    datasets.from_d4rl(arrays, keep_terminated=True)
     assert as_list(datasets.from_d4rl(d4rl([], *without))) == []
 
 

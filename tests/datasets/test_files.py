@@ -45,8 +45,8 @@ def test_a_d4rl_file(tmp_path, options):
     assert as_list(datasets.from_d4rl(path)) == whole(EPISODES)
     with h5py.File(path, "a") as file:
         del file["next_observations"]
-        steps = datasets.from_d4rl(file, keep_terminal=True, info_keys=["goal"])
-    assert as_list(steps) == without_final_observations(EPISODES, keep_terminal=True)
+        steps = datasets.from_d4rl(file, keep_terminated=True, info_keys=["goal"])
+    assert as_list(steps) == without_final_observations(EPISODES, keep_terminated=True)
     assert steps.info["goal"].tolist() == (-steps.obs).tolist()
     assert share_of_joined_windows(steps) == 0
 
@@ -153,7 +153,7 @@ def test_a_vault_with_successors(vault):
     "flags", [{}, {"terminated": "axis/term", "truncated": "axis/trunc"}, {"terminated": "agents"}]
 )
 def test_a_vault_without_successors(vault, keep, flags):
-    steps = datasets.from_vault(vault, fields=FIELDS | flags, keep_terminal=keep)
+    steps = datasets.from_vault(vault, fields=FIELDS | flags, keep_terminated=keep)
     assert as_list(steps) == without_final_observations(LANES[0] + LANES[1], keep)
 
 

@@ -128,3 +128,20 @@ def host():
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(call)
+
+
+def test_shards_that_share_a_key_start_apart():
+    def starts(key):
+        return envs.reset(walk(), key, num_envs=2, axis_name="env").obs
+
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("env",))
+    obs = jax.shard_map(starts, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("env"))(KEY)
+    assert len(set(np.asarray(obs)[:, 1].tolist())) == 4
+
+
+def test_a_trial_ends_when_its_number_of_episodes_is_lowered_past_it():
+    long, short = (envs.trials(walk(max_steps=1), num_episodes=n) for n in (4, 2))
+    state = envs.reset(long, KEY)
+    for _ in range(2):
+        state, step = envs.step(state, long, 0, KEY)
+    assert not step.done and envs.step(state, short, 0, KEY)[1].truncated

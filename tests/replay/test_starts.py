@@ -129,3 +129,11 @@ def pair(example):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("write", [replay.add, replay.extend])
+def test_a_priority_that_would_wrap_is_refused(write):
+    buf = replay.init(0, capacity=4, priority_exponent=1.0)
+    step = np.zeros(() if write is replay.add else 1, np.int32)
+    with pytest.raises((ValueError, OverflowError), match="priority"):
+        write(buf, step, priority=np.int64(2**32))
