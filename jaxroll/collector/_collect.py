@@ -79,7 +79,7 @@ def collect(
         reset: `"lazy"` computes a start only for environments that ended, in a loop. `"always"`
             computes one for every environment at every step. Both draw the same starts and can
             be differentiated. `"auto"` is lazy if resets are costly, or on a CPU with 32 or more
-            environments.
+            environments. Environments on the host ignore it.
 
     Returns:
         The collector after the steps, and the steps `[T, N, ...]`.

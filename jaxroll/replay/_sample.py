@@ -110,7 +110,7 @@ def sample_n_step(
 ) -> Sample:
     """Draws `[B]` Transitions that each span `k <= n` steps.
 
-    A window may start at any stored step, and stops early at the end of an episode or at the
+    A window starts where `sample` would draw, and stops early at the end of an episode or at the
     newest step. The target is `data.reward + discount * V(data.next_obs)`, where
 
         reward = r[0] + gamma * r[1] + ... + gamma ** (k - 1) * r[k - 1]    (float32 or wider)
