@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
-each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+NEEDS = {"7_offline": pytest.mark.suites}  # for Minari
 # A notebook shows a figure by saving it, and would only print an error that was raised there.
 NOTE_TITLES = """
 from matplotlib.backend_bases import FigureCanvasBase
@@ -28,7 +28,7 @@ def test_the_notebooks_are_found():
     assert len(NOTEBOOKS) >= 7
 
 
-@each_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_is_saved_with_clean_outputs(path):
     cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
     cells = [cell for cell in cells if cell["cell_type"] == "code"]
@@ -40,8 +40,10 @@ def test_is_saved_with_clean_outputs(path):
     assert path.stat().st_size < 400_000
 
 
-@pytest.mark.slow
-@each_notebook
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(x, id=x.stem, marks=NEEDS.get(x.stem, pytest.mark.slow)) for x in NOTEBOOKS],
+)
 def test_runs(path, tmp_path):
     import nbclient
     import nbformat
