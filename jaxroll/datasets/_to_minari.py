@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
@@ -22,6 +23,7 @@ def to_minari(
     steps: Transition,
     dataset_id: str,
     *,
+    mask: ArrayLike | None = None,
     env: Any = None,
     observation_space: Any = None,
     action_space: Any = None,
@@ -39,6 +41,8 @@ def to_minari(
         steps: `[M]` or `[T, N]` steps, with no `extras`. `obs` and `action` are arrays, or dicts
             and tuples of them. `info` is None or a dict; its row for the reset is written as zeros.
         dataset_id: Such as `"cartpole/random-v0"`. It must not exist yet.
+        mask: A bool for each step, as from `episodes.to_steps`. Steps where it is false are left
+            out, and an episode ends before them.
         env: A Gymnasium environment or its id, for the spaces and `recover_environment`.
         observation_space: A Gymnasium space. By default that of `env`, or else Boxes as wide as
             the dtypes.
@@ -51,6 +55,7 @@ def to_minari(
     gymnasium = _sources.require("gymnasium", "minari")
     steps = _on_host(steps)
     rank = steps.terminated.ndim
+    kept = np.asarray(checks.mask(mask, steps.terminated.shape))
     if steps.reward.ndim > rank and data_format != "hdf5":
         raise ValueError(f"{data_format} holds one reward a step. Use data_format='hdf5'.")
     if not re.search(r"-v\d+$", dataset_id):
@@ -83,7 +88,7 @@ def to_minari(
             jpeg_encoding=jpeg_encoding,
         )
         storage.update_metadata(entries)
-        parts = list(_split(steps))
+        parts = list(_split(steps, kept))
         storage.update_episodes(minari.data_collector.EpisodeBuffer(**_entries(x)) for x in parts)
         _verify(minari.MinariDataset(storage), parts, tuple(steps.info or ()), jpeg_encoding)
         if namespace and namespace not in minari.namespace.list_local_namespaces():
@@ -145,15 +150,17 @@ def _space(spaces: Any, name: str, tree: PyTree, rank: int, given: Any = None) -
     return spaces.Box(*bounds, tree.shape[rank:], tree.dtype)
 
 
-def _split(steps: Transition) -> Iterator[Transition]:
-    """Yields views of each episode, one environment after another."""
-    if steps.terminated.ndim == 1:
-        steps = jax.tree.map(lambda x: x[:, None], steps)
-    for env in range(steps.terminated.shape[1]):
-        own = jax.tree.map(operator.itemgetter(np.s_[:, env]), steps)
-        own = _boundaries.end_at(own, ~_boundaries.continues(own))
-        for bounds in itertools.pairwise([0, *np.flatnonzero(own.terminated | own.truncated) + 1]):
-            yield jax.tree.map(operator.itemgetter(slice(*bounds)), own)
+def _split(steps: Transition, mask: np.ndarray) -> Iterator[Transition]:
+    """Yields views of each episode that the mask keeps, one environment after another."""
+    if mask.ndim == 1:
+        steps, mask = jax.tree.map(lambda x: x[:, None], (steps, mask))
+    for env in range(mask.shape[1]):
+        own, kept = jax.tree.map(operator.itemgetter(np.s_[:, env]), (steps, mask))
+        own = _boundaries.end_at(own, ~_boundaries.continues(own) | (kept != np.roll(kept, -1)))
+        ends = np.flatnonzero(own.terminated | own.truncated) + 1
+        for start, stop in itertools.pairwise([0, *ends]):
+            if kept[start]:
+                yield jax.tree.map(operator.itemgetter(slice(start, stop)), own)
 
 
 def _entries(episode: Transition) -> dict[str, Any]:

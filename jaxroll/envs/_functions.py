@@ -13,7 +13,7 @@ from jaxroll.envs import _env, _spaces, _transforms
 from jaxroll.envs._dynamics import Dynamics, Outcome
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Discrete
-from jaxroll.envs._time_limit import TimeLimit
+from jaxroll.envs._time_limit import TimeLimit, time_limit
 
 _RESET_RESULTS = [("state", "obs")]
 _STEP_RESULTS = [
@@ -102,7 +102,7 @@ def from_functions(
     if max_steps is None:
         return env
     if isinstance(max_steps, jax.core.Tracer):
-        return _transforms.time_limit(env, max_steps)
+        return time_limit(env, max_steps)
     return _env.wrap(env, TimeLimit, limit=checks.size("max_steps", max_steps))
 
 

@@ -94,8 +94,9 @@ def extend(
     total = checks.length(steps)
     steps = checks.conform("steps", steps, buf._example(), (total, *buf._step_axes))
     every = jnp.arange(1, total + 1, dtype=jnp.int32)
-    wanted, rank = None if mask is None else checks.mask(mask, (total,)), every
-    if wanted is not None:
+    wanted, rank = None, every
+    if mask is not None:
+        wanted = checks.mask(mask, (total,))
         rank = wanted.cumsum(dtype=jnp.int32) if jnp.ndim(mask) else jnp.where(wanted, every, 0)
     if total == 0:
         return buf

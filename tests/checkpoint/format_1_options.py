@@ -23,11 +23,11 @@ class Visits(jaxroll.State):
     limit: int = jaxroll.field(static=True)
 
 
-def _reset(key, params):
+def _reset(key):
     return jnp.float32(0), jnp.float32(0)
 
 
-def _step(key, x, action, params):
+def _step(key, x, action):
     return x + action, x + action, 1.0, False, None
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from jaxroll import Transition, collector, datasets
+from jaxroll import Transition, collector, datasets, episodes
 from tests.datasets.support import EPISODES, as_list, columns, episode, recordings, whole
 from tests.support import assert_trees_close, at, stop_with_chance, walk
 
@@ -188,6 +188,24 @@ def test_collected_steps_are_written_one_environment_after_another(root):
     assert minari.namespace.list_local_namespaces() == ["toys"]
 
 
+def test_the_padding_of_whole_episodes_is_left_out():
+    options = {"num_episodes": 5, "max_steps": 6}
+    batch = collector.collect_episodes(walk(), stop_with_chance, 0.3, jax.random.key(0), **options)
+    steps, mask = episodes.to_steps(batch)
+    assert not mask.all()
+    dataset = datasets.to_minari(steps, "whole-v0", mask=mask)
+    wanted = [part.reward.tolist() for part in episodes.unpad(batch)]
+    assert [part.rewards.tolist() for part in dataset] == wanted
+
+
+def test_an_episode_ends_before_a_masked_step_though_the_observations_join():
+    same, never = np.zeros(6), np.zeros(6, bool)
+    steps = Transition(same, same, np.arange(6.0), never, never, same)
+    dataset = datasets.to_minari(steps, "gaps-v0", mask=np.array([0, 1, 1, 0, 1, 1], bool))
+    assert [part.rewards.tolist() for part in dataset] == [[1, 2], [4, 5]]
+    assert [part.truncations.tolist() for part in dataset] == [[False, True]] * 2
+
+
 @formats
 def test_an_environment_gives_the_spaces(data_format):
     steps = columns([episode(1, 2, True, False)])
@@ -221,6 +239,7 @@ def test_nothing_is_overwritten():
         ({"action": {0: np.zeros(17)}}, {}, r"action\[0\]: Minari needs keys"),
         ({"info": {"a": (np.zeros(17),)}}, {}, r"info\['a'\]\[0\] back changed"),
         ({}, {"env": "CartPole-v1"}, r"steps.obs has shape \(\), but its space has \(4,\)"),
+        ({}, {"mask": np.ones(16, bool)}, "mask"),
         ({}, {"data_format": "csv"}, "csv"),
         ({}, {"dataset_id": "toys/walk"}, "needs a version"),
         ({}, {"dataset_id": "a b-v0"}, "Malformed"),
