@@ -72,6 +72,18 @@ def test_matches_a_python_model(capacity, shards, seed, end_rate):
 
 
 @pytest.mark.usefixtures("both_sides")
+@pytest.mark.parametrize("shape", [(32, 4), (67, 3)])
+@given(seed=st.integers(0, 10**6), end_rate=st.sampled_from([0, 0.01, 0.1, 0.5, 1]))
+def test_a_long_rollout_leaves_its_last_episodes(shape, seed, end_rate):
+    done = np.random.default_rng(seed).random(shape) < end_rate
+    mon = monitor.init(num_envs=shape[1], capacity=40)
+    kept = monitor.recent(monitor.extend(mon, step(np.ones(shape), done)))
+    time, env = (x[-40:] for x in np.nonzero(done))
+    assert np.asarray(kept.env)[kept.valid].tolist() == env.tolist()
+    assert np.asarray(kept.step)[kept.valid].tolist() == ((time + 1) * shape[1]).tolist()
+
+
+@pytest.mark.usefixtures("both_sides")
 def test_truncated_episodes_do_not_run_together():
     mon = monitor.extend(monitor.init(capacity=2), step([10, 10], truncated=True))
     assert monitor.recent(mon).episode_return.tolist() == [10, 10]

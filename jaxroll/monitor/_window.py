@@ -1,6 +1,5 @@
 """Rings of finished episodes, one for each group of neighbouring environments."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -68,19 +67,18 @@ def push(windows: Windows, values: tuple, done: jax.Array, time: Count) -> Windo
 
     def push_group(ring: Windows, values: tuple, done: jax.Array) -> Windows:
         values, done = trees.merge_axes((values, done))
-        ended = jnp.cumsum(done, dtype=jnp.int32)
-        total = ended[-1]
-        kept = jnp.minimum(total, capacity)
 
         def rows(values: tuple, place: jax.Array) -> Row:
             return Row._make((*values, place % group_size, time + (place // group_size + 1)))
 
         if len(done) <= capacity:
-            slots = jnp.where(done, ring.cursor.next_slot(ended), capacity)
+            ended = jnp.cumsum(done, dtype=jnp.int32)
+            kept, slots = ended[-1], jnp.where(done, ring.cursor.next_slot(ended), capacity)
             new = trees.put(ring.rows, slots, rows(values, jnp.arange(len(done), dtype=jnp.int32)))
         else:  # each slot looks up its episode, which is less work than scattering every step
             rank = capacity - ring.cursor.age(jnp.arange(capacity, dtype=jnp.int32))
-            place = jnp.minimum(_count_at_most(ended, total - kept + rank), len(done) - 1)
+            kept, place = _last_true(done, rank)
+            place = jnp.minimum(place, len(done) - 1)
             new = trees.select(rank < kept, rows(trees.take(values, place), place), ring.rows)
         return Windows(new, ring.cursor.advance(kept))
 
@@ -88,10 +86,29 @@ def push(windows: Windows, values: tuple, done: jax.Array, time: Count) -> Windo
     return jax.vmap(push_group, (0, 1, 1))(windows, *grouped)
 
 
-def _count_at_most(ordered: jax.Array, limits: jax.Array) -> jax.Array:
-    search = functools.partial(jnp.searchsorted, ordered, limits, side="right")
-    unrolled = functools.partial(search, method="scan_unrolled")
-    return platforms.choose(cpu=search, default=unrolled).astype(jnp.int32)
+def _last_true(flags: jax.Array, rank: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Counts the last true flags, `len(rank)` at most, and finds those of each rank among them."""
+
+    def search(counts: jax.Array, method: str) -> tuple[jax.Array, jax.Array, jax.Array]:
+        ended = jnp.cumsum(counts, dtype=jnp.int32)
+        kept = jnp.minimum(ended[-1], len(rank))
+        before = ended[-1] - kept + rank
+        index = jnp.searchsorted(ended, before, side="right", method=method).astype(jnp.int32)
+        return kept, index, ended.at[index].get(mode="clip") - before
+
+    def by_words() -> tuple[jax.Array, jax.Array]:
+        """A CPU's cumulative sum is slow. This finds the word of 32 flags, and then halves it."""
+        bits = jnp.pad(flags, (0, -len(flags) % 32)).reshape(-1, 32).astype(jnp.uint32)
+        words = (bits << jnp.arange(32, dtype=jnp.uint32)[None]).sum(1, dtype=jnp.uint32)
+        kept, index, from_top = search(jnp.bitwise_count(words), "scan")
+        word, place = words.at[index].get(mode="clip"), 32 * index
+        for width in (16, 8, 4, 2, 1):
+            higher = jnp.bitwise_count(word >> width).astype(jnp.int32) >= from_top
+            word = jnp.where(higher, word >> width, word)
+            place = jnp.where(higher, place + width, place)
+        return kept, place
+
+    return platforms.choose(cpu=by_words, default=lambda: search(flags, "scan_unrolled")[:2])
 
 
 def newest(
