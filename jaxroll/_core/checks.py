@@ -92,10 +92,10 @@ def key(value: Any, *, batch: bool = False) -> None:
 
 @contextlib.contextmanager
 def calling(contract: str) -> Iterator[None]:
-    """Notes how a user's function is called on the errors that a wrong signature causes."""
+    """Notes how a user's function is called on the errors that a wrong signature or shape causes."""
     try:
         yield
-    except (TypeError, AttributeError) as error:
+    except (TypeError, AttributeError, ValueError) as error:
         error.add_note(contract)
         raise
 

@@ -56,7 +56,8 @@ def act(agent: Agent, obs: PyTree, key: chex.PRNGKey, carry: PyTree, num_envs: i
     """Returns the policy's `(action, extras, carry)`, checked. Only a recurrent one has a carry."""
     names = ("action", "extras") if carry is None else ("action", "extras", "carry")
     call = "policy(params, obs, key)" if carry is None else "policy(params, obs, key, carry)"
-    with checks.calling(f"The policy is called as {call}, with obs [{num_envs}, ...]."):
+    contract = f"The policy is called as {call}, with obs [{num_envs}, ...] for {num_envs=}."
+    with checks.calling(f"{contract} It gets a carry only if this call or collector has carry=."):
         out = agent.policy(agent.params, obs, key, *(() if carry is None else (carry,)))
     if not isinstance(out, tuple) or len(out) != len(names):
         got = f"{len(out)} values" if isinstance(out, tuple) else "one value"

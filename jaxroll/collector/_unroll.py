@@ -18,6 +18,8 @@ def unroll(
     start: PyTree,
     *,
     carry: PyTree,
+    burn_in: int = 0,
+    next_inputs: PyTree = None,
 ) -> tuple[PyTree, PyTree]:
     """Runs a recurrent cell over sequences, resetting its carry exactly as the collector did.
 
@@ -31,9 +33,14 @@ def unroll(
         start: `[B, ...]`, the carry that the policy was given at each sequence's first step.
             Have the policy return the carry it was given among its extras.
         carry: One environment's initial carry, as given to `collector.init`.
+        burn_in: How many of the first steps only bring `start` up to date. No gradient flows
+            through them or their outputs.
+        next_inputs: Like `inputs`, usually `steps.next_obs`. The cell takes one more step into
+            each, from the carry before any reset, so a time limit can be bootstrapped.
 
     Returns:
-        The outputs `[L, B, ...]`, and the carry `[B, ...]` for the step after the last.
+        The outputs `[L, B, ...]`, and the carry `[B, ...]` for the step after the last. With
+        `next_inputs`, the outputs are a pair: those for `inputs`, and those for `next_inputs`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -51,10 +58,25 @@ def unroll(
     checks.leading("with done per agent, carry", initial, done.shape[2:])
     start = checks.conform("start", start, initial, done.shape[1:2])
 
+    if checks.size("burn_in", burn_in, 0) >= len(done):
+        raise ValueError(f"burn_in={burn_in} leaves none of the {len(done)} steps to learn from.")
+    if next_inputs is not None:
+        next_inputs = checks.conform("next_inputs", next_inputs, inputs)
+
     def step(now: PyTree, row: tuple[PyTree, jax.Array]) -> tuple[PyTree, PyTree]:
         output, after = cell(params, row[0], now)
         after = checks.conform("the cell's carry", after, now)
-        return reset_carry(row[1], initial, after), output
+        return reset_carry(row[1], initial, after), (output, None if next_inputs is None else after)
 
-    last, outputs = loops.scan(step, start, (inputs, done))
-    return outputs, last
+    def run(now: PyTree, times: slice) -> tuple[PyTree, PyTree]:
+        rows, following = jax.tree.map(lambda x: x[times], ((inputs, done), next_inputs))
+        last, (outputs, after) = loops.scan(step, now, rows)
+        if next_inputs is None:
+            return outputs, last
+        return (outputs, jax.vmap(lambda x, c: cell(params, x, c)[0])(following, after)), last
+
+    if not burn_in:
+        return run(start, slice(None))
+    early, start = jax.lax.stop_gradient(run(start, slice(burn_in)))
+    late, last = run(start, slice(burn_in, None))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late), last

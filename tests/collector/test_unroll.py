@@ -1,7 +1,9 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxroll import collector
+from jaxroll import collector, envs
 
 L, B, A = 6, 2, 3
 
@@ -27,3 +29,63 @@ def test_flags_per_agent_need_a_carry_per_agent():
     x, done = {"shared": np.zeros((L, B))}, np.zeros((L, B, A), bool)
     with pytest.raises(ValueError, match=r"per agent, carry: expected leading axes \(3,\)"):
         collector.unroll(count, None, x, done, np.zeros((B, 5)), carry=np.zeros(5))
+
+
+def decay(weight, x, carry):
+    carry = weight * carry + x
+    return carry, carry
+
+
+def by_hand(weight, x, next_x, done, start, burn_in):
+    """The outputs for x and next_x, each with its derivative by the weight, and the last carry."""
+    carry, slope, rows = start, 0.0, []
+    for t in range(L):
+        learns = t >= burn_in
+        carry, slope = weight * carry + x[t], learns * (weight * slope + carry)
+        rows.append([carry, weight * carry + next_x[t], slope, learns * (weight * slope + carry)])
+        carry, slope = np.where(done[t], 7.0, carry), np.where(done[t], 0.0, slope)
+    return np.swapaxes(rows, 0, 1), carry
+
+
+@pytest.mark.parametrize("burn_in", [0, 1, 3, L - 1])
+def test_next_inputs_see_the_carry_before_a_reset_and_a_burn_in_has_no_gradient(burn_in):
+    rng = np.random.default_rng(burn_in)
+    (x, next_x), start = rng.random((2, L, 8), np.float32), rng.random(8, np.float32)
+    done = rng.random((L, 8)) < 0.3
+    expected, carry = by_hand(0.5, x, next_x, done, start, burn_in)
+
+    def run(weight, **options):
+        return collector.unroll(
+            decay, weight, x, done, start, carry=7.0, burn_in=burn_in, **options
+        )
+
+    (outputs, last), (slopes, _) = jax.jvp(lambda w: run(w, next_inputs=next_x), [0.5], [1.0])
+    np.testing.assert_allclose([*outputs, *slopes], expected, 1e-5)
+    np.testing.assert_allclose(last, carry, 1e-5)
+    np.testing.assert_allclose(run(0.5)[0], expected[0], 1e-5)
+    np.testing.assert_allclose(jax.grad(lambda w: run(w)[0].sum())(0.5), expected[2].sum(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"burn_in": L}, "burn_in=6 leaves none of the 6 steps"),
+        ({"burn_in": -1}, "burn_in"),
+        ({"next_inputs": np.zeros((L - 1, B))}, r"next_inputs: expected shape \(6, 2\)"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    x, done = np.zeros((L, B)), np.zeros((L, B), bool)
+    with pytest.raises(ValueError, match=message):
+        collector.unroll(decay, 0.5, x, done, np.zeros(B), carry=0.0, **options)
+
+
+def test_an_error_in_a_policy_names_the_arguments_that_shape_its_call():
+    def needs_sixteen(params, obs, key, carry):
+        return jnp.where(jnp.arange(16) < 8, obs[:, 0] > 0, False), None, carry
+
+    env = envs.make("CartPole-v1")
+    with pytest.raises(TypeError, match="a carry only if .* has carry="):
+        collector.example(env, needs_sixteen, None)
+    with pytest.raises(ValueError, match=r"obs \[4, ...\] for num_envs=4"):
+        collector.evaluate(env, needs_sixteen, None, jax.random.key(0), num_episodes=4, carry=0.0)
