@@ -27,9 +27,9 @@ def test_matches_numpy(mask_shape, axis, seed, weighted):
     np.testing.assert_allclose(stats.standardize(hidden, mask, axis=axis), expected, atol=1e-3)
 
 
-def test_a_large_mean_does_not_spoil_the_std():
+def test_a_large_mean_does_not_spoil_the_std(default_code_generator):
     x = np.random.default_rng(0).normal(1e6, 1, 100_000).astype(np.float32)
-    mean, std = stats.moments(x)
+    mean, std = jax.jit(stats.moments).lower(x).compile()(x)
     assert mean == pytest.approx(x.mean(dtype=np.float64), abs=0.04)
     assert std == pytest.approx(x.std(dtype=np.float64), rel=1e-4)
 

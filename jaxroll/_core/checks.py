@@ -92,7 +92,7 @@ def key(value: Any, *, batch: bool = False) -> None:
 
 @contextlib.contextmanager
 def calling(contract: str) -> Iterator[None]:
-    """Notes how a user's function is called on the errors that a wrong signature or shape causes."""
+    """Notes how a user's function is called on errors from a wrong signature or shape."""
     try:
         yield
     except (TypeError, AttributeError, ValueError) as error:

@@ -209,7 +209,7 @@ class CompactStorage(Storage):
         return self.last_link[env, 0] - link[..., 0], link[..., 1]
 
     def fault_counts(self) -> dict[str, jax.Array]:
-        lost = "steps lost: more episodes began than episode_capacity allows; raise it"
+        lost = "steps lost: no room for so many episodes; raise episode_capacity"
         unstacked = "steps lost: next_obs is not obs moved on by one frame along frame_axis"
         return {lost: self.lost, unstacked: self.unstacked}
 

@@ -85,7 +85,7 @@ def test_an_error_in_a_policy_names_the_arguments_that_shape_its_call():
         return jnp.where(jnp.arange(16) < 8, obs[:, 0] > 0, False), None, carry
 
     env = envs.make("CartPole-v1")
-    with pytest.raises(TypeError, match="a carry only if .* has carry="):
+    with pytest.raises(TypeError, match=r"a carry only if .* has carry="):
         collector.example(env, needs_sixteen, None)
     with pytest.raises(ValueError, match=r"obs \[4, ...\] for num_envs=4"):
         collector.evaluate(env, needs_sixteen, None, jax.random.key(0), num_episodes=4, carry=0.0)
