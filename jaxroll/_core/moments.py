@@ -22,9 +22,13 @@ class Moments(NamedTuple):
 
 
 def of_batch(
-    x: jax.Array, weight: jax.Array, axis: tuple[int, ...], axis_name: AxisName
+    x: jax.Array,
+    weight: jax.Array,
+    axis: tuple[int, ...],
+    axis_name: AxisName,
+    total_weight: jax.Array | None = None,
 ) -> Moments:
-    """Weighted moments with the reduced axes kept."""
+    """Weighted moments with the reduced axes kept. A known `total_weight` saves a pass."""
     chex.assert_trees_all_equal_shapes_and_dtypes(x, weight)
 
     def total(y: jax.Array) -> jax.Array:
@@ -33,7 +37,7 @@ def of_batch(
 
     used = weight > 0
     x, weight = jnp.where(used, x, 0), jnp.where(used, weight, 0)
-    total_weight = total(weight)
+    total_weight = total(weight) if total_weight is None else total_weight
     total_weight = jnp.where(total_weight > 0, total_weight, 1)
     # Deviations from a rough mean are small, so their sums lose little.
     rough = jax.lax.stop_gradient(total(weight * x) / total_weight)
@@ -96,15 +100,16 @@ def summarize(like: Running, x: PyTree, mask: jax.Array, axis_name: AxisName) ->
     for y in jax.tree.leaves(x):
         largest = float(jnp.finfo(y.dtype).max) ** 0.5 / 2**15  # 2**30 squares have a finite sum
         used &= (jnp.abs(y) <= largest).all(tuple(range(mask.ndim, y.ndim)))
-    counts = used.sum(dtype=jnp.uint32), (mask & ~used).sum(dtype=jnp.uint32)
-    size, refused = counts if axis_name is None else jax.lax.psum(counts, axis_name)
+    counts = used.sum(dtype=jnp.uint32), mask.sum(dtype=jnp.uint32)
+    size, offered = counts if axis_name is None else jax.lax.psum(counts, axis_name)
 
     def of_leaf(y: jax.Array) -> Moments:
         weight = jnp.broadcast_to(trees.align(used, y.ndim), y.shape).astype(y.dtype)
-        kept = of_batch(y, weight, tuple(range(mask.ndim)), axis_name)
+        total = jax.lax.broadcast_to_rank(size.astype(y.dtype), y.ndim)
+        kept = of_batch(y, weight, tuple(range(mask.ndim)), axis_name, total)
         return Moments(*(part.reshape(y.shape[mask.ndim :]) for part in kept))
 
-    return Running(jax.tree.map(of_leaf, x), count.zeros() + size, refused)
+    return Running(jax.tree.map(of_leaf, x), count.zeros() + size, offered - size)
 
 
 def merge(a: Running, b: Running) -> Running:

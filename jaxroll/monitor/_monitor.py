@@ -323,14 +323,14 @@ def _record(
     if mon._logged_return is not None:
         returns = records.single_return(returns, 2, mon._logged_return)
     finished = jnp.where(trees.align(done, returns.ndim), returns, jnp.nan)
-    ended = done.reshape(num_steps, *mon._episodes.shape, -1).sum((0, 2), dtype=jnp.uint32)
+    recent, ended = _window.push(mon._recent, values, done, mon._time_steps)
     return mon.replace(
         _return=running[0],
         _length=running[1],
         _info=running_info,
         _best=jnp.fmax(mon._best, jnp.nanmax(finished, 0)),
-        _per_env=mon._per_env and _window.push(mon._per_env, values, done, mon._time_steps),
-        _recent=_window.push(mon._recent, values, done, mon._time_steps),
+        _per_env=mon._per_env and _window.push(mon._per_env, values, done, mon._time_steps)[0],
+        _recent=recent,
         _episodes=mon._episodes + ended,
         _undrained=mon._undrained + ended,
         _time_steps=mon._time_steps + num_steps,

@@ -55,17 +55,19 @@ def stored(windows: Windows) -> dict[str, PyTree]:
     return named | state.stored(windows.cursor)
 
 
-def push(windows: Windows, values: tuple, done: jax.Array, time: Count) -> Windows:
+def push(
+    windows: Windows, values: tuple, done: jax.Array, time: Count
+) -> tuple[Windows, jax.Array]:
     """Appends the episodes that end at `done` `[T, N]`, by time and then by environment.
 
     `values` holds the first four fields of a `Row`, `[T, N, ...]` each, and `time` counts the time
-    steps before them.
+    steps before them. Also returns how many ended in each group, kept or not.
     """
     groups, capacity = windows.rows.length.shape
     group_size = done.shape[1] // groups
     by_group = len(done), groups, group_size
 
-    def push_group(ring: Windows, values: tuple, done: jax.Array) -> Windows:
+    def push_group(ring: Windows, values: tuple, done: jax.Array) -> tuple[Windows, jax.Array]:
         values, done = trees.merge_axes((values, done))
 
         def rows(values: tuple, place: jax.Array) -> Row:
@@ -73,40 +75,41 @@ def push(windows: Windows, values: tuple, done: jax.Array, time: Count) -> Windo
 
         if len(done) <= capacity:
             ended = jnp.cumsum(done, dtype=jnp.int32)
-            kept, slots = ended[-1], jnp.where(done, ring.cursor.next_slot(ended), capacity)
+            total, slots = ended[-1], jnp.where(done, ring.cursor.next_slot(ended), capacity)
             new = trees.put(ring.rows, slots, rows(values, jnp.arange(len(done), dtype=jnp.int32)))
         else:  # each slot looks up its episode, which is less work than scattering every step
             rank = capacity - ring.cursor.age(jnp.arange(capacity, dtype=jnp.int32))
-            kept, place = _last_true(done, rank)
+            total, place = _last_true(done, rank)
             place = jnp.minimum(place, len(done) - 1)
-            new = trees.select(rank < kept, rows(trees.take(values, place), place), ring.rows)
-        return Windows(new, ring.cursor.advance(kept))
+            new = trees.select(rank < total, rows(trees.take(values, place), place), ring.rows)
+        return Windows(new, ring.cursor.advance(jnp.minimum(total, capacity))), total.astype(
+            jnp.uint32
+        )
 
     grouped = jax.tree.map(lambda x: x.reshape(*by_group, *x.shape[2:]), (values, done))
     return jax.vmap(push_group, (0, 1, 1))(windows, *grouped)
 
 
 def _last_true(flags: jax.Array, rank: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Counts the last true flags, `len(rank)` at most, and finds those of each rank among them."""
+    """Counts the true flags, and finds those of each rank among the last `len(rank)` of them."""
 
     def search(counts: jax.Array, method: str) -> tuple[jax.Array, jax.Array, jax.Array]:
         ended = jnp.cumsum(counts, dtype=jnp.int32)
-        kept = jnp.minimum(ended[-1], len(rank))
-        before = ended[-1] - kept + rank
+        before = jnp.maximum(ended[-1] - len(rank), 0) + rank
         index = jnp.searchsorted(ended, before, side="right", method=method).astype(jnp.int32)
-        return kept, index, ended.at[index].get(mode="clip") - before
+        return ended[-1], index, ended.at[index].get(mode="clip") - before
 
     def by_words() -> tuple[jax.Array, jax.Array]:
         """A CPU's cumulative sum is slow. This finds the word of 32 flags, and then halves it."""
         bits = jnp.pad(flags, (0, -len(flags) % 32)).reshape(-1, 32).astype(jnp.uint32)
         words = (bits << jnp.arange(32, dtype=jnp.uint32)[None]).sum(1, dtype=jnp.uint32)
-        kept, index, from_top = search(jnp.bitwise_count(words), "scan")
+        total, index, from_top = search(jnp.bitwise_count(words), "scan")
         word, place = words.at[index].get(mode="clip"), 32 * index
         for width in (16, 8, 4, 2, 1):
             higher = jnp.bitwise_count(word >> width).astype(jnp.int32) >= from_top
             word = jnp.where(higher, word >> width, word)
             place = jnp.where(higher, place + width, place)
-        return kept, place
+        return total, place
 
     return platforms.choose(cpu=by_words, default=lambda: search(flags, "scan_unrolled")[:2])
 
