@@ -47,8 +47,8 @@ def test_the_counter_sees_passes_waits_and_serial_scatters():
         ("returns", "5-step", 1),
         ("returns", "V-trace", 4),
         ("returns", "Retrace", 4),
-        ("episode_statistics", "monitor.extend, 128 x 1024", 24),
-        ("episode_statistics", "reward_scaler", 23),
+        ("episode_statistics", "monitor.extend, 128 x 1024", 21),
+        ("episode_statistics", "reward_scaler", 21),
         ("shuffling", "16,384", 6),
         # These hold 100 operations.
         ("replay", "add + sample 256: 128 envs", 749),
