@@ -169,7 +169,7 @@ def build(*settings):
     return Comparison(ours, theirs, peer="the same PPO by hand")
 
 
-def floor(name, num_envs, num_steps):
+def against_gradient_steps(name, num_envs, num_steps):
     """No update can beat its gradient steps, here on minibatches that are already in memory."""
     axes = EPOCHS * MINIBATCHES, num_envs * num_steps // MINIBATCHES
     obs = jax.random.normal(jax.random.key(0), axes + sizes(name)[0])
@@ -195,4 +195,7 @@ def rows():
     ):
         yield "whole PPO update, {}, {} envs x {}".format(name, *shape), row(build, name, *shape)
     yield f"whole PPO update, {cartpole}, 8 seeds x 16 envs x 128", row(build, cartpole, 16, 128, 8)
-    yield f"PPO's floor, {cartpole}, 64 envs x 128", row(floor, cartpole, 64, 128)
+    yield (
+        f"PPO against its gradient steps, {cartpole}, 64 envs x 128",
+        row(against_gradient_steps, cartpole, 64, 128),
+    )

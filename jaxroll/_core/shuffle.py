@@ -33,6 +33,7 @@ def permute(
         return _ranks(key, size).at[index].get(mode="clip") if size else index
     rows, columns = _grid(size)
     wide = isinstance(rows, int) and rows >= 64
+    # A plain hash of the key would compile sooner, and give weaker round keys.
     round_keys = jax.random.bits(key, (8 if wide else 12,), jnp.uint32)
     original, limit = index.astype(jnp.uint32), jnp.asarray(size).astype(jnp.uint32)
     inside = original < limit

@@ -63,7 +63,7 @@ def test_launches_with_no_wait(module, name, launches):
 
 
 @pytest.mark.parametrize(
-    ("name", "launches"), [("64 envs x 128", 2236), ("64 envs x 100", 1947), ("8 seeds", 2185)]
+    ("name", "launches"), [("64 envs x 128", 2234), ("64 envs x 100", 1945), ("8 seeds", 2184)]
 )
 def test_a_ppo_update(name, launches):
     found = row_cost("h100", "ppo", name)
@@ -79,7 +79,7 @@ def test_a_ppo_update_on_images_holds_one_minibatch():
 
 def test_the_ppo_example():
     found = example_cost("h100", "ppo")
-    assert found.launches <= 2424
+    assert found.launches <= 2422
     assert found.waits <= 2
 
 
