@@ -40,6 +40,6 @@ def draw(target: Path, monitors: Mapping[str, list[str]], progress: Path | None)
         plot.learning_curve(files, label=name or None, ax=axes[0])
     for column, ax in zip(columns, axes[bool(monitors) :], strict=True):
         plot.learning_curve(table, y=column, ax=ax).set_title("evaluation")
-    if monitors and columns:
+    if monitors:
         axes[0].set_title("training")
     figure.savefig(target, dpi=120)
