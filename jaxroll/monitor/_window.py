@@ -82,9 +82,8 @@ def push(
             total, place = _last_true(done, rank)
             place = jnp.minimum(place, len(done) - 1)
             new = trees.select(rank < total, rows(trees.take(values, place), place), ring.rows)
-        return Windows(new, ring.cursor.advance(jnp.minimum(total, capacity))), total.astype(
-            jnp.uint32
-        )
+        cursor = ring.cursor.advance(jnp.minimum(total, capacity))
+        return Windows(new, cursor), total.astype(jnp.uint32)
 
     grouped = jax.tree.map(lambda x: x.reshape(*by_group, *x.shape[2:]), (values, done))
     return jax.vmap(push_group, (0, 1, 1))(windows, *grouped)
