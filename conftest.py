@@ -3,13 +3,6 @@
 import importlib.metadata
 import os
 
-# Tests spend their time compiling, not running. Subprocesses inherit these flags.
-if "XLA_FLAGS" not in os.environ:
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-    # XLA's older code generator for the CPU takes less than half as long. It is gone in 0.11.
-    if importlib.metadata.version("jaxlib").startswith("0.10."):
-        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
-
 import jax
 from hypothesis import HealthCheck, settings
 
@@ -26,3 +19,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("jaxroll")
+
+
+def pytest_configure(config):
+    """Tests spend their time compiling, not running. Subprocesses inherit these flags."""
+    if "XLA_FLAGS" in os.environ or config.option.markexpr == "default_compiler":
+        return
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    # XLA's older code generator for the CPU takes less than half as long. It is gone in 0.11.
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"

@@ -37,6 +37,8 @@ def our_scale(scaler, steps):
 def build(init, ours, theirs, peer, num_envs):
     reward, end = jax.random.uniform(jax.random.key(0), (2, T, num_envs))
     steps = Transition(None, None, reward, end < 0.02, end > 0.99, None)
+    ids = 2**16 * jnp.arange(num_envs, dtype=jnp.uint32) + jnp.arange(T, dtype=jnp.uint32)[:, None]
+    steps = steps.replace(step_id=ids | jnp.uint32(2**31))  # as collected ones have
 
     def side(function, state):
         def step(carry):

@@ -29,6 +29,12 @@ def random_steps(axes, shape, dtype):
     return Transition(obs, action, jnp.asarray(rng.random(axes), jnp.float32), *flags, next_obs)
 
 
+def stamped(steps):
+    """Gives `[T, N]` steps the ids that collected ones have. Peers get steps without them."""
+    time, env = np.indices(steps.terminated.shape, np.uint32)
+    return steps.replace(step_id=jnp.asarray(2**31 + 2**16 * env + time))
+
+
 def first(tree):
     return jax.tree.map(lambda x: x[0], tree)
 
@@ -94,7 +100,7 @@ def our_uniform(steps, sample, num_envs, capacity):
         buf = replay.add(buf, step)
         return buf, replay.sample(buf, key, BATCH).data if sample else None
 
-    return scanned(body, ours(steps, num_envs, capacity), steps)
+    return scanned(body, ours(steps, num_envs, capacity), stamped(steps))
 
 
 def uniform(*, sample, shape, dtype, num_envs, capacity, successor=True):
@@ -141,7 +147,7 @@ def our_prioritized(steps, num_envs, capacity, add=False):
         buf = replay.update_priorities(buf, batch.index, batch.data.reward + batch.weight)
         return buf, (batch.data, batch.weight)
 
-    return scanned(body, ours(steps, num_envs, capacity, priority_exponent=0.6), steps)
+    return scanned(body, ours(steps, num_envs, capacity, priority_exponent=0.6), stamped(steps))
 
 
 def their_weights(probabilities):
@@ -190,7 +196,8 @@ def compact(shape, **options):
     num_envs, capacity, stack = 16, 32_000, options.get("frame_stack", 1)
     frames = random_steps((REPEATS + stack, num_envs), shape, jnp.uint8).obs
     obs = jnp.concatenate([frames[i : i + REPEATS + 1] for i in range(stack)], axis=-1)
-    steps = random_steps((REPEATS, num_envs), (), jnp.uint8).replace(obs=obs[:-1], next_obs=obs[1:])
+    steps = stamped(random_steps((REPEATS, num_envs), (), jnp.uint8))
+    steps = steps.replace(obs=obs[:-1], next_obs=obs[1:])
 
     def body(buf, step, key):
         buf = replay.add(buf, step)
@@ -211,10 +218,11 @@ def compact(shape, **options):
 def python_loop(num_envs=8, capacity=2**17):
     """One NumPy step in and one batch out per iteration, each through its own donating jit."""
     steps = random_steps((1, num_envs), (17,), jnp.float32)
-    step, key = jax.tree.map(np.asarray, first(steps)), jax.random.key(0)
+    key = jax.random.key(0)
     buffer = single_steps(flashbax.make_trajectory_buffer, num_envs, capacity)
 
-    def side(add, sample, state):
+    def side(add, sample, state, steps=steps):
+        step = jax.tree.map(np.asarray, first(steps))
         add, sample = jax.jit(add, donate_argnums=0), jax.jit(sample)
 
         def once(carry):
@@ -228,6 +236,7 @@ def python_loop(num_envs=8, capacity=2**17):
             replay.add,
             lambda buf, key: replay.sample(buf, key, BATCH).data,
             ours(steps, num_envs, capacity),
+            stamped(steps),
         ),
         side(
             buffer.add,

@@ -17,6 +17,7 @@ from benchmarks.replay import (
     quietly,
     random_steps,
     scanned,
+    stamped,
     their_weights,
     with_tree_update,
 )
@@ -76,7 +77,7 @@ def tracking():
 
     a, b = (ours(steps, NUM_ENVS, CAPACITY, track_episodes=x) for x in (True, False))
     note = f"{bytes_per_step(a, CAPACITY)} bytes a step (plain {bytes_per_step(b, CAPACITY)})"
-    sides = (scanned(body, buf, steps) for buf in (a, b))
+    sides = (scanned(body, buf, stamped(steps)) for buf in (a, b))
     return Comparison(*sides, peer="jaxroll's plain buffer", per_call=REPEATS, note=note)
 
 
@@ -117,7 +118,7 @@ def sequences(batch_size, length, period, prioritized, obs=OBS, num_envs=NUM_ENV
         steps, num_envs, slots * num_envs, priority_exponent=0.6 if prioritized else None, **options
     )
     peers = [their_side(device) for device in ("cpu", "gpu")[: 1 + prioritized]]
-    return Comparison(scanned(body, buf, steps), peers, peer="flashbax", per_call=REPEATS)
+    return Comparison(scanned(body, buf, stamped(steps)), peers, peer="flashbax", per_call=REPEATS)
 
 
 def queue(length, shape, dtype, num_envs):
@@ -134,10 +135,11 @@ def queue(length, shape, dtype, num_envs):
         q, taken = peer.sample(peer.add(*state))
         return (q, state[1]), taken.experience
 
-    q = fifo.push(fifo.init(example, capacity=slots * num_envs, num_envs=num_envs), steps)
+    own = stamped(steps)
+    q = fifo.push(fifo.init(first(first(own)), capacity=slots * num_envs, num_envs=num_envs), own)
     theirs = peer.add(peer.init(example), env_first(steps))
     return Comparison(
-        scanned(our_body, (q, steps), jnp.zeros(REPEATS)),
+        scanned(our_body, (q, own), jnp.zeros(REPEATS)),
         scanned(their_body, (theirs, env_first(steps)), jnp.zeros(REPEATS)),
         peer="flashbax, with no check of fullness",
         per_call=REPEATS,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll import transition
-from jaxroll._core import checks, count, recurrence, ring, state, trees
+from jaxroll._core import checks, count, recurrence, ring, state, step_ids, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.transition import Transition
@@ -23,7 +23,9 @@ class Episodes(state.State):
     _mask: jax.Array = state.field(env_axis=1)
     _length: jax.Array = state.field(env_axis=0)
     _complete: jax.Array = state.field(env_axis=0)
-    _mismatches: jax.Array = state.field(env_axis=0)  # see `count_mismatches`
+    _mismatches: jax.Array = state.field(env_axis=0)  # see `count_faults`
+    _bad_actions: jax.Array = state.newer(0, env_axis=0)  # likewise
+    _last_id: jax.Array = state.newer(step_ids.PADDING, env_axis=0)
     _batched: bool = state.field(static=True)
 
     @property
@@ -106,12 +108,26 @@ class Episodes(state.State):
         }
 
     def _stored(self) -> dict[str, PyTree]:
-        names = ("obs", "steps", "mask", "length", "complete", "mismatches")
+        names = (
+            "obs",
+            "steps",
+            "mask",
+            "length",
+            "complete",
+            "mismatches",
+            "bad_actions",
+            "last_id",
+        )
         return {name: getattr(self, f"_{name}") for name in names}
 
-    def faults(self) -> dict[str, jax.Array]:
+    def faults(self) -> dict[str, Any]:
         """See `State.faults`."""
-        return {transition.MISMATCH: self._mismatches}
+        bad_rewards = ~jnp.isfinite(self.reward) if hasattr(self.reward, "dtype") else 0
+        return {
+            transition.MISMATCH: self._mismatches,
+            transition.BAD_ACTIONS: self._bad_actions,
+            transition.BAD_REWARDS: bad_rewards,
+        }
 
     def _fill(self) -> tuple[Any, int]:
         return self._length, self._settings()["max_steps"]
@@ -129,8 +145,10 @@ def _init(example: Transition, *, max_steps: int, num_envs: int | None) -> Episo
         jnp.zeros((max_steps, *envs), bool),
         jnp.zeros(envs, jnp.int32),
         jnp.zeros(envs, bool),
-        jnp.zeros(envs, jnp.uint32),
-        num_envs is not None,
+        _mismatches=jnp.zeros(envs, jnp.uint32),
+        _bad_actions=jnp.zeros(envs, jnp.uint32),
+        _last_id=jnp.zeros(envs, jnp.uint32),
+        _batched=num_envs is not None,
     )
 
 
@@ -164,29 +182,46 @@ def _as_steps(batch: Episodes) -> Transition:
 
 @jit(stores=(Episodes, _as_steps))
 def add(batch: Episodes, step: Transition) -> Episodes:
-    """Adds one step `[N, ...]`. Environments whose episode has ended or is full ignore it."""
+    """Adds one step `[N, ...]`. Environments whose episode has ended or is full ignore it.
+
+    A collected step that does not follow the one before it ends that episode, truncated.
+    """
     checks.instance("batch", batch, Episodes)
     skip = 1 + batch._batched
     example = checks.spec(_as_steps(batch), skip=skip)
-    step = checks.conform("step", step, example, batch._mask.shape[1:skip])
+    envs = batch._mask.shape[1:skip]
+    ids = transition.ids_of("step", step, envs)
+    step = checks.conform("step", transition.without_ids(step), example, envs)
     running = ~batch._complete & (batch._length < len(batch._mask))
     time = batch._length.max()  # all running episodes have this length
+    steps, complete = batch._steps, batch._complete
+    if ids is not None:
+        running &= (ids != step_ids.PADDING) & (batch._length == time)
+        jumped = running & step_ids.jumps(batch._last_id, ids)
+        truncated = ring.write(steps.truncated, jumped, jnp.maximum(time - 1, 0), jumped)
+        steps, complete = steps.replace(truncated=truncated), complete | jumped
+        running &= ~jumped
     observations = ring.write(batch._obs, step.obs, time, running)
-    return Episodes(
-        ring.write(observations, step.next_obs, time + 1, running),
-        ring.write(batch._steps, _without_obs(step), time, running),
-        ring.write(batch._mask, running, time, running),
-        batch._length + running.astype(jnp.int32),
-        batch._complete | (running & step.done),
-        batch._mismatches,
-        batch._batched,
+    return batch.replace(
+        _obs=ring.write(observations, step.next_obs, time + 1, running),
+        _steps=ring.write(steps, _without_obs(step), time, running),
+        _mask=ring.write(batch._mask, running, time, running),
+        _length=batch._length + running.astype(jnp.int32),
+        _complete=complete | (running & step.done),
+        _last_id=jnp.where(running, transition.open_ids(ids, running), batch._last_id),
     )
 
 
-def count_mismatches(batch: Episodes, mismatched: jax.Array) -> Episodes:
-    """For the collector: counts the running episodes whose next step has a wrong `next_obs`."""
-    total = count.saturating_add(batch._mismatches, mismatched & ~batch._complete)
-    return dataclasses.replace(batch, _mismatches=total)
+def count_faults(batch: Episodes, mismatched: Any, bad_action: Any) -> Episodes:
+    """For the collector: counts the running episodes whose next step has these `[N]` faults."""
+
+    def add_running(counter: jax.Array, found: jax.Array | None) -> jax.Array:
+        return count.saturating_add(counter, None if found is None else found & ~batch._complete)
+
+    return batch.replace(
+        _mismatches=add_running(batch._mismatches, mismatched),
+        _bad_actions=add_running(batch._bad_actions, bad_action),
+    )
 
 
 @jit()
@@ -194,7 +229,7 @@ def to_steps(batch: Episodes) -> tuple[Transition, jax.Array]:
     """Returns the episodes as steps `[T, N, ...]`, zero in the padding, and the `mask` `[T, N]`.
 
     Every episode ends with a flag: one that was cut off, or is still running, ends truncated.
-    Pass the mask on with the steps, as in `rollout.from_steps(steps, mask=mask)`.
+    The steps' `step_id` marks the padding, so states leave it out without being given the mask.
 
     Example:
         >>> from jaxroll import Transition, episodes
@@ -212,6 +247,7 @@ def to_steps(batch: Episodes) -> tuple[Transition, jax.Array]:
         obs=trees.keep(mask, jax.tree.map(lambda x: x[:-1], batch._obs)),
         next_obs=jax.tree.map(lambda x: x[1:], batch._obs),
         truncated=batch.truncated | (last & ~batch.terminated),
+        step_id=step_ids.of_episodes(mask),
     )
     return steps, mask
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxroll import replay
-from jaxroll._core import checks, count, ring, state
+from jaxroll._core import checks, count, ring, state, step_ids, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import _queue
+from jaxroll.transition import Transition
 
 __all__ = ["Fifo", "init", "pop", "push"]
 
@@ -23,6 +24,8 @@ class Fifo(state.State):
     _waiting: jax.Array  # how many of its newest time steps have not been popped
     _dropped: jax.Array = state.field(env_axis=-1)  # steps of the pushes that were refused
     _missed: jax.Array = state.field(env_axis=-1)  # and of the pops
+    # `[T, N]` beside the buffer's rows, so that whatever takes the popped steps can cut them too.
+    _step_ids: jax.Array | None = state.newer(step_ids.UNKNOWN, env_axis=-1)
     _batched: bool = state.field(static=True)
 
     @property
@@ -81,12 +84,17 @@ def init(example: PyTree, *, capacity: int, num_envs: int | None = None) -> Fifo
     """
     buf = replay.init(example, capacity=capacity, num_envs=num_envs)
     dropped, missed = (jnp.zeros(num_envs or 1, jnp.uint32) for _ in range(2))
-    return Fifo(buf, jnp.zeros((), jnp.int32), dropped, missed, num_envs is not None)
+    ids = None
+    if isinstance(example, Transition) and example.step_id is not None:
+        ids = jnp.zeros((buf.capacity // len(dropped), len(dropped)), jnp.uint32)
+    return Fifo(buf, jnp.zeros((), jnp.int32), dropped, missed, ids, num_envs is not None)
 
 
 @jit(stores=(Fifo, Fifo._example))
 def push(q: Fifo, steps: PyTree, *, mask: ArrayLike | None = None) -> Fifo:
     """Appends `T` time steps. If they do not all fit, none is stored, and `jaxroll.check` says so.
+
+    Where collected steps do not follow those before them, the step before becomes `truncated`.
 
     Args:
         q: The queue.
@@ -101,9 +109,15 @@ def push(q: Fifo, steps: PyTree, *, mask: ArrayLike | None = None) -> Fifo:
     """
     length = checks.length(steps)
     wanted = _check(q, "The push", length, mask)
+    if isinstance(steps, Transition) and step_ids.is_padded(steps.step_id):
+        raise ValueError(
+            "steps holds padded episodes, and a queue keeps the same number of steps for each "
+            "environment. Store them in a replay buffer made with num_envs=None."
+        )
     fits = wanted & (q._waiting + length <= _num_slots(q))
     return q.replace(
         _buffer=replay.extend(q._buffer, steps, mask=fits, after=q._missed),
+        _step_ids=_with_ids(q, steps, length, fits),
         _waiting=q._waiting + jnp.where(fits, jnp.int32(length), 0),
         _dropped=count.saturating_add(q._dropped, jnp.where(wanted & ~fits, length, 0)),
     )
@@ -132,10 +146,27 @@ def pop(q: Fifo, *, length: int, mask: ArrayLike | None = None) -> tuple[Fifo, r
     wanted = _check(q, "The pop", checks.size("length", length), mask)
     enough = wanted & (length <= q._waiting)
     taken = _queue.read(q._buffer, q._waiting, length, enough)
+    if q._step_ids is not None:
+        ids = trees.keep(
+            enough, trees.take(q._step_ids, _queue.slots(q._buffer, q._waiting, length))
+        )
+        taken = taken.replace(data=taken.data.replace(step_id=ids.reshape(taken.valid.shape)))
     waiting = q._waiting - jnp.where(enough, jnp.int32(length), 0)
     # A later push waits for this counter, and so for the reads above, and then writes in place.
     missed = jnp.where(wanted & ~enough, length, ring.zero_after(taken.data))
     return q.replace(_waiting=waiting, _missed=count.saturating_add(q._missed, missed)), taken
+
+
+def _with_ids(q: Fifo, steps: PyTree, length: int, fits: jax.Array) -> jax.Array | None:
+    """Returns the queue's ids with those of a push."""
+    if q._step_ids is None:
+        return None
+    shape = length, q._step_ids.shape[1]
+    ids = step_ids.UNKNOWN if steps.step_id is None else steps.step_id.reshape(shape)
+    slots = jnp.where(fits, _queue.slots(q._buffer, 0, length), _num_slots(q))
+    return trees.put(
+        q._step_ids, slots + ring.zero_after(q._missed), jnp.full(shape, ids, "uint32")
+    )
 
 
 def _num_slots(q: Fifo) -> int:

@@ -1,12 +1,17 @@
 """Running means and standard deviations, for normalizing observations or targets."""
 
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
 import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, moments, trees
+from jaxroll._core import checks, moments, shards, trees
 from jaxroll._core.count import Count
 from jaxroll._core.jit import jit
+from jaxroll._core.shards import AUTO
 from jaxroll._core.state import State, check_single
 from jaxroll._core.trees import AxisName, PyTree
 
@@ -51,6 +56,9 @@ class Normalizer(State):
 def init(example: PyTree) -> Normalizer:
     """Returns a normalizer for values shaped like `example`, which has no batch axis.
 
+    Put None in the example for a part to leave alone. Bool leaves, such as action masks, are always
+    left alone.
+
     Example:
         >>> import jax.numpy as jnp
         >>> from jaxroll import normalizer
@@ -64,9 +72,8 @@ def init(example: PyTree) -> Normalizer:
     return Normalizer(moments.empty(spec))
 
 
-@jit("axis_name")
 def update(
-    state: Normalizer, x: PyTree, mask: jax.Array | None = None, *, axis_name: AxisName = None
+    state: Normalizer, x: PyTree, mask: jax.Array | None = None, *, axis_name: AxisName = AUTO
 ) -> Normalizer:
     """Adds samples. One with NaN, inf or a huge value is left out, and `jaxroll.check` says so.
 
@@ -75,7 +82,15 @@ def update(
         x: The example's structure, with any leading axes.
         mask: Bools that choose the samples, aligned with the first of the leading axes.
         axis_name: Adds the samples of every shard along this axis, so that all stay equal.
+            `sharding.data_parallel` sets it.
     """
+    return _update(state, x, mask, axis_name=shards.pooled_whole(axis_name, (x, mask)))
+
+
+@jit("axis_name")
+def _update(
+    state: Normalizer, x: PyTree, mask: jax.Array | None, *, axis_name: AxisName
+) -> Normalizer:
     x, axes = _conform(state, x)
     if mask is None:
         mask = jnp.ones(axes, bool)
@@ -86,10 +101,11 @@ def update(
 
 
 @jit()
-def apply(state: Normalizer, x: PyTree, *, clip: chex.Numeric | None = None) -> PyTree:
-    """Returns `(x - mean) / sqrt(std**2 + 1e-8)`, within `[-clip, clip]` if that is given.
+def apply(state: Normalizer, x: PyTree, *, clip: chex.Numeric | None = 10.0) -> PyTree:
+    """Returns `(x - mean) / sqrt(std**2 + 1e-8)`, within `[-clip, clip]` unless that is None.
 
-    An element that has never varied is only shifted, so a new normalizer changes nothing.
+    An element that has never varied is only shifted. Without the limit, one that has hardly varied
+    yet can come out in the hundreds.
     """
 
     def of_leaf(m: moments.Moments, y: jax.Array) -> jax.Array:
@@ -100,8 +116,7 @@ def apply(state: Normalizer, x: PyTree, *, clip: chex.Numeric | None = None) -> 
         bound = checks.scalar("clip", clip, z.dtype)
         return jnp.clip(z, -bound, bound)
 
-    x, _ = _conform(state, x)
-    return moments.map_moments(of_leaf, state._statistics.moments, x)
+    return _map(of_leaf, state, x)
 
 
 @jit()
@@ -112,8 +127,7 @@ def invert(state: Normalizer, x: PyTree) -> PyTree:
         m = _with_rank(m, z.ndim)
         return (z * moments.scale(m) + m.mean_error) + m.mean
 
-    x, _ = _conform(state, x)
-    return moments.map_moments(of_leaf, state._statistics.moments, x)
+    return _map(of_leaf, state, x)
 
 
 @jit()
@@ -125,11 +139,28 @@ def merge(a: Normalizer, b: Normalizer) -> Normalizer:
     return Normalizer(moments.merge(a._statistics, checks.conform("b", b, a)._statistics))
 
 
+def _map(function: Callable[..., jax.Array], state: Normalizer, x: PyTree) -> PyTree:
+    """Calls `function(moments, leaf)`, but for bools and the parts that the example left out."""
+    floats, _ = _conform(state, x)
+    results = moments.map_moments(function, state._statistics.moments, floats)
+
+    def choose(result: jax.Array | None, given: PyTree) -> PyTree:
+        return given if result is None or given.dtype == bool else result
+
+    return jax.tree.map(choose, results, x, is_leaf=_is_none)
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
 def _conform(state: Normalizer, x: PyTree) -> tuple[PyTree, tuple[int, ...]]:
-    """Returns `x` in the statistics' dtypes, and its leading axes."""
+    """Returns the parts of `x` that have statistics, in their dtypes, and its leading axes."""
     checks.instance("state", state, Normalizer)
     check_single("state", state)
     example, axes = state.mean, ()
+    with contextlib.suppress(ValueError):  # `conform` says better how the structures differ
+        x = jax.tree.map(lambda like, y: None if like is None else y, example, x, is_leaf=_is_none)
     if trees.structure(x) == trees.structure(example):
         x = jax.tree.map(lambda y, like: y.astype(like.dtype), x, example)
         first, like = jax.tree.leaves(x)[0], jax.tree.leaves(example)[0]

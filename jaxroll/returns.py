@@ -20,7 +20,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, trees
+from jaxroll._core import checks, ranges, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.recurrence import Backup, backward, repeat, shift, times
 
@@ -307,7 +307,7 @@ def _discount(gamma: chex.Numeric, shape: tuple[int, ...], dtype: chex.ArrayDTyp
             f"1, got shape {gamma.shape}. For [T, N, H] rewards, write gamma[:, :, None] by step "
             "and gamma[None, None, :] by head. Use jax.vmap to sweep it."
         )
-    return gamma
+    return ranges.nan_outside("gamma", gamma)
 
 
 def _episode_ends(

@@ -8,13 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll import transition
-from jaxroll._core import checks, moments, recurrence, trees
+from jaxroll._core import checks, count, moments, recurrence, shards, step_ids, trees
 from jaxroll._core.jit import jit
-from jaxroll._core.state import State, field
+from jaxroll._core.shards import AUTO
+from jaxroll._core.state import State, field, newer
 from jaxroll._core.trees import AxisName
 from jaxroll.transition import Transition
 
 __all__ = ["RewardScaler", "apply", "init"]
+
+# While returns have hardly varied, as at the first sparse reward, their deviation is far too small.
+_FLOOR = 0.1
 
 
 class RewardScaler(State):
@@ -22,28 +26,37 @@ class RewardScaler(State):
 
     _return: jax.Array = field(env_axis=0)
     _statistics: moments.Running
+    _largest: jax.Array = newer(0)  # of the rewards' absolute values
+    _last_id: jax.Array = newer(step_ids.PADDING, env_axis=0)
+    _strays: jax.Array = newer(0, env_axis=0)
     _batched: bool = field(static=True)
 
     @property
     def scale(self) -> jax.Array:
-        """What rewards are divided by. It is 1 until the returns have varied."""
-        return moments.scale(self._statistics.moments)
+        """What rewards are divided by: the returns' standard deviation, or 1 until they vary.
+
+        It is never under a tenth of the largest reward so far.
+        """
+        return jnp.maximum(moments.scale(self._statistics.moments), _FLOOR * self._largest)
 
     def _run_axes(self) -> int:
         return len(self._statistics.count.shape)
 
     def _end_episodes(self) -> "RewardScaler":
-        return self.replace(_return=jnp.zeros_like(self._return))
+        running, last_id = jax.tree.map(jnp.zeros_like, (self._return, self._last_id))
+        return self.replace(_return=running, _last_id=last_id)
 
     def _settings(self) -> dict[str, Any]:
         return {"num_envs": self._return.shape[self._run_axes()] if self._batched else None}
 
     def _stored(self) -> dict[str, Any]:
-        return {"running_return": self._return, **self._statistics.stored()}
+        newer = {"largest": self._largest, "last_id": self._last_id, "strays": self._strays}
+        return {"running_return": self._return, **self._statistics.stored(), **newer}
 
     def faults(self) -> dict[str, Any]:
         """See `State.faults`."""
-        return {"returns were NaN, inf or huge, and were left out.": self._statistics.refused}
+        refused = "returns were NaN, inf or huge, and were left out."
+        return {refused: self._statistics.refused, transition.STRAYS: self._strays}
 
     def _contents(self) -> dict[str, Any]:
         return {"return": self._return, **self._statistics.contents()}
@@ -59,8 +72,14 @@ def init(*, num_envs: int | None = None, example: Transition | None = None) -> R
     reward = checks.spec(0.0) if example is None else transition.example_spec(example).reward
     statistics = moments.empty(reward)
     envs = () if num_envs is None else (checks.size("num_envs", num_envs),)
+    like = statistics.part("mean")
     return RewardScaler(
-        trees.zeros(statistics.part("mean"), envs), statistics, num_envs is not None
+        _return=trees.zeros(like, envs),
+        _statistics=statistics,
+        _largest=trees.zeros(like),
+        _last_id=jnp.zeros(envs, jnp.uint32),
+        _strays=jnp.zeros(envs, jnp.uint32),
+        _batched=num_envs is not None,
     )
 
 
@@ -70,20 +89,21 @@ def apply(
     steps: Transition,
     *,
     gamma: chex.Numeric,
-    axis_name: AxisName = None,
+    axis_name: AxisName = AUTO,
     clip: chex.Numeric | None = None,
 ) -> tuple[RewardScaler, Transition]:
     """Updates the statistics with `steps`, then divides all their rewards by the new scale.
 
-    The mean is not subtracted, which would change the task. Give a monitor the unscaled steps.
+    The mean is not subtracted, which would change the task. No scaled reward exceeds 10, and all
+    keep their ratios. Give a monitor the unscaled steps.
 
     Args:
         state: The scaler.
         steps: A rollout `[T, N, ...]` or one step `[N, ...]`.
         gamma: The discount.
-        axis_name: Pools the returns of every shard along this axis.
-        clip: Limits the scaled rewards to `[-clip, clip]`; 10 is usual. Without it they can be in
-            the thousands at first, while the returns have hardly varied.
+        axis_name: Pools the returns of every shard along this axis. `sharding.data_parallel`
+            sets it.
+        clip: Limits the scaled rewards to `[-clip, clip]`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -102,14 +122,51 @@ def apply(
     reward = checks.conform("steps.reward", steps.reward.astype(dtype), state._return, time)
     gamma = checks.scalar("gamma", gamma, dtype)
 
-    reward_rows, done = (reward, steps.done) if time else (reward[None], steps.done[None])
-    rows = (jax.lax.stop_gradient(reward_rows),)
-    (running,), (returns,) = recurrence.running((state._return,), rows, done, gamma)
-    seen = moments.summarize(state._statistics, returns, jnp.ones_like(done), axis_name)
-    statistics = moments.merge(state._statistics, seen)
-    state = RewardScaler(running, statistics, state._batched)
+    ids = transition.ids_of("steps", steps, shape)
+    rows = jax.lax.stop_gradient(reward), steps.done, ids
+    raw, done, ids = rows if time else jax.tree.map(lambda x: x[None], rows)
+    state = _update(state, raw, done, ids, gamma, axis_name)
     scaled = reward / jax.lax.broadcast_to_rank(state.scale, reward.ndim)
     if clip is not None:
         clip = checks.scalar("clip", clip, dtype)
         scaled = jnp.clip(scaled, -clip, clip)
     return state, dataclasses.replace(steps, reward=scaled)
+
+
+def _update(
+    state: RewardScaler,
+    reward: jax.Array,
+    done: jax.Array,
+    ids: jax.Array | None,
+    gamma: jax.Array,
+    axis_name: AxisName,
+) -> RewardScaler:
+    """Takes in `[T, N]` or `[T]` steps."""
+    axis_name = shards.pooled(axis_name, reward)
+    first, real, strays = state._return, jnp.ones_like(done), state._strays
+    last_id = jnp.zeros_like(state._last_id)
+    if ids is not None:
+        if not state._batched:
+            found = step_ids.count_strays(ids, step_ids.previous(state._last_id, ids), done)
+            strays = count.saturating_add(strays, found)
+        first = trees.keep(~step_ids.jumps(state._last_id, ids[0]), first)
+        done |= step_ids.jumps_after(ids)
+        real = ids != step_ids.PADDING
+        last_id = step_ids.last(state._last_id, ids)
+    (running,), (returns,) = recurrence.running((first,), (reward,), done, gamma)
+    if ids is not None:  # Mere padding discounts nothing.
+        running = trees.select(real[0] | real[-1], running, first)
+    seen = moments.summarize(state._statistics, returns, real, axis_name)
+
+    size = jnp.abs(reward)
+    counted = trees.align(real, size.ndim) & (size <= moments.limit(size.dtype))
+    largest = jnp.where(counted, size, 0).max(tuple(range(done.ndim)))
+    if axis_name is not None:
+        largest = jax.lax.pmax(largest, axis_name)
+    return state.replace(
+        _return=running,
+        _statistics=moments.merge(state._statistics, seen),
+        _largest=jnp.maximum(state._largest, largest),
+        _last_id=last_id,
+        _strays=strays,
+    )

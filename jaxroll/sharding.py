@@ -10,7 +10,7 @@ import chex
 import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jaxroll._core import loops, meshes, trees
+from jaxroll._core import jaxprs, loops, meshes, shards, trees
 from jaxroll._core.meshes import Axes
 from jaxroll._core.state import check_split
 from jaxroll._core.trees import PyTree
@@ -69,9 +69,9 @@ def data_parallel(
 ) -> _Update:
     """Returns `update` run by each device on its own environments, with `jax.shard_map`.
 
-    Every device gets the same key. Collectors still draw different numbers, and so do sampling
-    functions that are given `axis_name`. The metrics, and all of the state that is not per
-    environment, must come out equal on all devices.
+    Each device gets a key of its own, and jaxroll's statistics are those of all devices. The
+    metrics, and all of the state that is not per environment, must come out equal on all devices.
+    Average the loss with `jax.lax.pmean`, and not its gradient, which JAX has summed already.
 
     Args:
         update: `update(state, key, *steps) -> (state, metrics)`. Any further arguments are trees
@@ -86,7 +86,7 @@ def data_parallel(
         >>> mesh = jax.sharding.Mesh(jax.devices(), ("env",))
         >>> mon = sharding.create(lambda: monitor.init(num_envs=64), mesh=mesh)
         >>> def update(mon, key):
-        ...     return mon, monitor.summary(mon, axis_name="env")
+        ...     return mon, monitor.summary(mon)
         >>> mon, metrics = sharding.data_parallel(update, mon, mesh=mesh)(mon, jax.random.key(0))
         >>> int(metrics["episodes"])
         0
@@ -95,7 +95,8 @@ def data_parallel(
     layout, everywhere = specs(state, axis_name=axis_name), PartitionSpec()
 
     def sharded_update(state: PyTree, key: chex.PRNGKey, steps: PyTree) -> tuple[PyTree, PyTree]:
-        result = update(state, key, *steps)
+        with shards.parallel_axes(meshes.names(axis_name)):
+            result = update(state, shards.own_key(key, axis_name), *steps)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError("update must return a pair, (state, metrics). metrics may be {}.")
         if (structure := trees.structure(result[0])) != trees.structure(layout):
@@ -107,7 +108,7 @@ def data_parallel(
         _check_replicated("metrics", result[1], specs(result[1], axis_name=()), axis_name)
         return result
 
-    mapped = jax.shard_map(
+    shard = jax.shard_map(
         sharded_update,
         mesh=mesh,
         in_specs=(layout, everywhere, PartitionSpec(None, axis_name)),
@@ -116,6 +117,13 @@ def data_parallel(
     )
 
     def parallel_update(state: PyTree, key: chex.PRNGKey, *steps: PyTree) -> tuple[PyTree, PyTree]:
+        mapped = jax.jit(shard)  # one trace, to read and to call
+        if jaxprs.reduces_gradient_twice(mapped.trace(state, key, steps).jaxpr.jaxpr):
+            raise ValueError(
+                "update calls pmean or psum on a gradient, as with pmap. Here jax.grad has already "
+                "summed it over the devices, so it would be too large. Average the loss instead, "
+                f"with jax.lax.pmean(loss, {axis_name!r}), and use its gradient as it is."
+            )
         return mapped(state, key, steps)
 
     return jax.jit(parallel_update)
@@ -128,7 +136,7 @@ def _check_replicated(name: str, tree: PyTree, layout: PyTree, axis_name: Axes) 
         if not any(spec) and loops.varying(x):
             raise ValueError(
                 f"{name}{jax.tree_util.keystr(path)} differs between devices, but must be equal on "
-                f"all. Give axis_name={axis_name!r} to the jaxroll function that computes it, or "
-                f"reduce it with jax.lax.pmean(x, {axis_name!r}). If it has a value for each "
-                "environment, keep it in a jaxroll.State, in a field with an env_axis."
+                f"all. Reduce it with jax.lax.pmean(x, {axis_name!r}). If it has a value for each "
+                "environment, keep it in a jaxroll.State, in a field with an env_axis. If it is "
+                "random, draw it from a key in the state: the update's key is each device's own."
             )

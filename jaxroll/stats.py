@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jaxroll._core import checks, trees
+from jaxroll._core import checks, shards, trees
 from jaxroll._core import moments as _moments
 from jaxroll._core.jit import jit
+from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
 
 __all__ = ["moments", "standardize"]
@@ -17,9 +19,8 @@ __all__ = ["moments", "standardize"]
 Axis = int | Sequence[int] | None
 
 
-@jit("axis", "axis_name")
 def moments(
-    x: PyTree, mask: jax.Array | None = None, *, axis: Axis = None, axis_name: AxisName = None
+    x: PyTree, mask: jax.Array | None = None, *, axis: Axis = None, axis_name: AxisName = AUTO
 ) -> tuple[PyTree, PyTree]:
     """Returns the mean and the population standard deviation, in float32 or wider.
 
@@ -31,7 +32,8 @@ def moments(
         mask: Bools or weights. It is aligned with the leading axes of `x`, and its axes of size
             one are broadcast. A weight that is not positive hides its element.
         axis: The axes to reduce. Defaults to all.
-        axis_name: Also reduce across this `shard_map` or `vmap` axis.
+        axis_name: Also reduce across this `shard_map` or `vmap` axis, or with None across none.
+            Under `sharding.data_parallel`, it is all devices by default.
 
     Example:
         >>> import jax.numpy as jnp
@@ -39,7 +41,13 @@ def moments(
         >>> stats.moments(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False]))
         (Array(2., dtype=float32), Array(1., dtype=float32))
     """
+    return _mean_and_std(x, mask, axis=axis, axis_name=_pooled(x, mask, axis, axis_name))
 
+
+@jit("axis", "axis_name")
+def _mean_and_std(
+    x: PyTree, mask: jax.Array | None, *, axis: Axis, axis_name: AxisName
+) -> tuple[PyTree, PyTree]:
     def of_leaf(leaf: jax.Array) -> tuple[jax.Array, jax.Array]:
         leaf, weight, axes = _prepare(leaf, mask, axis)
         m = _moments.of_batch(leaf, weight, axes, axis_name)
@@ -50,13 +58,12 @@ def moments(
     )
 
 
-@jit("axis", "axis_name")
 def standardize(
     x: PyTree,
     mask: jax.Array | None = None,
     *,
     axis: Axis = None,
-    axis_name: AxisName = None,
+    axis_name: AxisName = AUTO,
     eps: chex.Numeric = 1e-8,
 ) -> PyTree:
     """Returns `(x - mean) / (std + eps)`, and zero where the mask hides an element.
@@ -69,7 +76,13 @@ def standardize(
         >>> stats.standardize(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False]))
         Array([-1.,  1.,  0.], dtype=float32)
     """
+    return _standardize(x, mask, eps, axis=axis, axis_name=_pooled(x, mask, axis, axis_name))
 
+
+@jit("axis", "axis_name")
+def _standardize(
+    x: PyTree, mask: jax.Array | None, eps: chex.Numeric, *, axis: Axis, axis_name: AxisName
+) -> PyTree:
     def of_leaf(leaf: jax.Array) -> jax.Array:
         leaf, weight, axes = _prepare(leaf, mask, axis)
         m = _moments.of_batch(leaf, weight, axes, axis_name)
@@ -78,6 +91,11 @@ def standardize(
         return deviation / jnp.where(m.variance == 0, 1, scale)
 
     return jax.tree.map(of_leaf, x)
+
+
+def _pooled(x: PyTree, mask: jax.Array | None, axis: Axis, axis_name: AxisName) -> AxisName:
+    is_whole = axis is None or all(np.ndim(leaf) == np.size(axis) for leaf in jax.tree.leaves(x))
+    return shards.pooled_whole(axis_name, (x, mask), is_whole)
 
 
 def _prepare(

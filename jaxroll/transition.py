@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import operator
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxroll._core import checks
+from jaxroll._core import checks, step_ids, trees
+from jaxroll._core.codecs import ABSENT
 from jaxroll._core.trees import PyTree
 
 __all__ = ["Transition"]
@@ -15,6 +21,12 @@ __all__ = ["Transition"]
 MISMATCH = (
     "steps had an info['final_observation'] unlike their observation, so next_obs is wrong. A "
     "wrapper that changes observations must change that entry too."
+)
+BAD_ACTIONS = "actions were outside their Discrete space."
+BAD_REWARDS = "or more rewards were NaN or inf."
+STRAYS = (
+    "steps followed neither of their neighbours, as when a batch of environments is given as "
+    "time. Give init the number of environments, as num_envs."
 )
 
 
@@ -30,6 +42,9 @@ class Transition(struct.PyTreeNode):
         next_obs: The true successor of `obs`, never the first observation of the next episode.
         extras: Anything else that the policy returned.
         info: Anything else that the environment returned.
+        step_id: Stamped by the collector, so that states can tell which steps are neighbours. It
+            rises by one at each step of an environment, jumps at a reset by hand, and is 0 in
+            padding. Leave it None in steps of your own.
 
     Example:
         >>> from jaxroll import Transition
@@ -45,6 +60,7 @@ class Transition(struct.PyTreeNode):
     next_obs: PyTree
     extras: PyTree = None
     info: PyTree = None
+    step_id: Any = struct.field(default=None, kw_only=True, metadata={ABSENT: step_ids.UNKNOWN})
 
     @property
     def done(self) -> jax.Array:
@@ -68,9 +84,9 @@ def batch_shape(name: str, steps: Transition, ranks: tuple[int, ...]) -> tuple[i
 
 
 def example_spec(example: Transition) -> Transition:
-    """Checks that `example` is one step of one environment, and describes its leaves."""
+    """Checks that `example` is one step of one environment, and describes the leaves to store."""
     checks.instance("example", example, Transition, "collector.example makes one.")
-    spec = checks.spec(example)
+    spec = checks.spec(without_ids(example))
     for name in ("terminated", "truncated"):
         flag = getattr(spec, name)
         if not isinstance(flag, jax.ShapeDtypeStruct) or flag.shape:
@@ -84,3 +100,57 @@ def example_spec(example: Transition) -> Transition:
                 "astype(bool)."
             )
     return spec
+
+
+def without_ids(tree: PyTree) -> PyTree:
+    """Takes the `step_id` out of every Transition in a tree. Buffers do not store it."""
+
+    def is_steps(node: Any) -> bool:
+        return isinstance(node, Transition)
+
+    def strip(node: Any) -> Any:
+        return dataclasses.replace(node, step_id=None) if is_steps(node) else node
+
+    return jax.tree.map(strip, tree, is_leaf=is_steps)
+
+
+def ids_of(name: str, steps: PyTree, shape: tuple[int, ...]) -> jax.Array | None:
+    """Checks the `step_id` of steps with these leading axes, and returns it as uint32, or None."""
+    ids = steps.step_id if isinstance(steps, Transition) else None
+    if ids is None:
+        return None
+    if getattr(ids, "dtype", None) not in (jnp.uint16, jnp.uint32):
+        raise TypeError(
+            f"{name}.step_id must be as the collector stamped it, got {jnp.result_type(ids)}. "
+            "Leave it as it is, or set it to None."
+        )
+    return checks.conform(f"{name}.step_id", ids, jax.ShapeDtypeStruct(shape, jnp.uint32))
+
+
+def cut(steps: Transition, where: Any) -> Transition:
+    """Truncates the steps `where` the episode does not go on, unless it terminated."""
+    return dataclasses.replace(steps, truncated=steps.truncated | (where & ~steps.terminated))
+
+
+def open_ids(ids: jax.Array | None, going_on: jax.Array) -> jax.Array:
+    """Returns the ids of the steps whose episode is `going_on`: only those need a cut later."""
+    none = jnp.zeros_like(going_on, jnp.uint32)
+    return none if ids is None else jnp.where(going_on, ids, none)
+
+
+def nan_if_bad(reward: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """Returns `[T, N]` zeros, with NaN where a reward `[T, N, ...]` is NaN or inf.
+
+    A CPU sums such floats far sooner than it counts bools. `mask`, which has leading axes of the
+    rewards, leaves some out.
+    """
+    marks = jax.lax.stop_gradient(reward) * 0
+    marks = marks if mask is None else jnp.where(trees.align(mask, marks.ndim), marks, 0)
+    return marks.sum(tuple(range(2, marks.ndim)))
+
+
+def has_bad_reward(reward: PyTree, mask: jax.Array | None) -> jax.Array | None:
+    """Tells which environments have one, for `nan_if_bad`'s arguments. None if none can."""
+    floats = (x for x in jax.tree.leaves(reward) if jax.dtypes.issubdtype(x.dtype, jnp.floating))
+    found = [jnp.isnan(nan_if_bad(x, mask).sum(0)) for x in floats]
+    return functools.reduce(operator.or_, found) if found else None

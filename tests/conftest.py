@@ -1,7 +1,9 @@
+import gc
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import pytest
@@ -16,6 +18,15 @@ def ctrl_c_is_not_ignored():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_compiled_programs():
+    """Each cached program holds memory maps. At Linux's limit of 65,530, XLA crashes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(params=[None, "cuda"], ids=["cpu", "accelerator"])
@@ -40,7 +51,7 @@ def default_code_generator(monkeypatch):
     def compile_(lowered, options=None):
         return original(lowered, {name: True, **(options or {})})
 
-    if name in os.environ["XLA_FLAGS"]:
+    if name in os.environ.get("XLA_FLAGS", ""):
         monkeypatch.setattr(jax.stages.Lowered, "compile", compile_)
 
 

@@ -1,5 +1,6 @@
 """Data and toy environments that several test files share."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -81,3 +82,19 @@ def in_two_processes(module, folder, prefix):
             second.kill()
     assert first.returncode == second.returncode == 0
     return [json.loads(text.splitlines()[-1]) for text in outputs]
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list that gets an entry for each program that XLA compiles in the block."""
+    found = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            found.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield found
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -44,7 +44,13 @@ def example():
 
 def use_rollout(buf, key):
     buf = rollout.add(buf, make_step(key))
-    done = rollout.finish(buf, buf.steps.reward, lambda s: s.reward, gamma=0.9, lam=0.8)
+    done = rollout.finish(
+        buf,
+        buf.steps.reward,
+        lambda s: s.reward + jax.tree.leaves(s.next_obs)[0].sum().astype(s.reward.dtype),
+        gamma=0.9,
+        lam=0.8,
+    )
     return buf, rollout.minibatches(done, key, num_minibatches=2)
 
 
@@ -56,7 +62,7 @@ def use_replay(buf, key):
 
 def use_sequences(buf, key):
     buf = replay.add(buf, make_step(key))
-    batch = replay.sample_sequences(buf, key, 3, length=2, within_episode=True)
+    batch = replay.sample_sequences(buf, key, 3, length=2, within_episode=True, pad=True)
     buf = replay.overwrite(buf, batch.step_index, {"action": -batch.data.action})
     goals = replay.sample_goals(buf, key, batch.index, fields="next_obs")
     return replay.update_priorities(buf, batch.index, batch.data.action[0]), goals.data

@@ -199,7 +199,7 @@ def test_a_host_collector_starts_afresh_and_no_episode_is_joined(tmp_path):
         return run(update, state, num_updates, out=tmp_path, resume=True, donate=True).state
 
     train(1)
-    stored = jax.device_get(replay.contents(train(3)[2]).data)
+    stored = jax.device_get(replay.get(train(3)[2], np.arange(24).reshape(12, 2)).data)
     assert stored.truncated[:4].tolist() == [[False, False]] * 3 + [[True, True]]
     assert_exact(jax.tree.map(lambda x: x[4:12], stored), [3, 5], [1] * 8)
     assert logs.load_results(tmp_path)["l"].tolist() == [3, 3, 5, 3]

@@ -1,5 +1,6 @@
 """The examples, run as users run them."""
 
+import ast
 import importlib
 import json
 import os
@@ -8,14 +9,14 @@ import signal
 import subprocess
 import sys
 import time
-from unittest import mock
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pandas as pd
 import pytest
 
-from jaxroll import collector, driver, envs, logs, replay, reward_scaler
+from jaxroll import collector, driver, envs, logs, replay
 from jaxroll._core import platforms
 from jaxroll.examples import _experiment, dqn, her, ppo
 from tests.support import assert_trees_close
@@ -206,12 +207,14 @@ def test_dqn_keeps_beta_at_most_one_when_resumed_for_longer(monkeypatch, default
     assert (betas, metrics["epsilon"]) == ([1], pytest.approx(0.05))
 
 
-def test_ppo_clips_its_scaled_rewards(monkeypatch, default_promotion):
-    apply = mock.Mock(wraps=reward_scaler.apply)
-    monkeypatch.setattr(reward_scaler, "apply", apply)
-    agent, key = ppo.build(ppo.Config(), envs.make("CartPole-v1")), jax.random.key(0)
-    jax.eval_shape(lambda: agent.update(agent.init(key), key))
-    assert apply.call_args.kwargs["clip"] == 10
+def test_no_example_needs_a_keyword_to_be_right():
+    calls = [
+        call
+        for path in Path(ppo.__file__).parent.glob("*.py")
+        for call in ast.walk(ast.parse(path.read_text()))
+        if isinstance(call, ast.Call)
+    ]
+    assert calls and not {k.arg for call in calls for k in call.keywords} & {"axis_name", "clip"}
 
 
 def test_her_relabels_like_a_python_model():

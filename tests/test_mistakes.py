@@ -137,17 +137,13 @@ def test_a_weakly_typed_array_is_never_wrapped(name, dtype, number):
 
     like = with_info(jnp.zeros((), dtype))
     for call in (store, jax.jit(store), lambda c: jax.vmap(store)(c[None])):
-        if call is store or dtype == "uint8":
-            outcome = pytest.raises(TypeError, match=rf"info\['x'\]: expected dtype {dtype}, got")
-        else:
-            outcome = pytest.warns(UserWarning, match=f"stored as {dtype}, and its range cannot")
-        with outcome:
+        with pytest.raises(TypeError, match=rf"info\['x'\]: expected dtype {dtype}, got"):
             call(jnp.bool_(True))
 
 
-def test_a_weakly_typed_array_that_is_scanned_over_is_warned_of():
+def test_a_weakly_typed_array_that_is_scanned_over_is_refused():
     buf, xs = replay.init(jnp.uint8(0), capacity=2), jnp.where(ZEROS[0] > 0, 300, -1)
-    with pytest.warns(UserWarning, match="step: a traced int32 is stored as uint8"):
+    with pytest.raises(TypeError, match="step: expected dtype uint8, got int32"):
         jax.lax.scan(lambda buf, x: (replay.add(buf, x), None), buf, xs)
 
 
@@ -162,8 +158,7 @@ def test_a_weakly_typed_carry_is_never_wrapped():
 
 def test_python_numbers_and_weak_arrays_that_fit_are_kept():
     buf = replay.init({"a": jnp.uint8(0), "b": jnp.float16(0), "c": jnp.bfloat16(0)}, capacity=4)
-    with pytest.warns(UserWarning, match="its range cannot be checked"):
-        buf = jax.jit(replay.add)(buf, {"a": 255, "b": 0.5, "c": 3})
+    buf = replay.add(buf, {"a": 255, "b": 0.5, "c": 3})
     buf = replay.add(buf, {"a": jnp.asarray(7), "b": jnp.asarray(2), "c": 0})
     buf = jax.jit(lambda b, c: replay.add(b, {"a": 9, "b": 1, "c": jnp.where(c, 4.0, 0)}))(
         buf, True
@@ -257,16 +252,14 @@ def test_environments_before_time(call):
 
 @pytest.mark.parametrize("critic", [lambda _: ZEROS[-1], jax.jit(lambda s: ZEROS[-1] + 1)])
 def test_a_bootstrap_that_ignores_its_argument(critic):
-    with pytest.warns(UserWarning, match="do not depend on its argument"):
+    with pytest.raises(ValueError, match="does not read the next_obs"):
         finished(critic)
 
 
 def test_a_bootstrap_that_returns_a_traced_last_value():
-    with pytest.warns(UserWarning, match="do not depend on its argument"):
+    with pytest.raises(ValueError, match="does not read the next_obs"):
         jax.jit(lambda last: finished(lambda _: last))(ZEROS[-1])
-    jax.jit(lambda weight: finished(lambda s: weight * s.next_obs))(
-        1.0
-    )  # and this is not warned of
+    jax.jit(lambda weight: finished(lambda s: weight * s.next_obs))(1.0)  # and this is not refused
 
 
 def test_a_bootstrap_sees_values_with_jit_disabled():

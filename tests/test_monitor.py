@@ -123,7 +123,7 @@ def test_rewards_with_trailing_axes():
     s = random_steps(0, (T, N), (2,), end_rate=0)
     s.truncated[-1] = True
     summary = monitor.summary(monitor.extend(monitor.init(num_envs=N, example=at(s, 0, 0)), s))
-    np.testing.assert_allclose(summary["return_mean"], s.reward.sum(0).mean(0), atol=1e-5)
+    np.testing.assert_allclose(summary["return_mean_by_agent"], s.reward.sum(0).mean(0), atol=1e-5)
     with pytest.raises(ValueError, match=r"give monitor\.init an example"):
         monitor.extend(monitor.init(num_envs=N), s)
 

@@ -99,7 +99,7 @@ def assert_reads_as(mon, episodes, cleared):
     for n in range(N):
         own = [episode for episode in (later if cleared[n] else episodes) if episode[0] % N == n]
         assert_trees_close(listed(at(each, slice(None), n)), own[-2:], 1e-4)
-    summary = monitor.summary(mon)
+    summary = monitor.summary(mon, last=100)
     assert (int(summary["episodes"]), int(summary["steps"])) == (len(episodes), 3 * T * N)
     if later:
         means = np.array([episode[1].mean() for episode in later])
@@ -107,7 +107,7 @@ def assert_reads_as(mon, episodes, cleared):
         expected |= {"return_last": means[-1], "return_best": max(e[1].mean() for e in episodes)}
         assert_trees_close({name: summary[name] for name in expected}, expected, 1e-4)
     else:
-        assert np.isnan(summary["return_mean"])
+        assert np.isnan(summary["return_mean"]) and np.isnan(monitor.summary(mon)["return_mean"])
     jaxroll.check(mon)
 
 
@@ -201,9 +201,8 @@ def test_the_driver_shows_one_return_everywhere(tmp_path, capsys, monkeypatch, c
     assert episodes[["r", "r/0", "r/1", "r/2"]].to_numpy().tolist() == [[shown, 1, 2, 6]] * 2
     assert curves[-1].lines[0].get_ydata().tolist() == [shown] * 2
     assert f"return {shown}]" in capsys.readouterr().err
-    columns = (
-        {"return_mean/2": 6} if choice is None else {"return_mean": shown, "return_best": shown}
-    )
+    columns = {"return_mean": shown, "return_best": shown}
+    columns |= {"return_mean_by_agent/2": 6} if choice is None else {}
     assert progress.iloc[-1][list(columns)].to_dict() == columns
 
 

@@ -38,8 +38,8 @@ def test_clip_bounds_the_first_rewards_and_leaves_the_statistics_alone():
     for sign in (1, -1):
         signed = steps.replace(reward=sign * steps.reward)
         free, unclipped = reward_scaler.apply(state, signed, gamma=0.99)
-        bound, clipped = reward_scaler.apply(state, signed, gamma=0.99, clip=10)
-        assert np.abs(unclipped.reward).min() > 1000 and clipped.reward.tolist() == [sign * 10] * 2
+        bound, clipped = reward_scaler.apply(state, signed, gamma=0.99, clip=5)
+        assert np.abs(unclipped.reward).min() > 9 and clipped.reward.tolist() == [sign * 5] * 2
         assert free.scale == bound.scale
         wide = reward_scaler.apply(state, signed, gamma=0.99, clip=1e4)[1]
         np.testing.assert_array_equal(wide.reward, unclipped.reward)

@@ -60,7 +60,7 @@ def test_the_critic_sees_only_last_and_truncated_steps():
 
     def critic(batch):
         jax.debug.callback(lambda ids: seen.update(ids.tolist()), batch.action)
-        return batch.reward
+        return batch.next_obs[:, 0]
 
     rollout.finish(rollout.from_steps(s), s.reward, critic, gamma=0.9, lam=0.8)
     jax.effects_barrier()

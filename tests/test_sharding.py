@@ -215,8 +215,8 @@ def test_data_parallel_names_what_differs_between_devices():
 
     with pytest.raises(ValueError, match=r"state\['weights'\] differs between devices"):
         trace(lambda s, key: ({**s, "weights": s["collector"].obs[0]}, {}))
-    with pytest.raises(ValueError, match=r"metrics\['episodes'\].* axis_name='env'"):
-        trace(lambda s, key: (s, monitor.summary(s["monitor"])))
+    with pytest.raises(ValueError, match=r"metrics\['episodes'\].* differs between devices"):
+        trace(lambda s, key: (s, monitor.summary(s["monitor"], axis_name=None)))
     with pytest.raises(TypeError, match="must return a pair"):
         trace(lambda s, key: s)
     with pytest.raises(ValueError, match="shards=1 does not divide"):
@@ -235,7 +235,7 @@ def test_data_stays_on_its_device_and_devices_draw_different_numbers():
         buf, compact = replay.extend(state["replay"], steps), replay.add(state["compact"], first)
         # Priorities are drawn locally; making their weights global is a reduction, tested below.
         own_key = jax.random.fold_in(key, jax.lax.axis_index("env"))
-        drawn = replay.sample_n_step(buf, own_key, 32, n=3, gamma=0.9)
+        drawn = replay.sample_n_step(buf, own_key, 32, n=3, gamma=0.9, axis_name=None)
         uniform = replay.sample(compact, key, 32, axis_name="env")
         finished = rollout.finish(
             rollout.from_steps(dataclasses.replace(steps, extras=np.arange(T * 2).reshape(T, 2))),

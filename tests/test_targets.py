@@ -77,7 +77,11 @@ def test_extend_and_add_fill_rows_in_order_and_count_the_rest(seed, singles):
     np.testing.assert_array_equal(buf.mask, mask[:T])
     real = mask[:T].any(-1)
     assert_trees_close(buf.steps, jax.tree.map(lambda x: np.where(real.T, x[:T].T, 0).T, s))
-    assert (int(buf.size), *map(int, buf.faults().values())) == (min(t, T), max(t - T, 0))
+    assert [int(np.sum(x)) for x in (buf.size, *buf.faults().values())] == [
+        min(t, T),
+        max(t - T, 0),
+        0,
+    ]
 
 
 def with_own_targets(s, mask):

@@ -6,11 +6,15 @@ import numpy as np
 
 
 def words(seed: jax.Array, stream: jax.Array | int, size: int) -> jax.Array:
-    """Hashes three random words and a stream number under 32 into `size` words.
+    """Hashes three random words and a stream number under 32 into `size` words."""
+    return mix(seed, jnp.arange(size, dtype=jnp.uint32) * 32 + jnp.asarray(stream, jnp.uint32))
+
+
+def mix(seed: jax.Array, x: jax.Array) -> jax.Array:
+    """Hashes each of the words `x` with a few words of `seed`.
 
     A round is MurmurHash3's finalizer. In a small loop, `jax.random` would cost more than the rest.
     """
-    x = jnp.arange(size, dtype=jnp.uint32) * 32 + jnp.asarray(stream, jnp.uint32)
     for i in range(len(seed)):
         x ^= seed[i]
         x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)

@@ -1,6 +1,5 @@
 """Which changes of dtype are allowed: those that are known to wrap and overflow nothing."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import fragile
 from jaxroll._core.trees import PyTree, is_key
 
 
@@ -95,29 +93,16 @@ def check_dtype(where: str, x: Any, want: Any) -> None:
     got = jax.typeof(x)
     if got.dtype == want:
         return
-    risky = got.weak_type and _may_overflow(got.dtype, want)
-    if not _casts_safely(got, want) or (risky and _refused(x, want)):
-        raise TypeError(
-            f"{where}: expected dtype {want}, got {got.dtype}. "
-            "Convert it yourself if the change is intended."
-        )
-    if risky and isinstance(x, jax.core.Tracer):
-        warnings.warn(
-            f"{where}: a traced {got.dtype} is stored as {want}, and its range cannot be checked. "
-            "Convert it yourself if it is sure to fit.",
-            stacklevel=1,
-        )
-
-
-def _refused(x: Any, want: Any) -> bool:
-    """Whether a weakly typed array is seen not to fit, or was computed and is likely to wrap.
-
-    A traced scalar that no operation made may be a Python number.
-    """
-    if isinstance(x, jax.core.Tracer):
-        computed = bool(x.shape) or fragile.is_computed(x)
-        return computed and jnp.issubdtype(want, jnp.integer) and want.itemsize < 4
-    return isinstance(x, jax.Array) and bool(_outside(np.asarray(x), want).any())
+    cure = "Convert it yourself if the change is intended."
+    allowed = _casts_safely(got, want)
+    if allowed and got.weak_type and _may_overflow(got.dtype, want):
+        if isinstance(x, jax.core.Tracer):
+            allowed = False
+            cure = "It is traced, so its range cannot be checked. Convert it yourself if it fits."
+        elif isinstance(x, jax.Array):
+            allowed = not _outside(np.asarray(x), want).any()
+    if not allowed:
+        raise TypeError(f"{where}: expected dtype {want}, got {got.dtype}. {cure}")
 
 
 def _may_overflow(got: Any, want: Any) -> bool:

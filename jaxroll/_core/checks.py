@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import casts
+from jaxroll._core import casts, ranges
 from jaxroll._core.trees import PyTree, is_key, structure
 
 
@@ -52,15 +52,28 @@ def integer(name: str, value: Any, wanted: str, hint: str = "") -> int:
         raise TypeError(f"{name} must be {wanted}, got {value!r}{hint}") from None
 
 
-def size(name: str, value: Any, minimum: int | None = 1) -> int:
-    """Checks that an argument is a host integer of at least `minimum`, and returns it."""
+def untraced(name: str, value: Any) -> None:
+    """Checks an argument that compiled code is looked up by."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is fixed at compile time: give a Python int, not a traced value.")
+
+
+def size(name: str, value: Any, minimum: int | None = 1) -> int:
+    """Checks that an argument is a host integer of at least `minimum`, and returns it."""
+    untraced(name, value)
     if isinstance(value, bool):
         raise TypeError(f"{name} must be an int, got {value!r}.")
     value = integer(name, value, "an int", ".")
     if minimum is not None and value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    return value
+
+
+def int32_size(name: str, value: Any) -> int:
+    """`size`, for one that compiled code counts up to."""
+    value = size(name, value)
+    if value >= 2**31:
+        raise ValueError(f"{name} must be below 2**31, got {value}.")
     return value
 
 
@@ -106,7 +119,7 @@ def scalar(name: str, value: Any, dtype: chex.ArrayDType) -> jax.Array:
         raise ValueError(
             f"{name} must be a scalar, got shape {jnp.shape(value)}. Use jax.vmap to sweep it."
         )
-    return jnp.asarray(value).astype(dtype)
+    return ranges.nan_outside(name, jnp.asarray(value).astype(dtype))
 
 
 def flags(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:

@@ -176,7 +176,9 @@ def total(count: Count, axis: int | None = None) -> Count:
     return Count(add_up(count._high) + (middle >> 16), middle << 16) + add_up(count._low & 0xFFFF)
 
 
-def saturating_add(counter: jax.Array, amount: jax.Array) -> jax.Array:
+def saturating_add(counter: jax.Array, amount: jax.Array | None) -> jax.Array:
     """Adds to a uint32 fault counter, which sticks at its maximum and never wraps to zero."""
+    if amount is None:
+        return counter
     result = counter + jnp.asarray(amount).astype(jnp.uint32)
     return jnp.where(result < counter, np.uint32(_WORD - 1), result)

@@ -90,7 +90,7 @@ def _spec(x: Any) -> PartitionSpec:
 def _result_specs(
     function: Callable[..., Any], kwargs: PyTree, inside: PyTree, result: PyTree, mesh: AbstractMesh
 ) -> PyTree:
-    given = [node for node in jax.tree.leaves(kwargs, is_leaf=is_state) if is_state(node)]
+    given = _states(kwargs)
 
     def inherited(node: Any) -> PyTree | None:
         source = next((state for state in given if type(state) is type(node)), None)
@@ -109,6 +109,10 @@ def _result_specs(
     return structure.unflatten(b if a is None else a for a, b in zip(known, found, strict=True))
 
 
+def _states(tree: PyTree) -> list[Any]:
+    return [node for node in jax.tree.leaves(tree, is_leaf=is_state) if is_state(node)]
+
+
 def _split_over(tree: PyTree) -> AxisName:
     """The mesh axes that the first split leaf is split over."""
     return next((names for x in jax.tree.leaves(tree) for names in _spec(x) if names), None)
@@ -119,7 +123,7 @@ def _growing_axes(
 ) -> PyTree:
     """Splits the first axis of each result that grows with the arguments' split axes."""
     # A state's environments decide, and not a policy's parameters that are split another way.
-    names = _split_over([x for x in kwargs.values() if is_state(x)]) or _split_over(kwargs)
+    names = _split_over(_states(kwargs)) or _split_over(kwargs)
     if names is None:
         return jax.tree.map(lambda _: PartitionSpec(), result)
     shards = math.prod(mesh.shape[name] for name in jax.tree.leaves(names))

@@ -42,9 +42,9 @@ def is_mesh_mismatch(error: Exception) -> bool:
     return isinstance(error, ValueError) and "should match the aval mesh" in str(error)
 
 
-def is_computed(x: jax.core.Tracer) -> bool:
-    """Whether an operation made `x`, rather than its being an argument of a traced function."""
-    return getattr(x, "parent", True) is not None
+def is_vmapped(x: Any) -> bool:
+    """Whether `x` is one item of an array that `vmap` maps over."""
+    return isinstance(x, jax.core.Tracer) and getattr(x, "batch_dim", None) is not None
 
 
 def used_arguments(jaxpr: Jaxpr, count: int) -> list[bool]:

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jaxroll._core import casts, explicit_axes, state
+from jaxroll._core import casts, checks, explicit_axes, ranges, state
 from jaxroll._core.state import State
 from jaxroll._core.trees import PyTree
 
@@ -16,15 +16,19 @@ R = TypeVar("R")
 
 
 def jit(
-    *static: str, stores: tuple[type, Callable[[Any], PyTree]] | None = None
+    *static: str,
+    stores: tuple[type, Callable[[Any], PyTree]] | None = None,
+    limits: dict[str, Any] | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """`jax.jit`, which also refuses host numbers that would wrap, and accepts Explicit mesh axes.
+    """`jax.jit`, which also checks the ranges of host numbers, and accepts Explicit mesh axes.
 
     Args:
         *static: The arguments that are not traced. A list given for one becomes a tuple.
         stores: `(kind, example)` for a `function(state, steps)` that stores `steps`. For a state
             of that kind, `example(state)` has the dtypes that the numbers in `steps` must fit.
+        limits: The `(low, high)` of hyperparameters, where they differ from those in `ranges`.
     """
+    allowed = ranges.RANGES | (limits or {})
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         compiled = jax.jit(explicit_axes.with_auto_axes(function, static), static_argnames=static)
@@ -40,6 +44,11 @@ def jit(
             if isinstance(first, State) and (device := state.device(first)) is not None:
                 args, kwargs = _bring(device, args, kwargs, static)
             for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+                if name in static and isinstance(value, jax.Array):  # which `jit` cannot hash
+                    checks.untraced(name, value)
+                    raise TypeError(f"{name} must be a Python value, got a JAX array.")
+                if name in allowed:
+                    ranges.check(name, value, *allowed[name])
                 if name != stored and not isinstance(value, jax.Array | State):
                     casts.check_host_integers(name, value)
             if stores is None:

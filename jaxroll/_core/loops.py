@@ -7,11 +7,10 @@ those axes and cast the initial carry. Outside `shard_map` they are the plain `j
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import chex
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from jaxroll._core.trees import AxisName, PyTree
+from jaxroll._core.trees import PyTree
 
 
 def vary_like(tree: PyTree, *others: PyTree) -> PyTree:
@@ -64,11 +63,6 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
-
-
-def shard_key(key: chex.PRNGKey, axis_name: AxisName) -> jax.Array:
-    """Gives each shard along `axis_name` a key of its own."""
-    return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
 
 
 def _in_shard_map() -> bool:

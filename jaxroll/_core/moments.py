@@ -93,14 +93,18 @@ def empty(spec: PyTree) -> Running:
     return Running(jax.tree.map(zeros, spec), count.zeros(), jnp.uint32(0))
 
 
+def limit(dtype: chex.ArrayDType) -> float:
+    """The largest sample that is not refused as huge: 2**30 squares of it have a finite sum."""
+    return float(jnp.finfo(dtype).max) ** 0.5 / 2**15
+
+
 def summarize(like: Running, x: PyTree, mask: jax.Array, axis_name: AxisName) -> Running:
     """Returns the moments of a batch whose leading axes are those of the bool `mask`."""
     x = jax.tree.map(lambda y, m: jax.lax.stop_gradient(y).astype(m.dtype), x, like.part("mean"))
     used = mask
     for y in jax.tree.leaves(x):
-        largest = float(jnp.finfo(y.dtype).max) ** 0.5 / 2**15  # 2**30 squares have a finite sum
-        used &= (jnp.abs(y) <= largest).all(tuple(range(mask.ndim, y.ndim)))
-    counts = used.sum(dtype=jnp.uint32), mask.sum(dtype=jnp.uint32)
+        used &= (jnp.abs(y) <= limit(y.dtype)).all(tuple(range(mask.ndim, y.ndim)))
+    counts = jnp.stack([used, mask]).reshape(2, -1).sum(1, dtype=jnp.uint32)  # in one reduction
     size, offered = counts if axis_name is None else jax.lax.psum(counts, axis_name)
 
     def of_leaf(y: jax.Array) -> Moments:

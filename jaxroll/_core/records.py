@@ -21,7 +21,7 @@ class Records(struct.PyTreeNode):
         step: `[K]` steps taken by all environments together when it ended.
         info: `[K, ...]` the kept `info` values, or None: its last step's, unless a monitor
             was given `reduce`.
-        valid: `[K]` whether the row holds an episode. Other rows are zero.
+        valid: `[K]` whether the row holds an episode. Other rows are zero, with a NaN return.
         complete: `[K]` whether the environment ended it, and not `evaluate`'s `max_steps`.
         logged_return: Which one return logs and plots show, as given to `monitor.init`. Not an
             array. For an evaluation, set it with `records.replace(logged_return=...)`.

@@ -83,9 +83,15 @@ def repeat(backup: Backup, count: int, last: jax.Array) -> jax.Array:
 
 
 def running(
-    first: tuple[jax.Array, ...], xs: tuple[jax.Array, ...], done: jax.Array, decay: Any = None
+    first: tuple[jax.Array, ...],
+    xs: tuple[jax.Array, ...],
+    done: jax.Array,
+    decay: Any = None,
+    mask: jax.Array | None = None,
 ) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
     """Sums each of `xs` over its episodes: `total = decay * total + x[t]`, and 0 after a `done`.
+
+    Where `mask` is false, `x[t]` counts as zero.
 
     Returns:
         The totals to pass as `first` in the next call, and the totals at each step.
@@ -97,12 +103,15 @@ def running(
         pairs = zip(totals, row, strict=True)
         return tuple((total if decay is None else decay * total) + x for total, x in pairs)
 
+    def masked(values: tuple, mask: jax.Array | None) -> tuple:
+        return values if mask is None else trees.keep(mask, values)
+
     def stepwise() -> tuple[tuple, tuple]:
-        def step(totals: tuple, row: tuple[tuple, jax.Array]) -> tuple[tuple, tuple]:
-            totals = add(totals, row[0])
+        def step(totals: tuple, row: tuple[tuple, jax.Array, Any]) -> tuple[tuple, tuple]:
+            totals = add(totals, masked(row[0], row[2]))
             return trees.keep(~row[1], totals), totals
 
-        return loops.scan(step, first, (xs, done))
+        return loops.scan(step, first, (xs, done, mask))
 
     def doubling() -> tuple[tuple, tuple]:
         def solve(x: jax.Array, head: jax.Array) -> jax.Array:
@@ -110,7 +119,8 @@ def running(
             cut = trees.align(shift(done, -1), x.ndim)
             return _solve(Backup(own, decay, cut), -1)
 
-        totals = tuple(map(solve, xs, add(first, tuple(x[0] for x in xs))))
+        kept = masked(xs, mask)
+        totals = tuple(map(solve, kept, add(first, tuple(x[0] for x in kept))))
         return trees.keep(~done[-1], tuple(total[-1] for total in totals)), totals
 
     return platforms.choose(cpu=stepwise, default=doubling) if len(done) > 1 else stepwise()

@@ -18,6 +18,7 @@ from flax import struct
 from jax.tree_util import GetAttrKey, KeyPath
 
 from jaxroll._core import checks, display
+from jaxroll._core.codecs import ABSENT
 from jaxroll._core.trees import PyTree, nbytes
 
 
@@ -39,12 +40,17 @@ def field(*, env_axis: int | None = None, static: bool = False, **options: Any) 
     return struct.field(pytree_node=not static, metadata=metadata, **options)
 
 
+def newer(absent: Any, **options: Any) -> Any:
+    """Declares a field that older checkpoints lack, and whose leaves they restore as `absent`."""
+    return field(metadata={ABSENT: absent}, **options)
+
+
 def shared() -> Any:
     """Declares a field that no device splits, even if there are states in it."""
     return struct.field(metadata={"env_axis": None})
 
 
-@dataclass_transform(field_specifiers=(field, shared))
+@dataclass_transform(field_specifiers=(field, newer, shared))
 class State(struct.PyTreeNode, repr=False):
     """An immutable dataclass and pytree that is sharded, checked, checkpointed and displayed.
 
@@ -70,6 +76,7 @@ class State(struct.PyTreeNode, repr=False):
         if "faults" in cls.__annotations__:
             raise TypeError(f"{cls.__name__}.faults is a method of State: rename the field.")
         super().__init_subclass__(**{"repr": False, **options})
+        cls.replace = _replace  # type: ignore[method-assign]
 
     def faults(self) -> dict[str, Any]:
         """Returns what `jaxroll.check` reports: bools or counts of any shape, by description.
@@ -90,6 +97,14 @@ class State(struct.PyTreeNode, repr=False):
         It only rearranges the leaves, which need not be arrays. A `Coded` converts some of them.
         """
         return _children(self)
+
+    def _retired(self) -> tuple[str, ...]:
+        """The names that older checkpoints have for this state, and that nothing reads any more."""
+        return ()
+
+    def _upgraded(self) -> Self:
+        """This state, just read from an older checkpoint, with its `newer` fields worked out."""
+        return self
 
     def _contents(self) -> dict[str, PyTree]:
         """The arrays to display, or descriptions of them, by name."""
@@ -187,6 +202,11 @@ def stored(state: State) -> dict[str, PyTree]:
     return state._stored()
 
 
+def retired(state: State) -> tuple[str, ...]:
+    """See `State._retired`."""
+    return state._retired()
+
+
 def storage(state: State) -> list[jax.Array]:
     """See `State._storage`."""
     return state._storage()
@@ -211,10 +231,17 @@ def follows_episodes(x: Any) -> bool:
 
 def end_episodes(state: State) -> State:
     """See `State._end_episodes`. This also takes a vmapped batch of states."""
-    end = type(state)._end_episodes
-    for _ in range(state._run_axes()):
-        end = jax.vmap(end)
-    return end(state)
+    return _each_run(type(state)._end_episodes, state)
+
+
+def has_upgrade(x: Any) -> bool:
+    """Tells whether `x` is a state that `upgraded` changes. Meant for `is_leaf=`."""
+    return is_state(x) and type(x)._upgraded is not State._upgraded
+
+
+def upgraded(state: State) -> State:
+    """See `State._upgraded`. This also takes a vmapped batch of states."""
+    return _each_run(type(state)._upgraded, state)
 
 
 def env_axes(tree: PyTree) -> PyTree:
@@ -244,6 +271,23 @@ def check_split(tree: PyTree, devices: int, path: KeyPath = ()) -> None:
             raise ValueError(f"{label(place, state)}: {problem}")
         for name, value in _unmarked(state).items():
             check_split(value, devices, (*place, GetAttrKey(name)))
+
+
+def _replace(self: Any, **changes: Any) -> Any:
+    """Returns a copy with these fields changed."""
+    for name in changes.keys() - self.__dataclass_fields__.keys():
+        if isinstance(getattr(type(self), name, None), property):
+            raise TypeError(
+                f"replace cannot set {name}: {type(self).__name__}.{name} is read-only, and only "
+                "the functions of its module change it."
+            )
+    return dataclasses.replace(self, **changes)
+
+
+def _each_run(method: Any, state: State) -> State:
+    for _ in range(state._run_axes()):
+        method = jax.vmap(method)
+    return method(state)
 
 
 def _outermost(tree: PyTree, path: KeyPath) -> Iterator[tuple[KeyPath, State]]:

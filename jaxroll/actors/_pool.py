@@ -10,12 +10,13 @@ from typing import Any, Self
 
 import chex
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxroll._core import checks, meshes, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.actors import _threads, _transfers
-from jaxroll.collector import _host, _policy, _rows
+from jaxroll.collector import _acting, _host, _policy, _rows
 from jaxroll.collector._acting import Acting
 from jaxroll.collector._actor import Actor
 from jaxroll.collector._policy import Agent, Policy
@@ -171,11 +172,19 @@ class Pool:
 
     def _start(self, agents: list[Agent], restart: int | None = None) -> None:
         """Sets the actors to work. With `restart`, a number to seed from, they first reset."""
+        # Bound here, so that no thread sees what the caller changes in the policy's closure later.
+        # The first environment gives only the spaces, so all members share a compiled policy.
+        programs = [_acting.prepare(self._env, agent, self._key) for agent in agents]
         self._parts = []
         for i, member in enumerate(self._members):
-            device, agent = self._devices[i % len(agents)], agents[i % len(agents)]
-            seeds = None if restart is None else (self._key, restart, device)
-            job = member.collect, self._env, agent, self._num_steps, seeds
+            turn = i % len(agents)
+            start = agents[turn], self._key, restart, self._devices[turn]
+            job = (
+                member.collect,
+                programs[turn],
+                self._num_steps,
+                None if restart is None else start,
+            )
             self._parts.append(member.worker.submit(*job))
         self._delivery = self._courier.submit(_deliver, self._parts, self._sharding, self._spare)
 
@@ -195,11 +204,11 @@ class _Member:
         self.worker = _threads.Worker(f"jaxroll actor {number}")
         self._vector.reserve(self.worker)
 
-    def collect(self, env: Env, agent: Agent, num_steps: int, seeds: Any) -> Transition:
-        """Takes steps. `env` gives only the spaces, so all members share a compiled policy."""
-        if seeds is not None:
-            self._actor = self._new_actor(agent, *seeds)
-        self._actor.acting.use(env, agent)
+    def collect(self, program: Any, num_steps: int, start: Any) -> Transition:
+        """Takes steps. With `start`, the arguments of `_new_actor`, it first resets."""
+        if start is not None:
+            self._actor = self._new_actor(*start)
+        self._actor.acting.use(program)
         return self._actor.collect(num_steps, self.worker.check)
 
     def _new_actor(self, agent: Agent, key: chex.PRNGKey, restart: int, device: Any) -> Actor:
@@ -208,7 +217,8 @@ class _Member:
         reset_key, key = jax.random.split(jax.device_put(key, device))
         obs, progress = self._vector.reset_all(_host.seed_from(reset_key))
         carry = trees.repeat(agent.initial_carry, self._vector.num_envs)
-        return Actor(self._vector, progress, obs, Acting(key, carry))
+        ids = _host.first_ids(reset_key, np.arange(self._vector.num_envs, dtype=np.uint32))
+        return Actor(self._vector, progress, obs, Acting(key, carry), ids)
 
 
 def _deliver(

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxroll._core import buckets, processes
 from jaxroll._core.trees import PyTree
-from jaxroll.checkpoint import _background, _bucket, _folder, _parts, _plan
+from jaxroll.checkpoint import _background, _bucket, _folder, _older, _parts, _plan
 
 T = TypeVar("T")
 
@@ -115,8 +115,8 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
         plan = _plan.make(like, at)
         with _bad_entries(folder):
             manifest = _plan.select(manifest, at, folder) if at else manifest
-            plan = _plan.without_newer(plan, manifest)
-            differences = _plan.compare(plan, manifest)
+            plan = _older.without_newer(plan, manifest)
+            differences = _plan.compare(plan, _older.without_retired(manifest, like, at))
         if differences:
             heading = f"The checkpoint at {folder} differs from the tree given as like=."
             raise ValueError("\n".join([heading, *differences]))
@@ -127,6 +127,7 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
             _folder.verify(folder, manifest)
     with jax.set_mesh(None):
         leaves = _parts.read(folder / manifest["folder"], plan, manifest["arrays"])
+        leaves = _older.upgraded(plan, leaves)
     return plan.structure.unflatten(leaves)
 
 

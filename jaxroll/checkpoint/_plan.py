@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxroll._core import checks, count, state, trees
-from jaxroll._core.codecs import ABSENT, Codec, Coded
+from jaxroll._core.codecs import Codec, Coded
 from jaxroll._core.count import Count
 from jaxroll._core.trees import PyTree, is_key
 
@@ -88,6 +88,12 @@ def make(tree: PyTree, prefix: str = "") -> Plan:
     return Plan([leaf for _, leaf in with_paths], structure, states, groups)
 
 
+def retired(tree: PyTree, prefix: str) -> set[str]:
+    """Returns the names that older checkpoints of `tree` have, and this version does not read."""
+    states = ((name, node) for name, node in _walk(prefix, tree) if state.is_state(node))
+    return {f"{name}/{old}".lstrip("/") for name, node in states for old in state.retired(node)}
+
+
 def select(manifest: dict[str, Any], at: str, where: object) -> dict[str, Any]:
     """Returns the manifest of the subtree named `at`, with only the files that hold it."""
 
@@ -110,30 +116,6 @@ def _hint(at: str, names: Iterable[str]) -> str:
     more = ", ..." * (len(children) > 4 * _SHOWN)
     hint = f" {checks.suggestion(at, known)}".rstrip()
     return f"{hint} It has {', '.join(children[: 4 * _SHOWN]) or 'a single array'}{more}."
-
-
-def without_newer(plan: Plan, manifest: dict[str, Any]) -> Plan:
-    """Plans to fill in, and not read, the fields marked `ABSENT` that a checkpoint lacks."""
-    values = dict(_fills(plan.structure.unflatten(range(len(plan.leaves)))))
-    fills, groups = {}, []
-    for group in plan.groups:
-        i = group.leaf_indices[0]
-        if i in values and group.arrays.keys().isdisjoint(manifest["arrays"]):
-            fills[i] = values[i]
-        else:
-            groups.append(group)
-    return dataclasses.replace(plan, groups=groups, fills=fills)
-
-
-def _fills(numbered: PyTree) -> Iterator[tuple[int, Any]]:
-    def marked(node: Any) -> list[dataclasses.Field[Any]]:
-        fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
-        return [field for field in fields if ABSENT in field.metadata]
-
-    for node in jax.tree.leaves(numbered, is_leaf=lambda node: bool(marked(node))):
-        for field in marked(node):
-            for i in jax.tree.leaves(getattr(node, field.name)):
-                yield i, field.metadata[ABSENT]
 
 
 def compare(plan: Plan, manifest: dict[str, Any]) -> list[str]:

@@ -3,7 +3,7 @@
 A policy is `policy(params, obs, key) -> (action, extras)` over the whole batch: every leaf of
 `obs`, `action` and `extras` starts with the environment axis. A recurrent policy is
 `policy(params, obs, key, carry) -> (action, extras, carry)`, and is chosen by passing `carry=`,
-one environment's initial carry. Pass what changes as `params`: a policy's closure is compiled in.
+one environment's initial carry.
 """
 
 from jaxroll.collector._collect import Collector, collect, example, init, reset

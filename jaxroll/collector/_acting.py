@@ -7,6 +7,7 @@ environment, and the key stays on the device as plain words.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -14,8 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import fragile, trees
-from jaxroll._core.jit import jit, unwrap
+from jaxroll._core import closures, fragile, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.collector import _policy
 from jaxroll.collector._policy import Agent
@@ -48,31 +48,36 @@ class Acting:
     """A policy at work: its key, and its carry for each environment."""
 
     def __init__(self, key: chex.PRNGKey, carry: PyTree) -> None:
-        self._key_type = key.dtype if trees.is_key(key) else None
         self._key, self.carry = _encode(key), carry
 
-    def use(self, env: Env, agent: Agent) -> None:
-        """Sets the policy and its parameters. Those on the host are sent once, not at each step."""
-        leaves, structure = jax.tree.flatten((env, agent))
-        self._leaves = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in leaves]
-        self._program = _program(structure, self._key_type)
+    def use(self, program: Callable[..., Any]) -> None:
+        """Sets the policy and its parameters, from `prepare`."""
+        self._program = program
 
     def __call__(self, obs: PyTree, starting: np.ndarray) -> tuple[np.ndarray, Layout]:
         """Returns the policy's `[N, bytes]` output. It first resets the carries of `starting`."""
         carry = None if self.carry is None else (self.carry, starting)
-        rows, layout, self._key, self.carry = self._program(self._leaves, obs, self._key, carry)
+        rows, layout, self._key, self.carry = self._program(obs, self._key, carry)
         return np.asarray(rows), layout
 
 
+def prepare(env: Env, agent: Agent, key: chex.PRNGKey) -> Callable[..., Any]:
+    """Binds the policy as it is now. Parameters on the host are sent once, not at each step."""
+    leaves, structure = jax.tree.flatten((env, agent))
+    leaves = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in leaves]
+    act = _flat_act(structure, key.dtype if trees.is_key(key) else None)
+    return functools.partial(closures.compiled(act), leaves)
+
+
 @functools.lru_cache(maxsize=64)
-def _program(structure: Any, key_type: Any) -> Any:
+def _flat_act(structure: Any, key_type: Any) -> Any:
     """Returns `_act` for flat arguments, which JAX need not take apart again at each step."""
 
     def act(leaves: list[jax.Array], obs: PyTree, key: jax.Array, carry: PyTree) -> Any:
         env, agent = structure.unflatten(leaves)
         return _act(key_type, env, agent, obs, key, carry)
 
-    return unwrap(jit()(act))
+    return act
 
 
 def _act(
@@ -82,8 +87,9 @@ def _act(
     if carry is not None:
         carry = _policy.reset_carry(carry[1], agent.initial_carry, carry[0])
     num_envs = len(jax.tree.leaves(obs)[0])
-    action, extras, carry = _policy.act(agent, obs, policy_key, carry, num_envs)
-    _spaces.check_action(env.action_space, jax.tree.map(lambda x: x[0], action))
+    with _policy.blaming_carry(agent, num_envs):
+        action, extras, carry = _policy.act(agent, obs, policy_key, carry, num_envs)
+        _spaces.check_action(env.action_space, jax.tree.map(lambda x: x[0], action))
 
     leaves = jax.tree.leaves((action, extras))
     plain = list(map(_encode, leaves))

@@ -5,10 +5,11 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxroll._core import trees
+from jaxroll._core import step_ids, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.collector._acting import Acting
 from jaxroll.collector._rows import Row, Stack
+from jaxroll.envs import _spaces
 from jaxroll.envs._vectors import Progress, Vector, put
 from jaxroll.transition import Transition
 
@@ -16,8 +17,11 @@ from jaxroll.transition import Transition
 class Actor:
     """A vector environment and a policy, where they have got to."""
 
-    def __init__(self, vector: Vector, progress: Progress, obs: PyTree, acting: Acting) -> None:
+    def __init__(
+        self, vector: Vector, progress: Progress, obs: PyTree, acting: Acting, step_id: jax.Array
+    ) -> None:
         self.vector, self.progress, self.obs, self.acting = vector, progress, obs, acting
+        self.step_id = np.asarray(step_id)  # of the next step that `collect` returns
         self.starting = np.zeros(vector.num_envs, bool)  # whose carry is yet to be reset
 
     def step(self, moving: np.ndarray | None = None) -> Row:
@@ -53,7 +57,15 @@ class Actor:
         self.obs = self.vector.pause(progress, self.obs)
         steps, progress.pending = stack.finish()
         progress.invalidate()
-        return steps
+        self.check_actions(steps.action, 2)
+        ids, self.step_id = step_ids.stamp(self.step_id, num_steps)
+        return steps.replace(step_id=ids)
+
+    def check_actions(self, actions: PyTree, rank: int) -> None:
+        """Refuses actions that the environments took though they are outside their space."""
+        space = self.vector.action_space(None)
+        if np.any(_spaces.outside(space, actions, rank)):
+            raise ValueError(f"The policy chose an action outside {self.vector.name}'s {space}.")
 
 
 _select = jax.jit(trees.select)

@@ -7,8 +7,8 @@ import chex
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxroll._core import checks, state
-from jaxroll._core.jit import unwrap
+from jaxroll._core import checks, shards, state
+from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.collector import _compiled, _host, _policy, _resets
 from jaxroll.collector._policy import Agent, Policy
@@ -34,17 +34,18 @@ def _runner_to_continue(col: Collector, env: Env) -> ModuleType:
 
 
 def init(
-    env: Env, key: chex.PRNGKey, *, num_envs: int, carry: PyTree = None, axis_name: AxisName = None
+    env: Env, key: chex.PRNGKey, *, num_envs: int, carry: PyTree = None, axis_name: AxisName = AUTO
 ) -> Collector:
     """Starts an episode in each of `num_envs` environments.
 
     Args:
         env: The environment.
-        key: Draws the starts.
+        key: Draws the starts, and the first `step_id`. Give each new collector a new one.
         num_envs: The size of the batch.
         carry: One environment's initial carry, for a recurrent policy. Each environment returns
             to it when its episode ends.
         axis_name: When called inside `shard_map`, the mesh axis, so that shards differ.
+            `sharding.data_parallel` sets it.
 
     Example:
         >>> import jax
@@ -54,7 +55,9 @@ def init(
     """
     runner = runner_for(env)
     checks.key(key)
-    return runner.init(env, key, carry, checks.size("num_envs", num_envs), axis_name=axis_name)
+    return runner.init(
+        env, key, carry, checks.size("num_envs", num_envs), shards.resolve(axis_name)
+    )
 
 
 def collect(
@@ -100,8 +103,7 @@ def collect(
         raise ValueError(f"reset must be one of {_resets.MODES}, got {reset!r}.")
     num_steps = checks.size("num_steps", num_steps)
     agent = _policy.agent(policy, params, col._initial_carry)
-    # `_policy.agent` has made the range checks that the decorator would repeat.
-    return unwrap(runner.collect)(col, env, agent, key, num_steps, reset)
+    return runner.collect(col, env, agent, key, num_steps, reset)
 
 
 def reset(
@@ -109,8 +111,8 @@ def reset(
 ) -> Collector:
     """Starts new episodes now, and returns their carries to the initial one.
 
-    No step marks the end of the episodes that this cuts off. Tell whatever holds their steps:
-    `monitor.abandon(mon, mask)` and `replay.truncate(buf, mask)`.
+    Their `step_id` jumps. So when a state is given the next steps, it ends the episodes that this
+    cut off: buffers truncate them, and a monitor forgets them.
 
     Args:
         col: Where the environments are.

@@ -1,6 +1,5 @@
 """Running environments in compiled code. `_host` has the same public functions."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +7,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll import episodes
-from jaxroll._core import checks, count, loops, state, trees
-from jaxroll._core.jit import jit
+from jaxroll._core import checks, closures, count, loops, shards, state, step_ids, trees
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll.collector import _loop, _policy, _resets
+from jaxroll.collector import _loop, _policy, _resets, _successors
 from jaxroll.collector._policy import Agent
 from jaxroll.collector._state import Collector
 from jaxroll.envs import Env, _env
@@ -30,23 +27,32 @@ def as_runnable(jitted: Callable[..., Any]) -> Callable[..., Any]:
     return jitted
 
 
-@jit("num_envs", "axis_name")
+@closures.jit("num_envs", "axis_name")
 def init(
     env: Env, key: chex.PRNGKey, carry: PyTree, num_envs: int, axis_name: AxisName
 ) -> Collector:
     """`collector.init`."""
     _env.check_num_envs(env, num_envs)
-    index = jnp.arange(num_envs, dtype=jnp.uint32)
-    if axis_name is not None:
-        index += jax.lax.axis_index(axis_name).astype(jnp.uint32) * num_envs
+    index = shards.env_numbers(num_envs, axis_name)
     env_state, obs = _resets.draw(env, jax.random.fold_in(key, 0), index)
-    per_env = (obs, env_state, trees.repeat(carry, num_envs), index, jnp.zeros_like(index))
-    obs, env_state, carries, index, mismatches = loops.vary_like(per_env, index)
-    initial, origin = trees.strong(carry), Origin.of(env, env_state)
-    return Collector(obs, env_state, carries, index, mismatches, initial, env.name, origin)
+    per_env = {
+        "_obs": obs,
+        "_env_state": env_state,
+        "_carry": trees.repeat(carry, num_envs),
+        "_index": index,
+        "_mismatches": jnp.zeros_like(index),
+        "_bad_actions": jnp.zeros_like(index),
+        "_step_id": step_ids.first(key, index),
+    }
+    return Collector(
+        **loops.vary_like(per_env, index, key),
+        _initial_carry=trees.strong(carry),
+        _env_name=env.name,
+        _origin=Origin.of(env, env_state),
+    )
 
 
-@jit("num_steps", "reset")
+@closures.jit("num_steps", "reset")
 def collect(
     col: Collector, env: Env, agent: Agent, key: chex.PRNGKey, num_steps: int, reset: str
 ) -> tuple[Collector, Transition]:
@@ -74,20 +80,32 @@ def collect(
     first, xs = (col._env_state, col._obs, col._carry), ((policy_keys, keys[:, 1]), keys[:, 2])
     traced = act.trace(first, (policy_keys[0], keys[0, 1]))
     last, (steps, wrong) = _loop.run(step, first, xs, env, col._index, reset, traced)
-    col = dataclasses.replace(col, _env_state=last[0], _obs=last[1], _carry=last[2])
-    if wrong is None:
-        return col, steps
-    mismatches = count.saturating_add(col._mismatches, wrong.sum(0, dtype=jnp.uint32))
-    return dataclasses.replace(col, _mismatches=mismatches), steps
+    env_state, obs, carry = last
+    ids, next_id = step_ids.stamp(col._step_id, num_steps)
+    steps = steps.replace(next_obs=_successors.chained(steps, obs, traced), step_id=ids)
+
+    bad = jax.vmap(lambda actions: _env.bad_actions(env, actions), axis_size=num_steps)(
+        steps.action
+    )
+    wrong, bad = jax.tree.map(lambda x: x.sum(0, dtype=jnp.uint32), (wrong, bad))
+    return col.replace(
+        _env_state=env_state,
+        _obs=obs,
+        _carry=carry,
+        _step_id=next_id,
+        _mismatches=count.saturating_add(col._mismatches, wrong),
+        _bad_actions=count.saturating_add(col._bad_actions, bad),
+    ), steps
 
 
-@jit()
+@closures.jit()
 def reset(col: Collector, env: Env, key: chex.PRNGKey, mask: jax.Array) -> Collector:
     """`collector.reset`."""
     now = (col._env_state, col._obs)
     env_state, obs = _resets.always(env, jax.random.fold_in(key, 0), col._index, mask, now)
     carry = _policy.reset_carry(mask, col._initial_carry, col._carry)
-    return dataclasses.replace(col, _env_state=env_state, _obs=obs, _carry=carry)
+    ids = jnp.where(mask, step_ids.after_reset(col._step_id, key), col._step_id)
+    return col.replace(_env_state=env_state, _obs=obs, _carry=carry, _step_id=ids)
 
 
 def example(env: Env, agent: Agent, num_envs: int | None) -> Transition:
@@ -98,7 +116,7 @@ def example(env: Env, agent: Agent, num_envs: int | None) -> Transition:
         key = jax.random.key(0)
         col = init(env, key, agent.initial_carry, size, None)
         now = (col._env_state, col._obs, col._carry)
-        return _step(env, agent, col._index, now, (key, key))[0]
+        return _step(env, agent, col._index, now, (key, key))[0].replace(step_id=col._step_id)
 
     return trees.zeros(checks.spec(jax.eval_shape(one_step), skip=1))
 
@@ -113,7 +131,10 @@ def run_episodes(
     add: Any,
     group_size: int = 1,
 ) -> Any:
-    """Runs the episodes numbered `index`, with `add(result, step)`, until all are `complete`."""
+    """Runs the episodes numbered `index`, until all are `complete`.
+
+    Each step goes to `add(result, step, mismatched, bad_action)`, whose last two may be None.
+    """
     _env.check_num_envs(env, len(index))
     reset_key, env_key, policy_key = jax.random.split(key, 3)
     policy_key = jax.random.fold_in(policy_key, index[0])
@@ -127,10 +148,13 @@ def run_episodes(
         time, now, result = loop
         keys = [jax.random.fold_in(k, time) for k in (policy_key, env_key)]
         transition, out, carry = _step(env, agent, index, now, keys)
-        if isinstance(result, episodes.Episodes) and (wrong := mismatched(out)) is not None:
-            result = episodes.count_mismatches(result, wrong)
+        bad_action = _env.bad_actions(env, transition.action)
         obs = out.next_obs if out.obs is None else out.obs
-        return time + 1, (out.state, obs, carry), add(result, transition)
+        return (
+            time + 1,
+            (out.state, obs, carry),
+            add(result, transition, mismatched(out), bad_action),
+        )
 
     return loops.while_loop(more, step, (jnp.int32(0), first, result))[2]
 
@@ -140,7 +164,8 @@ def _step(
 ) -> tuple[Transition, Outcome, PyTree]:
     """Takes one step with no reset. Returns it, the environment's outcome and the new carry."""
     (env_state, obs, carry), (policy_key, env_key) = now, keys
-    action, extras, carry = _policy.act(agent, obs, policy_key, carry, len(index))
-    out = _env.step(env, _resets.env_keys(env_key, index), env_state, obs, action)
+    with _policy.blaming_carry(agent, len(index)):
+        action, extras, carry = _policy.act(agent, obs, policy_key, carry, len(index))
+        out = _env.step(env, _resets.env_keys(env_key, index), env_state, obs, action)
     flags = (out.terminated, out.truncated)
     return Transition(obs, action, out.reward, *flags, out.next_obs, extras, out.info), out, carry

@@ -1,16 +1,17 @@
 """Running whole episodes: one per environment, so that short ones are not favoured."""
 
 import dataclasses
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
 
 from jaxroll import episodes
-from jaxroll._core import checks, count, trees
-from jaxroll._core.jit import jit
+from jaxroll._core import checks, closures, count, shards, trees
 from jaxroll._core.records import Records
-from jaxroll._core.trees import PyTree
+from jaxroll._core.shards import AUTO
+from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.collector import _policy
 from jaxroll.collector._collect import runner_for
 from jaxroll.collector._policy import Agent, Policy
@@ -28,6 +29,7 @@ def collect_episodes(
     max_steps: int,
     carry: PyTree = None,
     group_size: int = 1,
+    axis_name: AxisName = AUTO,
 ) -> episodes.Episodes:
     """Runs one episode in each of `num_episodes` fresh environments, and stops when all end.
 
@@ -42,6 +44,8 @@ def collect_episodes(
         group_size: Each group of this many neighbours is reset with one key, and so shares its
             start and what `envs.randomize` drew. The policy's draws still differ. It must divide
             `num_episodes`. Repeat any `per_env` values within a group yourself.
+        axis_name: Inside `shard_map`, makes each shard run other episodes.
+            `sharding.data_parallel` sets it.
 
     Example:
         >>> import jax
@@ -59,10 +63,11 @@ def collect_episodes(
     group_size = checks.size("group_size", group_size)
     if num_episodes % group_size:
         raise ValueError(f"group_size={group_size} does not divide num_episodes={num_episodes}.")
+    key = shards.own_key(key, axis_name)
     return runner.as_runnable(_collect_episodes)(env, agent, key, *sizes, group_size)
 
 
-@jit("num_episodes", "max_steps", "group_size")
+@closures.jit("num_episodes", "max_steps", "group_size")
 def _collect_episodes(
     env: Env, agent: Agent, key: chex.PRNGKey, num_episodes: int, max_steps: int, group_size: int
 ) -> episodes.Episodes:
@@ -70,7 +75,11 @@ def _collect_episodes(
     example = runner.example(env, agent, num_episodes)
     batch = episodes.init(example, max_steps=max_steps, num_envs=num_episodes)
     index = jnp.arange(num_episodes, dtype=jnp.uint32)
-    return runner.run_episodes(env, agent, key, index, max_steps, batch, episodes.add, group_size)
+    return runner.run_episodes(env, agent, key, index, max_steps, batch, _add_step, group_size)
+
+
+def _add_step(batch: episodes.Episodes, step: Transition, *faults: Any) -> episodes.Episodes:
+    return episodes.add(episodes.count_faults(batch, *faults), step)
 
 
 def evaluate(
@@ -102,7 +111,8 @@ def evaluate(
         carry: One environment's initial carry, for a recurrent policy.
 
     Returns:
-        `Records` of `[num_episodes]`, all valid. `step` is the running total of the lengths.
+        `Records` of `[num_episodes]`, all valid. `step` is the running total of the lengths. An
+        episode with an action outside its `Discrete` space has a NaN return.
 
     Example:
         >>> import jax
@@ -119,14 +129,18 @@ def evaluate(
     fixed = _env.fixed_num_envs(env)
     num_envs = checks.size("num_envs", (fixed or num_episodes) if num_envs is None else num_envs)
     num_envs = num_envs if fixed else min(num_envs, num_episodes)
-    limit = _env.longest_episode(env) if max_steps is None else checks.size("max_steps", max_steps)
+    limit = (
+        _env.longest_episode(env)
+        if max_steps is None
+        else checks.int32_size("max_steps", max_steps)
+    )
     if limit is None:
         raise ValueError(f"{env.name} has no known time limit, so evaluate needs max_steps.")
     agent = _policy.agent(policy, params, carry)
     return runner.as_runnable(_evaluate)(env, agent, key, limit, num_episodes, num_envs)
 
 
-@jit("num_episodes", "num_envs")
+@closures.jit("num_episodes", "num_envs")
 def _evaluate(
     env: Env, agent: Agent, key: chex.PRNGKey, limit: chex.Numeric, num_episodes: int, num_envs: int
 ) -> Records:
@@ -135,10 +149,13 @@ def _evaluate(
     dtype = trees.wide_float(example.reward)
     false = jnp.zeros(num_envs, bool)
 
-    def add(old: Records, step: Transition) -> Records:
+    def add(old: Records, step: Transition, _: Any, bad_action: jax.Array | None) -> Records:
+        reward = step.reward.astype(dtype)
+        if bad_action is not None:  # Records count no faults, so the return says it.
+            reward = jnp.where(trees.align(bad_action, reward.ndim), jnp.nan, reward)
         new = dataclasses.replace(
             old,
-            episode_return=old.episode_return + step.reward.astype(dtype),
+            episode_return=old.episode_return + reward,
             length=old.length + 1,
             truncated=~step.terminated,
             info=step.info,

@@ -1,6 +1,5 @@
 """Running environments on the host, with the policy compiled. See `_compiled` for the interface."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import casts, checks, trees
+from jaxroll._core import casts, checks, closures, step_ids, trees
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll.collector import _policy
+from jaxroll.collector import _acting, _policy
 from jaxroll.collector._acting import Acting
 from jaxroll.collector._actor import Actor
 from jaxroll.collector._policy import Agent
@@ -44,10 +43,21 @@ def _start(env: Env, key: chex.PRNGKey, carry: PyTree, num_envs: int, group_size
     vector, seed = _env.vector(env), seed_from(key)
     obs, progress = vector.reset_all(seed if group_size == 1 else vector.seeds(seed, group_size))
     index = np.arange(num_envs, dtype=np.uint32)
-    version = np.full_like(index, progress.version)
-    obs, version, index, zeros = jax.device_put((obs, version, index, np.zeros_like(index)))
-    carries = trees.repeat(carry, num_envs)
-    return Collector(obs, version, carries, index, zeros, trees.strong(carry), env.name, None)
+    per_env = {
+        "_obs": obs,
+        "_env_state": np.full_like(index, progress.version),
+        "_index": index,
+        "_mismatches": np.zeros_like(index),
+        "_bad_actions": np.zeros_like(index),
+    }
+    return Collector(
+        **jax.device_put(per_env),
+        _carry=trees.repeat(carry, num_envs),
+        _step_id=first_ids(key, index),
+        _initial_carry=trees.strong(carry),
+        _env_name=env.name,
+        _origin=None,
+    )
 
 
 def collect(
@@ -61,21 +71,22 @@ def collect(
     if carry is not None:
         carry = _reset_carry(actor.starting, agent.initial_carry, carry)
     version = np.full(col.num_envs, actor.progress.version, np.uint32)
-    obs, version, steps = to_device((actor.obs, version, steps))
-    return dataclasses.replace(col, _obs=obs, _env_state=version, _carry=carry), steps
+    obs, version, ids, steps = to_device((actor.obs, version, actor.step_id, steps))
+    return col.replace(_obs=obs, _env_state=version, _carry=carry, _step_id=ids), steps
 
 
 def reset(col: Collector, env: Env, key: chex.PRNGKey, mask: jax.Array) -> Collector:
     """`collector.reset`."""
     check_not_traced(env, key, col, mask)
     chosen = np.array(mask)
+    ids = jnp.where(chosen, _after_reset(col._step_id, key), col._step_id)
     if chosen.all():
-        return init(env, key, col._initial_carry, col.num_envs, None)
+        return init(env, key, col._initial_carry, col.num_envs, None).replace(_step_id=ids)
     progress = _progress(col, env)
     obs = _env.vector(env).restart(progress, jax.tree.map(np.asarray, col._obs), chosen)
     obs, version = jax.device_put((obs, np.full(col.num_envs, progress.version, np.uint32)))
     carry = _reset_carry(chosen, col._initial_carry, col._carry)
-    return dataclasses.replace(col, _obs=obs, _env_state=version, _carry=carry)
+    return col.replace(_obs=obs, _env_state=version, _carry=carry, _step_id=ids)
 
 
 def example(env: Env, agent: Agent, num_envs: int | None) -> Transition:
@@ -88,8 +99,9 @@ def example(env: Env, agent: Agent, num_envs: int | None) -> Transition:
         return _policy.act(agent, batch, jax.random.key(0), carry, size)[:2]
 
     action, extras = checks.spec(jax.eval_shape(act), skip=1)
-    reward, flag = checks.spec((0.0, False))
-    return trees.zeros(Transition(obs, action, reward, flag, flag, obs, extras, info))
+    reward, flag, step_id = checks.spec((0.0, False, step_ids.STAMPED))
+    step = Transition(obs, action, reward, flag, flag, obs, extras, info, step_id=step_id)
+    return trees.zeros(step)
 
 
 def run_episodes(
@@ -109,7 +121,9 @@ def run_episodes(
     actor = _actor(col, env, agent, key)
     add = jax.jit(add)
     for _ in range(int(limit)):
-        result = add(result, actor.step().transition())  # a dummy step comes only after an end
+        step = actor.step().transition()  # a dummy step comes only after an end
+        actor.check_actions(step.action, 1)
+        result = add(result, step, None, None)
         if np.asarray(result.complete).all():
             break
     return result
@@ -127,12 +141,13 @@ def seed_from(key: chex.PRNGKey) -> int:
 
 def _actor(col: Collector, env: Env, agent: Agent, key: chex.PRNGKey) -> Actor:
     acting, obs = Acting(key, col._carry), jax.tree.map(np.asarray, col._obs)
-    acting.use(env, agent)
-    return Actor(_env.vector(env), _progress(col, env), obs, acting)
+    acting.use(_acting.prepare(env, agent, key))
+    return Actor(_env.vector(env), _progress(col, env), obs, acting, col._step_id)
 
 
 _reset_carry = jax.jit(_policy.reset_carry)
-_traced_under_jit = jax.jit(lambda: jnp.zeros(()))  # even if all the arguments are constants
+_after_reset = jax.jit(step_ids.after_reset)
+first_ids = jax.jit(step_ids.first)
 
 
 def _progress(col: Collector, env: Env) -> Progress:
@@ -149,8 +164,8 @@ def _progress(col: Collector, env: Env) -> Progress:
 
 def check_not_traced(env: Env, key: chex.PRNGKey, *others: PyTree) -> None:
     """Refuses a call from compiled code."""
-    leaves = jax.tree.leaves((_traced_under_jit(), key, others))
-    if any(isinstance(x, jax.core.Tracer) for x in leaves):
+    leaves = jax.tree.leaves((key, others))
+    if closures.is_staging() or any(isinstance(x, jax.core.Tracer) for x in leaves):
         raise TypeError(
             f"{env.name} runs on the host: call the collector outside jit, scan, vmap and grad, "
             "and give driver.run compile=False. The policy is compiled for you."

@@ -1,7 +1,9 @@
 """Calling policies, and the rule for their carries."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import chex
@@ -9,7 +11,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxroll._core import casts, checks, trees
+from jaxroll._core import casts, checks, closures, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import Box, Env, _env, _spaces
 
@@ -33,10 +35,10 @@ def agent(policy: Policy, params: PyTree, carry: PyTree) -> Agent:
 
 
 def _as_pytree(policy: Policy) -> Partial:
-    """Makes a policy an argument that `jit` accepts, compiled once per function.
+    """Makes a policy an argument that `jit` accepts.
 
-    A module that is a pytree of arrays, or a method of one, goes in as data. As a constant, it
-    would keep the weights that it was first compiled with.
+    A module that is a pytree of arrays, or a method of one, goes in as data, so that other weights
+    and other modules like it share the compiled program.
     """
     if not callable(policy):
         raise TypeError(f"policy must be a function, got {type(policy).__name__}.")
@@ -52,13 +54,29 @@ def _holds_arrays(tree: Any) -> bool:
     return bool(leaves) and all(isinstance(x, jax.Array | np.ndarray | np.generic) for x in leaves)
 
 
+@contextlib.contextmanager
+def blaming_carry(agent: Agent, num_envs: int) -> Iterator[None]:
+    """Names `carry=` in an error of shapes if it looks batched., which alone is no error."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        leaves = jax.tree.leaves(agent.initial_carry)
+        if not leaves or any(np.shape(x)[:1] != (num_envs,) for x in leaves):
+            raise
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(
+            f"carry= has a first axis of {num_envs}, the number of environments. It must be one "
+            f"environment's initial carry, which is repeated for you. With it: {error}"
+        ) from error
+
+
 def act(agent: Agent, obs: PyTree, key: chex.PRNGKey, carry: PyTree, num_envs: int) -> PyTree:
     """Returns the policy's `(action, extras, carry)`, checked. Only a recurrent one has a carry."""
     names = ("action", "extras") if carry is None else ("action", "extras", "carry")
     call = "policy(params, obs, key)" if carry is None else "policy(params, obs, key, carry)"
     contract = f"The policy is called as {call}, with obs [{num_envs}, ...] for {num_envs=}."
+    args = agent.params, obs, key, *(() if carry is None else (carry,))
     with checks.calling(f"{contract} It gets a carry only if this call or collector has carry=."):
-        out = agent.policy(agent.params, obs, key, *(() if carry is None else (carry,)))
+        out = closures.call(operator.call, agent.policy, *args)  # a module's arrays are traced
     if not isinstance(out, tuple) or len(out) != len(names):
         got = f"{len(out)} values" if isinstance(out, tuple) else "one value"
         raise TypeError(

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from jaxroll._core import state
+from jaxroll._core import state, step_ids
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import EnvState, _stepping
-from jaxroll.transition import MISMATCH
+from jaxroll.transition import BAD_ACTIONS, MISMATCH
 
 
 class Collector(state.State):
@@ -18,6 +18,8 @@ class Collector(state.State):
     _carry: PyTree = state.field(env_axis=0)
     _index: jax.Array = state.field(env_axis=0)  # among all shards; keys are derived from it
     _mismatches: jax.Array = state.field(env_axis=0)
+    _bad_actions: jax.Array = state.newer(0, env_axis=0)
+    _step_id: jax.Array = state.newer(step_ids.STAMPED, env_axis=0)  # of the next step
     _initial_carry: PyTree = state.shared()
     _env_name: str = state.field(static=True)
     _origin: _stepping.Origin | None = state.field(static=True)  # None on the host
@@ -45,7 +47,8 @@ class Collector(state.State):
                 f"{self._env_name} runs on the host, and keeps its own state. Read it from the "
                 "vector environment, as with get_attr."
             )
-        return EnvState(self._env_state, self._obs, self._mismatches, self._origin)
+        counters = self._mismatches, self._bad_actions
+        return EnvState(self._env_state, self._obs, *counters, self._origin)
 
     def _run_axes(self) -> int:
         return self._index.ndim - 1
@@ -61,8 +64,10 @@ class Collector(state.State):
             "initial_carry": self._initial_carry,
             "env_index": self._index,
             "mismatches": self._mismatches,
+            "bad_actions": self._bad_actions,
+            "step_id": self._step_id,
         }
 
     def faults(self) -> dict[str, Any]:
         """See `State.faults`."""
-        return {MISMATCH: self._mismatches}
+        return {MISMATCH: self._mismatches, BAD_ACTIONS: self._bad_actions}

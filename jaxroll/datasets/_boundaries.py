@@ -6,6 +6,7 @@ import warnings
 import jax
 import numpy as np
 
+from jaxroll import transition
 from jaxroll._core.trees import PyTree
 from jaxroll.transition import Transition
 
@@ -34,11 +35,6 @@ def continues(steps: Transition) -> np.ndarray:
     for x, y in zip(jax.tree.leaves(steps.obs), jax.tree.leaves(steps.next_obs), strict=True):
         same[:-1] &= same_rows(x[1:], y[:-1])
     return same
-
-
-def end_at(steps: Transition, ends: np.ndarray) -> Transition:
-    """Truncates the steps at `ends` that did not terminate."""
-    return dataclasses.replace(steps, truncated=steps.truncated | (ends & ~steps.terminated))
 
 
 def warn_of_resets(steps: Transition, chained: np.ndarray, last: np.ndarray, advice: str) -> None:
@@ -83,7 +79,7 @@ def with_successors(
     def take(tree: PyTree, index: np.ndarray) -> PyTree:
         return jax.tree.map(lambda x: x[index], tree)
 
-    kept = take(end_at(steps, np.roll(drop, -1)), rows)
+    kept = take(transition.cut(steps, np.roll(drop, -1)), rows)
     if steps.next_obs is None:
         return dataclasses.replace(kept, next_obs=take(steps.obs, rows + ~lacking[rows]))
     unknown = lacking[rows]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxroll import transition
 from jaxroll._core import checks
 from jaxroll.datasets import _boundaries, _sources
 from jaxroll.transition import Transition
@@ -70,12 +71,12 @@ def from_d4rl(
     if steps.next_obs is None:
         if not has_timeouts:
             last |= _time_limits(data.title, terminated, max_steps)
-        return _boundaries.with_successors(_boundaries.end_at(steps, last), keep_terminated)
+        return _boundaries.with_successors(transition.cut(steps, last), keep_terminated)
 
     chained = _boundaries.continues(steps)
     if has_timeouts:
         _boundaries.warn_of_resets(steps, chained, last, "leave out 'next_observations'")
-    steps = _boundaries.end_at(steps, ~chained)
+    steps = transition.cut(steps, ~chained)
     # qlearning_dataset() shifts the observations, so a terminal row gets the next episode's first.
     if not has_timeouts and (chained & terminated).any():
         return _boundaries.with_successors(steps, keep_terminated, lacking=terminated)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxroll import transition
 from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 from jaxroll.datasets import _boundaries, _sources
@@ -102,4 +103,4 @@ def _steps(title: str, episode: Any, info_keys: tuple[str, ...]) -> Transition:
         next_obs=jax.tree.map(lambda x: x[1:], seen),
         info=jax.tree.map(lambda x: x[len(x) - size :], infos) or None,
     )
-    return _boundaries.end_at(steps, _boundaries.last_rows(size))
+    return transition.cut(steps, _boundaries.last_rows(size))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from jaxroll import transition
 from jaxroll.datasets import _boundaries, _sources
 from jaxroll.transition import Transition
 
@@ -51,6 +52,6 @@ def from_ogbench(arrays_or_path: _sources.Source, *, info_keys: Iterable[str] = 
             info=data.info(info_keys),
         )
     if paired:
-        return _boundaries.end_at(steps, ends | ~_boundaries.continues(steps))
+        return transition.cut(steps, ends | ~_boundaries.continues(steps))
     # An episode's last row is no step: it only holds the final observation.
     return _boundaries.with_successors(steps, keep_terminated=False, lacking=ends)

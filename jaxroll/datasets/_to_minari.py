@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxroll._core import checks
+from jaxroll import transition
+from jaxroll._core import checks, step_ids
 from jaxroll._core.trees import PyTree
 from jaxroll.datasets import _boundaries, _from_minari, _sources
 from jaxroll.transition import Transition, batch_shape
@@ -34,15 +35,16 @@ def to_minari(
     """Writes steps as a new local Minari dataset, and returns the `minari.MinariDataset`.
 
     Needs the `minari` extra. An episode ends at a flag. It also ends, truncated, at an
-    environment's last step and wherever `next_obs` is not the next step's `obs`. The dataset
-    appears only once it has been written in full and read back unchanged.
+    environment's last step, at a jump of `step_id`, and wherever `next_obs` is not the next step's
+    `obs`, since Minari stores the two as one. Padding is left out. The dataset appears only once it
+    has been written in full and read back unchanged.
 
     Args:
         steps: `[M]` or `[T, N]` steps, with no `extras`. `obs` and `action` are arrays, or dicts
             and tuples of them. `info` is None or a dict; its row for the reset is written as zeros.
         dataset_id: Such as `"cartpole/random-v0"`. It must not exist yet.
-        mask: A bool for each step, as from `episodes.to_steps`. Steps where it is false are left
-            out, and an episode ends before them.
+        mask: A bool for each step. Steps where it is false are left out, and an episode ends before
+            them.
         env: A Gymnasium environment or its id, for the spaces and `recover_environment`.
         observation_space: A Gymnasium space. By default that of `env`, or else Boxes as wide as
             the dtypes.
@@ -53,9 +55,13 @@ def to_minari(
     """
     minari = _sources.require("minari", "minari")
     gymnasium = _sources.require("gymnasium", "minari")
-    steps = _on_host(steps)
-    rank = steps.terminated.ndim
-    kept = np.asarray(checks.mask(mask, steps.terminated.shape))
+    shape = batch_shape("steps", steps, (1, 2))
+    rank, kept = len(shape), np.asarray(checks.mask(mask, shape))
+    ids = transition.ids_of("steps", steps, shape)
+    steps = _on_host(transition.without_ids(steps), rank)
+    if ids is not None:
+        steps = transition.cut(steps, np.asarray(step_ids.jumps_after(ids)))
+        kept = kept & (np.asarray(ids) != step_ids.PADDING)
     if steps.reward.ndim > rank and data_format != "hdf5":
         raise ValueError(f"{data_format} holds one reward a step. Use data_format='hdf5'.")
     if not re.search(r"-v\d+$", dataset_id):
@@ -97,8 +103,7 @@ def to_minari(
     return minari.load_dataset(dataset_id)
 
 
-def _on_host(steps: Transition) -> Transition:
-    rank = len(batch_shape("steps", steps, (1, 2)))
+def _on_host(steps: Transition, rank: int) -> Transition:
     if jax.tree.leaves(steps.extras):
         raise ValueError(
             "Minari has no place for steps.extras. Move them into the dict steps.info, or pass "
@@ -156,7 +161,7 @@ def _split(steps: Transition, mask: np.ndarray) -> Iterator[Transition]:
         steps, mask = jax.tree.map(lambda x: x[:, None], (steps, mask))
     for env in range(mask.shape[1]):
         own, kept = jax.tree.map(operator.itemgetter(np.s_[:, env]), (steps, mask))
-        own = _boundaries.end_at(own, ~_boundaries.continues(own) | (kept != np.roll(kept, -1)))
+        own = transition.cut(own, ~_boundaries.continues(own) | (kept != np.roll(kept, -1)))
         ends = np.flatnonzero(own.terminated | own.truncated) + 1
         for start, stop in itertools.pairwise([0, *ends]):
             if kept[start]:

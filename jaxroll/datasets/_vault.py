@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxroll import transition
 from jaxroll._core import checks, paths
 from jaxroll._core.trees import PyTree
 from jaxroll.datasets import _boundaries, _sources
@@ -53,10 +54,10 @@ def from_vault(
     steps = Transition(**values | _team_flags(path, fields, values))
 
     if steps.next_obs is None:
-        return _boundaries.with_successors(_boundaries.end_at(steps, last), keep_terminated)
+        return _boundaries.with_successors(transition.cut(steps, last), keep_terminated)
     chained = _boundaries.continues(steps)
     _boundaries.warn_of_resets(steps, chained, last, "leave next_obs out of fields")
-    return _boundaries.end_at(steps, last | ~chained)
+    return transition.cut(steps, last | ~chained)
 
 
 def _check_fields(fields: Mapping[str, PyTree]) -> None:

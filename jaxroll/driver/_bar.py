@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxroll._core.records import single_return
 from jaxroll.driver import _chunk
 
 
@@ -36,11 +35,7 @@ class Bar:
                 speed = (steps - steps_then) / (now - then)
                 parts.append(f"{self._bar.format_sizeof(speed)} steps/s")
             for label, summary in zip(self._labels, chunk.summaries, strict=True):
-                # Returns that are still per agent are summed, as in the monitor log.
-                run_axes = np.ndim(summary["length_mean"])
-                returns = np.ravel(
-                    single_return(np.asarray(summary["return_mean"]), run_axes, None)
-                )
+                returns = np.ravel(summary["return_mean"])
                 if (returns := returns[~np.isnan(returns)]).size:
                     parts.append(f"{label} {returns.mean():.4g}")
             self._bar.set_postfix_str(", ".join(parts), refresh=False)

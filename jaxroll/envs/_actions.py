@@ -199,5 +199,5 @@ def repeat_action(env: Env, n: int) -> Env:
         3
     """
     _transforms.check_env("repeat_action", env, "gymnasium.wrappers.RepeatAction")
-    count = checks.size("repeat_action: n", n)
+    count = checks.int32_size("repeat_action: n", n)
     return env if count == 1 else _env.wrap(env, _RepeatAction, count=count)

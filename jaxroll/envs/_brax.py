@@ -118,7 +118,7 @@ def from_brax(
         if own_limit is not None:
             return adapted
         max_steps = -(-getattr(config, "episode_length", _DEFAULT_LIMIT) // repeat)
-    max_steps = checks.size("max_steps", max_steps)
+    max_steps = checks.int32_size("max_steps", max_steps)
     if own_limit is not None and max_steps > own_limit:
         raise ValueError(
             f"max_steps is {max_steps}, but {name}'s EpisodeWrapper ends episodes after "

@@ -200,6 +200,21 @@ def step(
     return _for_each(env, one, keys, states, obs, actions, batched=batched)
 
 
+def bad_actions(env: Env, actions: PyTree, *, batched: bool = True) -> jax.Array | None:
+    """Tells which environments' actions are outside their space. None if that cannot be told."""
+    dynamics = env._dynamics
+
+    def one(action: PyTree, params: PyTree) -> jax.Array | None:
+        space = dynamics.action_space(params) if dynamics.checks_actions else None
+        # A size that is a parameter may have been drawn anew for this episode.
+        may_be_drawn = dynamics.drawn_params() and any(
+            isinstance(getattr(part, "n", None), jax.core.Tracer) for part in jax.tree.leaves(space)
+        )
+        return None if space is None or may_be_drawn else _spaces.outside(space, action)
+
+    return _for_each(env, one, actions, batched=batched)
+
+
 def random_actions(env: Env, keys: chex.PRNGKey, obs: PyTree) -> PyTree:
     """Draws uniformly from the actions that each environment allows."""
     return _for_each(env, env._dynamics.random_action, keys, obs)

@@ -6,8 +6,9 @@ from typing import Any
 
 import chex
 import jax
+import numpy as np
 
-from jaxroll._core import checks, trees
+from jaxroll._core import checks, closures, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _spaces, _transforms
 from jaxroll.envs._dynamics import Dynamics, Outcome
@@ -40,6 +41,12 @@ class _Functions(Dynamics):
             raise TypeError(
                 f"step's reward must be one array, got {type(reward).__name__}. Stack the rewards "
                 "of several agents or objectives."
+            )
+        if getattr(reward, "dtype", type(reward)) in (bool, np.bool_):
+            raise TypeError(
+                f"step's reward is a bool. It must return ({', '.join(_STEP_RESULTS[0])}), with "
+                "the state first, and not Gymnasium's five values. If a bool is meant, make it a "
+                "float."
             )
         cut = checks.flags(f"{self.name}: truncated", truncated[0], ()) if truncated else False
         return Outcome(state, obs, reward, terminated, cut, info)
@@ -103,7 +110,7 @@ def from_functions(
         return env
     if isinstance(max_steps, jax.core.Tracer):
         return time_limit(env, max_steps)
-    return _env.wrap(env, TimeLimit, limit=checks.size("max_steps", max_steps))
+    return _env.wrap(env, TimeLimit, limit=checks.int32_size("max_steps", max_steps))
 
 
 def _call(
@@ -115,7 +122,7 @@ def _call(
 ) -> Any:
     names = ("key", "state", "action")[: len(args)] + (() if params is None else ("params",))
     with checks.calling(f"{name} is called as {name}({', '.join(names)}), for one environment."):
-        out = function(*args) if params is None else function(*args, params)
+        out = closures.call(function, *args, *(() if params is None else (params,)))
     if not isinstance(out, tuple) or len(out) not in map(len, forms):
         got = f"{len(out)} values" if isinstance(out, tuple) else type(out).__name__
         wanted = " or ".join(f"({', '.join(form)})" for form in forms)

@@ -10,7 +10,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, trees
+from jaxroll._core import checks, closures, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _five_values, _params, _suites
 from jaxroll.envs._dynamics import Outcome, conform, mismatched
@@ -53,6 +53,13 @@ class _Gymnax(_suites.Adapter):
         owners = [_owner(self.env, name) for name in ("is_terminal", "is_terminated")]
         return owners[0] is not Environment and owners[1] is Environment
 
+    def _call(self, method: Any, *args: Any) -> Any:
+        """Calls a method of the environment. A user's own class may read attributes that change."""
+        modules = (type(layer).__module__ for layer in _suites.layers(self.env, "_env"))
+        if all(module.startswith(("gymnax.", "craftax.", "jaxroll.")) for module in modules):
+            return method(*args)
+        return closures.call(method, *args)
+
     def __reduce__(self) -> tuple[Any, ...]:
         layers = _suites.layers(self.env, "_env")
         parts = [(type(layer), {**vars(layer), "_env": None}) for layer in layers[:-1]]
@@ -60,7 +67,7 @@ class _Gymnax(_suites.Adapter):
         return _unpickle, (parts, layers[-1], identity, self.info_keys, self.auto_reset)
 
     def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
-        obs, state = (self.env.reset_env if self.bare else self.env.reset)(key, params)
+        obs, state = self._call(self.env.reset_env if self.bare else self.env.reset, key, params)
         if not type(self.env).__module__.startswith("gymnax.environments"):
             state = self._promoted(key, state, obs, params)
         return state, obs
@@ -89,14 +96,16 @@ class _Gymnax(_suites.Adapter):
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
         bare = self.bare
-        step = functools.partial(self.env.step_env if bare else self.env.step, key, state, action)
+        step = functools.partial(
+            self._call, self.env.step_env if bare else self.env.step, key, state, action
+        )
         result = step(params)
         if len(result) not in (5, 6):
             raise TypeError(f"{self.name}: step must return 5 or 6 values, got {len(result)}.")
         next_obs, after, reward, *flags, info = result
         obs = None
         if bare and not self._done_includes_limit:
-            flags.append(self.env.is_truncated(after, params))
+            flags.append(self._call(self.env.is_truncated, after, params))
         elif not bare and (len(flags) == 2 or all(name in info for name in _EXACT_INFO)):
             if "final_observation" not in info:
                 raise ValueError(

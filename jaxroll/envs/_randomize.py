@@ -9,7 +9,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import casts, checks, trees
+from jaxroll._core import casts, checks, closures, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _params, _transforms
 from jaxroll.envs._dynamics import Outcome, numpy_promotion
@@ -32,7 +32,9 @@ class Randomize(Wrapper):
 
     def reset(self, key: chex.PRNGKey, kept: PyTree, params: Layer) -> tuple[PyTree, PyTree]:
         sample_key, key = jax.random.split(key)
-        drawn = trees.strong(dict(self.sample(sample_key, params.own.get("settings"))))
+        drawn = trees.strong(
+            dict(closures.call(self.sample, sample_key, params.own.get("settings")))
+        )
         if self.draws_seed:
             key = (jax.random.key if trees.is_key(key) else jax.random.PRNGKey)(drawn["seed"])
         with self._naming_static_use():

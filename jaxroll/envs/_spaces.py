@@ -138,6 +138,19 @@ def check_action(space: PyTree, action: PyTree, name: str = "one environment's a
     checks.conform(name, action, wanted)
 
 
+def outside(space: PyTree, action: PyTree, rank: int = 0) -> Any:
+    """Tells which actions, with `rank` leading axes, are outside a `Discrete`. None without one.
+
+    A `Box` is not checked: Gaussian policies overstep it, and environments clip. It works in NumPy.
+    """
+    found = None
+    for part, x in zip(jax.tree.leaves(space), jax.tree.leaves(action), strict=True):
+        if isinstance(part, Discrete):
+            wrong = ((x < 0) | (x >= part.n)).any(tuple(range(rank, x.ndim)))
+            found = wrong if found is None else found | wrong
+    return found
+
+
 def _legal(name: str, part: Discrete | Box, mask: Any) -> jax.Array:
     """Checks a mask, and leaves out the padding of choices that have fewer actions than others."""
     if isinstance(part, Box):

@@ -7,14 +7,14 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, count, loops, state, trees
-from jaxroll._core.jit import jit
+from jaxroll._core import checks, closures, count, loops, shards, state, trees
+from jaxroll._core.shards import AUTO
 from jaxroll._core.state import check_single
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.envs import _env
 from jaxroll.envs._env import Env
 from jaxroll.envs._wrapper import layers
-from jaxroll.transition import MISMATCH, Transition
+from jaxroll.transition import BAD_ACTIONS, MISMATCH, Transition
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +46,7 @@ class EnvState(state.State):
     _env_state: PyTree = state.field(env_axis=0)
     _obs: PyTree = state.field(env_axis=0)
     _mismatches: jax.Array = state.field(env_axis=0)
+    _bad_actions: jax.Array = state.newer(0, env_axis=0)
     _origin: Origin = state.field(static=True)
 
     @property
@@ -70,15 +71,16 @@ class EnvState(state.State):
         return {"env": self._origin.name}
 
     def _stored(self) -> dict[str, PyTree]:
-        return {"obs": self._obs, "env_state": self._env_state, "mismatches": self._mismatches}
+        names = ("obs", "env_state", "mismatches", "bad_actions")
+        return {name: getattr(self, f"_{name}") for name in names}
 
     def faults(self) -> dict[str, Any]:
         """See `State.faults`."""
-        return {MISMATCH: self._mismatches}
+        return {MISMATCH: self._mismatches, BAD_ACTIONS: self._bad_actions}
 
 
 def reset(
-    env: Env, key: chex.PRNGKey, *, num_envs: int | None = None, axis_name: AxisName = None
+    env: Env, key: chex.PRNGKey, *, num_envs: int | None = None, axis_name: AxisName = AUTO
 ) -> EnvState:
     """Starts an episode, to be stepped by hand.
 
@@ -87,6 +89,7 @@ def reset(
         key: Draws the start.
         num_envs: Starts a batch of this size, as an environment with `per_env` parameters needs.
         axis_name: Inside `shard_map`, makes each shard draw other starts from the same key.
+            `sharding.data_parallel` sets it.
 
     Example:
         >>> import jax
@@ -97,7 +100,7 @@ def reset(
     """
     num_envs = None if num_envs is None else checks.size("num_envs", num_envs)
     _check("reset", env, key, num_envs)
-    return _reset(env, loops.shard_key(key, axis_name), num_envs)
+    return _reset(env, shards.own_key(key, axis_name), num_envs)
 
 
 def step(
@@ -130,30 +133,31 @@ def step(
     return _step(state, env, action, key)
 
 
-@jit("num_envs")
+@closures.jit("num_envs")
 def _reset(env: Env, key: chex.PRNGKey, num_envs: int | None) -> EnvState:
     shape = () if num_envs is None else (num_envs,)
     keys = jax.random.split(key, shape) if shape else key
     env_state, obs = _env.reset(env, keys, None, batched=bool(shape))
-    env_state, obs, zeros = loops.vary_like((env_state, obs, jnp.zeros(shape, jnp.uint32)), key)
-    return EnvState(env_state, obs, zeros, Origin.of(env, env_state))
+    counters = [jnp.zeros(shape, jnp.uint32) for _ in range(2)]
+    env_state, obs, (mismatches, bad) = loops.vary_like((env_state, obs, counters), key)
+    return EnvState(env_state, obs, mismatches, bad, Origin.of(env, env_state))
 
 
-@jit()
+@closures.jit()
 def _step(old: EnvState, env: Env, action: PyTree, key: chex.PRNGKey) -> Any:
     shape, action, mismatches = old._mismatches.shape, trees.strong(action), old._mismatches
     checks.leading("action", action, shape)
     keys = key
     if shape:  # the shards of a batch may be given one key
-        shards = tuple(sorted(loops.varying(mismatches))) or None
-        keys = jax.random.split(loops.shard_key(key, shards), shape)
+        axes = tuple(sorted(loops.varying(mismatches))) or None
+        keys = jax.random.split(shards.own_key(key, axes), shape)
     env = _env.without_auto_reset(env)
     out = _env.step(env, keys, old._env_state, old.obs, action, batched=bool(shape))
-    if out.mismatch is not None:
-        mismatches = count.saturating_add(mismatches, out.mismatch.astype(jnp.uint32))
+    mismatches = count.saturating_add(mismatches, out.mismatch)
+    bad = count.saturating_add(old._bad_actions, _env.bad_actions(env, action, batched=bool(shape)))
     flags = (out.terminated, out.truncated)
     transition = Transition(old.obs, action, out.reward, *flags, out.next_obs, None, out.info)
-    return EnvState(out.state, out.next_obs, mismatches, old._origin), transition
+    return EnvState(out.state, out.next_obs, mismatches, bad, old._origin), transition
 
 
 def _check(function: str, env: Env, key: chex.PRNGKey, num_envs: int | None) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxroll._core import checks, fragile, trees
+from jaxroll._core import checks, closures, fragile, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env
 from jaxroll.envs._env import Env
@@ -35,7 +35,7 @@ def check_function(name: str, function: Any) -> None:
 def call(contract: str, function: Callable[[PyTree], PyTree], argument: PyTree) -> PyTree:
     """Calls a user's function, which must return arrays. Every error names `contract`."""
     try:
-        result = function(trees.strong(argument))
+        result = closures.call(function, trees.strong(argument))
     except Exception as error:
         error.add_note(f"This was raised in {contract}, which is called for one environment.")
         raise

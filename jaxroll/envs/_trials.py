@@ -87,7 +87,7 @@ def trials(env: Env, *, num_episodes: int, same_start: bool = True) -> Env:
     """
     instead = "a gymnasium.Wrapper whose step resets it, with the same seed, until the last episode"
     _transforms.check_env("trials", env, instead)
-    num_episodes = checks.size("trials: num_episodes", num_episodes)
+    num_episodes = checks.int32_size("trials: num_episodes", num_episodes)
     checks.instance("trials: same_start", same_start, bool)
     if not same_start and (drawn := env._dynamics.drawn_params()):
         raise ValueError(

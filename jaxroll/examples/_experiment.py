@@ -34,9 +34,9 @@ MAY_CHANGE |= {"coordinator_address", "num_processes", "process_id"}
 SEED_BITS = 64
 
 
-def flag(default: Any, help: str, **options: Any) -> Any:
+def flag(default: Any, help: str) -> Any:
     """Declares a setting that is also a command-line flag."""
-    return dataclasses.field(default=default, metadata={"help": help}, **options)
+    return dataclasses.field(default=default, metadata={"help": help})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Config:
     coordinator_address: str = flag("", "HOST:PORT of process 0, or 'auto' on a TPU pod or Slurm")
     num_processes: int = flag(1, "how many processes take part")
     process_id: int = flag(0, "which of them this is")
-    eval_every: int = flag(0, "updates between evaluations, which are logged", kw_only=True)
+    eval_every: int = flag(0, "updates between evaluations, which are logged")
 
     @property
     def num_updates(self) -> int:
@@ -67,11 +67,6 @@ class Config:
     def num_gradient_steps(self) -> int:
         """How many steps the optimizer takes in the whole run."""
         return self.num_updates
-
-    @property
-    def axis_name(self) -> str | None:
-        """The mesh axis that `update` runs under, if any."""
-        return "env" if self.devices > 1 else None
 
     def make_env(self) -> envs.Env:
         """Returns the environment that `env` names."""
@@ -86,7 +81,7 @@ class Config:
 
     def mean_over_devices(self, x: Any) -> Any:
         """Averages over the mesh axis. Applied to a loss, it averages the gradients too."""
-        return jax.lax.pmean(x, self.axis_name) if self.axis_name else x
+        return jax.lax.pmean(x, "env") if self.devices > 1 else x
 
 
 class Agent(NamedTuple):

@@ -114,7 +114,6 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             n=config.n_step,
             gamma=config.gamma,
             beta=0.4 + 0.6 * state.progress,
-            axis_name=config.axis_name,
         )
         (value, td_error), grads = jax.value_and_grad(loss, has_aux=True)(params, target, batch)
         updates, opt_state = optimizer.update(grads, opt_state)
@@ -136,7 +135,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         state = State(state.learner, col, buf, mon, progress)
         keys = jax.random.split(learn_key, config.gradient_steps)
         state, losses = jax.lax.scan(sgd_step, state, keys)
-        summary = monitor.summary(mon, axis_name=config.axis_name)
+        summary = monitor.summary(mon)
         return state, {"loss": losses.mean(), "epsilon": epsilon, **summary}
 
     return experiment.Agent(init, update, greedy)

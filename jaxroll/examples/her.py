@@ -165,8 +165,6 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         return config.mean_over_devices((td_error**2).mean())
 
     def update(state: State, key: jax.Array) -> tuple[State, dict[str, Any]]:
-        if config.axis_name:  # each device draws its own steps and goals
-            key = jax.random.fold_in(key, jax.lax.axis_index(config.axis_name))
         collect_key, learn_key = jax.random.split(key)
         col, steps = collector.collect(
             state.col, env, policy, state.learner, collect_key, num_steps=config.num_steps
@@ -183,7 +181,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
 
         keys = jax.random.split(learn_key, config.gradient_steps)
         learner, losses = jax.lax.scan(sgd_step, state.learner, keys)
-        summary = monitor.summary(mon, axis_name=config.axis_name)
+        summary = monitor.summary(mon)
         return State(learner, col, buf, mon), {"loss": losses.mean(), **summary}
 
     return experiment.Agent(init, update, greedy)

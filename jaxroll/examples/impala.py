@@ -155,7 +155,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             steps = steps.replace(reward=steps.info["reward"], terminated=game_over)
         mon = monitor.extend(state.mon, steps)
         state = State(optax.apply_updates(state.learner, updates), opt_state, mon)
-        return state, parts | monitor.summary(mon, axis_name=config.axis_name)
+        return state, parts | monitor.summary(mon)
 
     @contextlib.contextmanager
     def with_actors(learn: Any, state: State, key: jax.Array) -> Iterator[Any]:

@@ -70,7 +70,7 @@ def mappo_loss(
     """PPO's loss. An agent that is out of the game has no choice to learn from."""
     alive = batch.steps.obs["alive"]
     ratio = jnp.exp(pi.log_prob(batch.steps.action) - batch.steps.extras["log_prob"])
-    advantage = stats.standardize(batch.advantage, mask=alive, axis_name=config.axis_name)
+    advantage = stats.standardize(batch.advantage, mask=alive)
     clipped = jnp.clip(ratio, 1 - config.clip, 1 + config.clip)
     objective = jnp.minimum(ratio * advantage, clipped * advantage) + config.entropy * pi.entropy()
     loss = 0.5 * (value - batch.target) ** 2 - jnp.where(alive, objective, 0.0)
@@ -82,10 +82,10 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
     example = collector.example(env, collector.random_policy(env), None)
     if "action_mask" not in example.obs:
         raise ValueError(f"This example needs discrete actions, and {env.name} has none.")
-    network, optimizer, axis = Network(), ppo.make_optimizer(config), config.axis_name
+    network, optimizer = Network(), ppo.make_optimizer(config)
 
     def forward(learner: Learner, obs: Any) -> Any:
-        inputs = normalizer.apply(learner.norm, features(obs), clip=10)
+        inputs = normalizer.apply(learner.norm, features(obs))
         return network.apply(learner.params, inputs, obs["action_mask"])
 
     def policy(learner: Learner, obs: Any, key: jax.Array) -> tuple[jax.Array, Any]:
@@ -122,9 +122,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             col, env, policy, learner, collect_key, num_steps=config.num_steps
         )
         mon = monitor.extend(mon, steps)
-        scaler, steps = reward_scaler.apply(
-            scaler, steps, gamma=config.gamma, clip=10.0, axis_name=axis
-        )
+        scaler, steps = reward_scaler.apply(scaler, steps, gamma=config.gamma)
         # Targets run to the team's end, so an agent that falls is credited with what follows.
         buf = rollout.finish(
             rollout.from_steps(steps),
@@ -140,10 +138,9 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             learner,
             num_minibatches=config.num_minibatches,
             num_epochs=config.num_epochs,
-            axis_name=axis,
         )
-        norm = normalizer.update(learner.norm, jax.vmap(features)(steps.obs), axis_name=axis)
-        metrics = {"loss": losses.mean(), **monitor.summary(mon, axis_name=axis)}
+        norm = normalizer.update(learner.norm, jax.vmap(features)(steps.obs))
+        metrics = {"loss": losses.mean(), **monitor.summary(mon)}
         return State(trained._replace(norm=norm), col, scaler, mon), metrics
 
     return experiment.Agent(init, update, greedy, compare_with_random=True)

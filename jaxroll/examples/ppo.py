@@ -134,7 +134,7 @@ def ppo_loss(
 ) -> jax.Array:
     """The clipped surrogate, the value error and the entropy bonus."""
     ratio = jnp.exp(pi.log_prob(batch.steps.action) - batch.steps.extras["log_prob"])
-    advantage = stats.standardize(batch.advantage, axis_name=config.axis_name)
+    advantage = stats.standardize(batch.advantage)
     clipped = jnp.clip(ratio, 1 - config.clip, 1 + config.clip)
     objective = jnp.minimum(ratio * advantage, clipped * advantage) + config.entropy * pi.entropy()
     return config.mean_over_devices((0.5 * (value - batch.target) ** 2 - objective).mean())
@@ -142,10 +142,10 @@ def ppo_loss(
 
 def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns PPO for `env`."""
-    network, optimizer, axis = Network(env.action_space), make_optimizer(config), config.axis_name
+    network, optimizer = Network(env.action_space), make_optimizer(config)
 
     def forward(learner: Learner, obs: Any) -> Any:
-        return network.apply(learner.params, normalizer.apply(learner.norm, flatten(obs), clip=10))
+        return network.apply(learner.params, normalizer.apply(learner.norm, flatten(obs)))
 
     def policy(learner: Learner, obs: Any, key: jax.Array) -> tuple[jax.Array, Any]:
         pi, value = forward(learner, obs)
@@ -180,9 +180,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             col, env, policy, learner, collect_key, num_steps=config.num_steps
         )
         mon = monitor.extend(mon, steps)
-        scaler, steps = reward_scaler.apply(
-            scaler, steps, gamma=config.gamma, clip=10.0, axis_name=axis
-        )
+        scaler, steps = reward_scaler.apply(scaler, steps, gamma=config.gamma)
         buf = rollout.finish(
             rollout.from_steps(steps),
             steps.extras["value"],
@@ -197,11 +195,10 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             learner,
             num_minibatches=config.num_minibatches,
             num_epochs=config.num_epochs,
-            axis_name=axis,
         )
         # Updated last, so that learning saw the observations as the policy did.
-        norm = normalizer.update(learner.norm, jax.vmap(flatten)(steps.obs), axis_name=axis)
-        metrics = {"loss": losses.mean(), **monitor.summary(mon, axis_name=axis)}
+        norm = normalizer.update(learner.norm, jax.vmap(flatten)(steps.obs))
+        metrics = {"loss": losses.mean(), **monitor.summary(mon)}
         return State(trained._replace(norm=norm), col, scaler, mon), metrics
 
     return experiment.Agent(init, update, greedy)

@@ -124,10 +124,9 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             state.learner,
             num_minibatches=config.num_minibatches,
             num_epochs=config.num_epochs,
-            axis_name=config.axis_name,
         )
         mon = monitor.extend(state.mon, steps)
-        summary = monitor.summary(mon, axis_name=config.axis_name)
+        summary = monitor.summary(mon)
         state = State(learner, col, mon, jnp.minimum(state.progress + 1 / config.num_updates, 1))
         return state, {"loss": losses.mean(), "epsilon": epsilon, **summary}
 

@@ -127,9 +127,8 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             num_minibatches=config.num_minibatches,
             num_epochs=config.num_epochs,
             sequence_length=config.sequence_length,
-            axis_name=config.axis_name,
         )
-        metrics = {"loss": losses.mean(), **monitor.summary(mon, axis_name=config.axis_name)}
+        metrics = {"loss": losses.mean(), **monitor.summary(mon)}
         return State(learner, col, mon), metrics
 
     return experiment.Agent(init, update, greedy, zero_carry)

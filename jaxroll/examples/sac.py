@@ -132,8 +132,6 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         return config.mean_over_devices(((td_errors**2).mean(-1) + actor_loss + alpha_loss).mean())
 
     def update(state: State, key: jax.Array) -> tuple[State, dict[str, Any]]:
-        if config.axis_name:  # the loss's noise should differ between devices too
-            key = jax.random.fold_in(key, jax.lax.axis_index(config.axis_name))
         collect_key, learn_key = jax.random.split(key)
         col, steps = collector.collect(
             state.col, env, policy, state.learner, collect_key, num_steps=config.num_steps
@@ -150,7 +148,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
 
         keys = jax.random.split(learn_key, (config.gradient_steps, 2))
         learner, losses = jax.lax.scan(sgd_step, state.learner, keys)
-        summary = monitor.summary(mon, axis_name=config.axis_name)
+        summary = monitor.summary(mon)
         return State(learner, col, buf, mon), {"loss": losses.mean(), **summary}
 
     return experiment.Agent(init, update, greedy)

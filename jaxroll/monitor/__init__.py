@@ -1,8 +1,9 @@
 """Episode returns and lengths, measured inside compiled code."""
 
 from jaxroll._core.records import Records
-from jaxroll.monitor._monitor import Monitor, abandon, add, clear, extend, init
+from jaxroll.monitor._monitor import Monitor, abandon, clear, init
 from jaxroll.monitor._reading import drain, per_env, recent, summary
+from jaxroll.monitor._recording import add, extend
 
 __all__ = [
     "Monitor",

@@ -1,26 +1,32 @@
-"""The monitor's state, and writing to it."""
+"""The monitor's state, and forgetting parts of it."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxroll import transition
-from jaxroll._core import checks, count, records, recurrence, state, trees
+from jaxroll._core import checks, count, records, state, step_ids, trees
 from jaxroll._core.count import Count
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
-from jaxroll.monitor import _reduce, _window
+from jaxroll.monitor import _latest, _reduce, _window
+from jaxroll.monitor._latest import Latest
 from jaxroll.monitor._reduce import RunningInfo
 from jaxroll.monitor._window import Windows
 from jaxroll.transition import Transition
 
-_ONE_ARRAY = "Stack agents or objectives on a trailing axis."
+ONE_ARRAY = "Stack agents or objectives on a trailing axis."
 _LOST = "episodes were lost between drains. Drain more often, or raise capacity."
 _WRAPPED = "environments had a sum of integer info values overflow. Report them as floats."
+_REPEATED = (
+    "times an environment's steps came twice, or with gaps among them. Keep the collector that "
+    "collect returns, give each step to the monitor once, and give a new collector a new key."
+)
+# The first length of an episode that lacks some steps. It stays negative, and leaves no record.
+BROKEN = -(2**30)
 
 
 class Monitor(state.State):
@@ -36,6 +42,13 @@ class Monitor(state.State):
     _undrained: Count = state.field(env_axis=0)
     _lost: Count = state.field(env_axis=0)
     _time_steps: Count
+    _latest: Latest = state.newer(0, env_axis=0)
+    # With several agents and no `logged_return`, `_best` is each one's, and this is their sum's.
+    _best_sum: jax.Array | None = state.newer(jnp.nan, env_axis=0)
+    _last_id: jax.Array = state.newer(step_ids.PADDING, env_axis=0)
+    _repeated: jax.Array = state.newer(0, env_axis=0)
+    _strays: jax.Array = state.newer(0, env_axis=0)
+    _bad_rewards: jax.Array = state.newer(0, env_axis=0)
     # False with `num_envs=None`. The arrays then have an environment axis of size one.
     _batched: bool = state.field(static=True)
     _info: RunningInfo | None = state.field(env_axis=0, default=None)
@@ -59,7 +72,8 @@ class Monitor(state.State):
     @property
     def running_length(self) -> jax.Array:
         """`[N]` the length so far of each episode in progress."""
-        return self._length if self._batched else self._length.squeeze(-1)
+        length = self._length % -BROKEN
+        return length if self._batched else length.squeeze(-1)
 
     @property
     def lost(self) -> Count:
@@ -80,7 +94,16 @@ class Monitor(state.State):
         return Count(high - (low < kept).astype(jnp.uint32), low - kept)
 
     def _end_episodes(self) -> "Monitor":
-        return abandon(self, jnp.ones(env_shape(self), bool))
+        return abandon(self, None)
+
+    def _upgraded(self) -> "Monitor":
+        rows = _window.newest(self._recent, self._recent.size, self.capacity, len(self._best), None)
+        rows = trees.merge_axes(rows)
+        new = self.replace(_latest=_latest.from_records(self._latest, rows))
+        if self._best_sum is None:
+            return new
+        sums = jnp.where(rows.valid, records.single_return(rows.episode_return, 1, "sum"), jnp.nan)
+        return new.replace(_best_sum=jnp.full_like(self._best_sum, jnp.nanmax(sums)))
 
     def _for_devices(self, devices: int) -> "Monitor":
         """Turns one shard into one for each device. The first keeps the episodes so far."""
@@ -132,12 +155,24 @@ class Monitor(state.State):
             "undrained": self._undrained,
             "lost": self._lost,
             "time": self._time_steps,
+            "latest": {"return": self._latest.episode_return, "length": self._latest.length},
+            "best_sum": self._best_sum,
+            "last_id": self._last_id,
+            "repeated": self._repeated,
+            "strays": self._strays,
+            "bad_rewards": self._bad_rewards,
             **(info or {}),
         }
 
     def faults(self) -> dict[str, Any]:
         """See `State.faults`."""
-        return {_LOST: self._lost} | ({_WRAPPED: self._info.wrapped} if self._info else {})
+        return {
+            _LOST: self._lost,
+            _REPEATED: self._repeated,
+            transition.STRAYS: self._strays,
+            transition.BAD_REWARDS: self._bad_rewards,
+            **({_WRAPPED: self._info.wrapped} if self._info else {}),
+        }
 
     def _fill(self) -> tuple[Any, int]:
         return self._recent.size, self.capacity
@@ -165,7 +200,7 @@ def init(
 
     Args:
         num_envs: The number of environments, or None for steps with no environment axis.
-        capacity: How many finished episodes to keep, for `summary`, `recent` and `drain`.
+        capacity: How many finished episodes to keep, for `recent` and `drain`.
         per_env: How many finished episodes to keep for each environment, for `per_env`.
         example: One step, if rewards have trailing axes or `info` is to be kept. Each episode
             keeps the entries of `example.info`.
@@ -176,7 +211,7 @@ def init(
             and may be nested. A rule covers all the values below its name.
         logged_return: For rewards with trailing axes, the one return that `summary`, logs and
             plots show: the agents' `"sum"`, their `"mean"`, or one agent's, by its index. By
-            default `summary` is per agent, and the others show the sum.
+            default it is the sum, and `summary` also has each agent's mean and best.
 
     Example:
         >>> from jaxroll import Transition, monitor
@@ -191,7 +226,7 @@ def init(
     reward, info = jnp.zeros(()), None
     if example is not None:
         spec = transition.example_spec(example)
-        checks.instance("example.reward", spec.reward, jax.ShapeDtypeStruct, _ONE_ARRAY)
+        checks.instance("example.reward", spec.reward, jax.ShapeDtypeStruct, ONE_ARRAY)
         reward, info = trees.zeros(spec.reward), spec.info
         reward = reward.astype(trees.wide_float(reward))
     per_env = checks.size("per_env", per_env, minimum=0)
@@ -199,56 +234,42 @@ def init(
     logged_return = records.check_logged_return(logged_return, reward.shape)
     best_shape = reward.shape if logged_return is None else ()
     return Monitor(
-        trees.zeros(reward, (size,)),
-        jnp.zeros(size, jnp.int32),
-        jnp.full((size, *best_shape), jnp.nan, reward.dtype),
-        _window.empty(reward, info, size, per_env) if per_env else None,
-        _window.empty(reward, info, shards, checks.size("capacity", capacity)),
-        count.zeros((shards,)),
-        count.zeros((shards,)),
-        count.zeros((shards,)),
-        count.zeros(),
-        num_envs is not None,
-        running_info,
-        logged_return,
+        _return=trees.zeros(reward, (size,)),
+        _length=jnp.zeros(size, jnp.int32),
+        _best=jnp.full((size, *best_shape), jnp.nan, reward.dtype),
+        _per_env=_window.empty(reward, info, size, per_env) if per_env else None,
+        _recent=_window.empty(reward, info, shards, checks.size("capacity", capacity)),
+        _episodes=count.zeros((shards,)),
+        _undrained=count.zeros((shards,)),
+        _lost=count.zeros((shards,)),
+        _time_steps=count.zeros(),
+        _latest=_latest.empty(reward, size, capacity),
+        _best_sum=jnp.full(size, jnp.nan, reward.dtype) if best_shape else None,
+        _last_id=jnp.zeros(size, jnp.uint32),
+        _repeated=jnp.zeros(size, jnp.uint32),
+        _strays=jnp.zeros(size, jnp.uint32),
+        _bad_rewards=jnp.zeros(size, jnp.uint32),
+        _batched=num_envs is not None,
+        _info=running_info,
+        _logged_return=logged_return,
     )
-
-
-def _stored_dtypes(mon: Monitor) -> Transition:
-    unused: Any = None
-    return Transition(None, None, mon._return, unused, unused, None, info=mon._recent.rows.info)
-
-
-@jit(stores=(Monitor, _stored_dtypes))
-def add(mon: Monitor, step: Transition, *, mask: jax.Array | None = None) -> Monitor:
-    """Records one time step `[N, ...]`.
-
-    Args:
-        mon: The monitor.
-        step: With the raw reward. Only that, the flags and the kept `info` are read.
-        mask: `[N]`, false for steps that belong to no episode, such as padding. They still count
-            in the total of steps.
-    """
-    return _record(mon, "step", step, (), mask)
-
-
-@jit(stores=(Monitor, _stored_dtypes))
-def extend(mon: Monitor, steps: Transition, *, mask: jax.Array | None = None) -> Monitor:
-    """Records a whole rollout `[T, N, ...]`, as `T` calls of `add` would."""
-    shape = transition.batch_shape("steps", steps, (1 + len(env_shape(mon)),))
-    return _record(mon, "steps", steps, shape[:1], mask) if shape[0] else mon
 
 
 @jit()
 def abandon(mon: Monitor, mask: ArrayLike | None) -> Monitor:
-    """Forgets the episodes in progress where `mask` `[N]` is true, as after an early reset.
+    """Forgets the episodes in progress where `mask` `[N]` is true.
 
-    They leave no record. Their steps stay in the total. One bool, or None, stands for all.
+    They leave no record. Their steps stay in the total. One bool, or None, stands for all. After
+    `collector.reset`, a monitor does this by itself, at the next step.
     """
-    continuing = ~checks.mask(mask, env_shape(mon)).reshape(-1)
-    running, length = trees.keep(continuing, (mon._return, mon._length))
-    info = mon._info and mon._info.restart(~continuing)
-    return mon.replace(_return=running, _length=length, _info=info)
+    return restart(mon, checks.mask(mask, env_shape(mon)).reshape(-1))
+
+
+def restart(mon: Monitor, mask: jax.Array) -> Monitor:
+    """`abandon`, with a mask that is `[1]` for `num_envs=None`."""
+    running, length, last_id = trees.keep(~mask, (mon._return, mon._length, mon._last_id))
+    info = mon._info and mon._info.restart(mask)
+    return mon.replace(_return=running, _length=length, _last_id=last_id, _info=info)
 
 
 @jit()
@@ -261,7 +282,7 @@ def clear(
 
     Args:
         mon: The monitor.
-        recent: Empties the window that `summary` and `recent` read. It may be traced.
+        recent: Empties what `summary` and `recent` read. It may be traced.
         per_env: Empties the windows that `per_env` reads: all, or with `[N]` bools, some.
 
     Example:
@@ -276,6 +297,7 @@ def clear(
     all_recent = checks.flags("recent", recent, ())
     return mon.replace(
         _recent=_window.clear(mon._recent, all_recent),
+        _latest=trees.keep(~all_recent, mon._latest),
         _per_env=mon._per_env and _window.clear(mon._per_env, chosen),
     )
 
@@ -285,60 +307,3 @@ def env_shape(mon: Monitor) -> tuple[int, ...]:
     checks.instance("mon", mon, Monitor)
     state.check_single("mon", mon)
     return mon._length.shape if mon._batched else ()
-
-
-def _record(
-    mon: Monitor, name: str, steps: Transition, time: tuple[int, ...], mask: jax.Array | None
-) -> Monitor:
-    axes = time + env_shape(mon)
-    checks.instance(name, steps, Transition)
-    checks.instance(f"{name}.reward", steps.reward, jax.Array, _ONE_ARRAY)
-    terminated = checks.flags(f"{name}.terminated", steps.terminated, axes)
-    done = terminated | checks.flags(f"{name}.truncated", steps.truncated, axes)
-    if steps.reward.ndim > len(axes) and mon._return.ndim == 1:
-        raise ValueError(
-            f"{name}.reward: expected shape {axes}, got {steps.reward.shape}. For rewards with "
-            "trailing axes, give monitor.init an example."
-        )
-    reward = jax.lax.stop_gradient(steps.reward).astype(mon._return.dtype)
-    reward = checks.conform(f"{name}.reward", reward, checks.spec(mon._return, skip=1), axes)
-    kept = checks.spec(mon._recent.rows.info, skip=2)
-    info = _select_info(steps.info, kept)
-    info = mon._info.count_bools(info, kept) if mon._info else info
-    info = checks.conform(f"{name}.info", info, kept, axes)
-    mask = None if mask is None else checks.flags("mask", mask, axes)
-    num_steps, num_envs = time[0] if time else 1, len(mon._length)
-    reward, done, terminated, info, mask = jax.tree.map(
-        lambda x: x.reshape(num_steps, num_envs, *x.shape[len(axes) :]),
-        (reward, done, terminated, info, mask),
-    )
-
-    gains = reward, jnp.ones_like(done, jnp.int32)
-    if mask is not None:
-        gains, done = trees.keep(mask, gains), done & mask
-    running, (returns, lengths) = recurrence.running((mon._return, mon._length), gains, done)
-    running_info, info = mon._info.extend(info, done, mask) if mon._info else (None, info)
-    values = (returns, lengths, ~terminated, info)
-    chex.assert_tree_shape_prefix(values, (num_steps, num_envs))
-    if mon._logged_return is not None:
-        returns = records.single_return(returns, 2, mon._logged_return)
-    finished = jnp.where(trees.align(done, returns.ndim), returns, jnp.nan)
-    recent, ended = _window.push(mon._recent, values, done, mon._time_steps)
-    return mon.replace(
-        _return=running[0],
-        _length=running[1],
-        _info=running_info,
-        _best=jnp.fmax(mon._best, jnp.nanmax(finished, 0)),
-        _per_env=mon._per_env and _window.push(mon._per_env, values, done, mon._time_steps)[0],
-        _recent=recent,
-        _episodes=mon._episodes + ended,
-        _undrained=mon._undrained + ended,
-        _time_steps=mon._time_steps + num_steps,
-    )
-
-
-def _select_info(info: PyTree, kept: PyTree) -> PyTree:
-    """Leaves out the entries of `info` that the monitor does not keep."""
-    if isinstance(kept, Mapping) and isinstance(info, Mapping):
-        return {key: _select_info(info[key], kept[key]) for key in kept if key in info}
-    return info if jax.tree.leaves(kept) else kept

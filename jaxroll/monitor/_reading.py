@@ -6,64 +6,102 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll import stats
-from jaxroll._core import checks, count, trees
+from jaxroll._core import checks, count, shards, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.records import Records, single_return
+from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName
-from jaxroll.monitor import _window
+from jaxroll.monitor import _latest, _window
 from jaxroll.monitor._monitor import Monitor, env_shape
-
-_LAST = 100
 
 
 @jit("last", "axis_name")
-def summary(mon: Monitor, *, last: int = _LAST, axis_name: AxisName = None) -> dict[str, Any]:
-    """Returns statistics of finished episodes. They are NaN until one has finished.
+def summary(mon: Monitor, *, last: int | None = None, axis_name: AxisName = AUTO) -> dict[str, Any]:
+    """Returns statistics of the latest finished episodes. They are NaN until one has finished.
+
+    Every environment that has finished an episode counts equally. Each gives its latest ones: 100
+    between them, or `capacity` if that is less, rounded up to an equal share.
 
     Args:
         mon: The monitor.
-        last: How many of the latest episodes to average. A monitor with a `capacity` under 100
-            averages as many as it keeps.
+        last: Takes this many of the episodes that ended last instead, whichever environments ran
+            them. That favours environments and outcomes that end together.
         axis_name: Inside `shard_map`, summarizes the environments of all shards.
+            `sharding.data_parallel` sets it.
 
     Returns:
-        `return_mean`, `return_std`, `return_min`, `return_max` and `length_mean` over the last
+        `return_mean`, `return_std`, `return_min`, `return_max` and `length_mean` over those
         episodes, and `return_last`; `return_best` and the Counts `episodes` and `steps` over the
-        whole run, which `clear` leaves. With several agents, each return is an array with an
-        entry for each, or the one number that `logged_return` chooses.
+        whole run, which `clear` leaves. With several agents, a return is the number that logs show.
+        Without a `logged_return`, there are also `return_mean_by_agent` and `return_best_by_agent`.
     """
     env_shape(mon)
-    if checks.size("last", last) > max(mon.capacity, _LAST):
-        raise ValueError(f"last={last} is more than the monitor's capacity of {mon.capacity}.")
-    last, num_envs = min(last, mon.capacity), len(mon._length)
-    records = _window.newest(
-        mon._recent, jnp.minimum(mon._recent.size, last), last, num_envs, axis_name
-    )
-    records, episodes = records.replace(info=None), mon._episodes  # no info goes between devices
-    best = jnp.nanmax(mon._best, 0, keepdims=True)
+    axis_name = shards.pooled(axis_name, mon._length)
+    if last is None:
+        newest = _ended_last(mon, 1, axis_name)
+        returns, lengths = trees.merge_axes(mon._latest)
+        result = _statistics(mon, returns, lengths, _latest.weights(mon._latest).ravel(), axis_name)
+    else:
+        if checks.size("last", last) > max(mon.capacity, _latest.EPISODES):
+            raise ValueError(f"last={last} is more than the monitor's capacity of {mon.capacity}.")
+        newest = _ended_last(mon, min(last, mon.capacity), axis_name)
+        result = _statistics(mon, newest.episode_return, newest.length, newest.valid, None)
+    latest_return = newest.episode_return[newest.valid.sum(dtype=jnp.int32) - 1]
+    result["return_last"] = single_return(latest_return, 0, mon._logged_return)
+    result = {name: jnp.where(newest.valid[0], value, jnp.nan) for name, value in result.items()}
+
+    bests = {"return_best": mon._best}
+    if mon._best_sum is not None:
+        bests = {"return_best": mon._best_sum, "return_best_by_agent": mon._best}
+    bests = {name: jnp.nanmax(x, 0, keepdims=True) for name, x in bests.items()}
+    episodes, num_envs = mon._episodes, len(mon._length)
     if axis_name is not None:
-        records, episodes, best = _window.from_all_shards((records, episodes, best), axis_name)
+        episodes, bests = _window.from_all_shards((episodes, bests), axis_name)
         num_envs *= jax.lax.axis_size(axis_name)
-    records = _window.interleave(records, last)
-    returns, valid = records.episode_return, records.valid
-    if mon._logged_return is not None:
-        returns = single_return(returns, 1, mon._logged_return)
-    mask = trees.align(valid, returns.ndim)
-    mean, std = stats.moments(returns, valid, axis=0)
-    over_last = {
-        "return_mean": mean,
-        "return_std": std,
-        "return_min": jnp.where(mask, returns, jnp.inf).min(0),
-        "return_max": jnp.where(mask, returns, -jnp.inf).max(0),
-        "length_mean": stats.moments(records.length, valid)[0],
-        "return_last": returns[valid.sum(dtype=jnp.int32) - 1],
-    }
     return {
-        **{name: jnp.where(valid[0], value, jnp.nan) for name, value in over_last.items()},
-        "return_best": jnp.nanmax(best, 0),
+        **result,
+        **{name: jnp.nanmax(x, 0) for name, x in bests.items()},
         "episodes": count.total(episodes),
         "steps": count.times(mon._time_steps, num_envs),
     }
+
+
+def _ended_last(mon: Monitor, limit: int, axis_name: AxisName) -> Records:
+    """Returns the episodes of all shards that ended last, without their info."""
+    how_many = jnp.minimum(mon._recent.size, limit)
+    records = _window.newest(mon._recent, how_many, limit, len(mon._length), axis_name)
+    records = records.replace(info=None)
+    if axis_name is not None:
+        records = _window.from_all_shards(records, axis_name)
+    return _window.interleave(records, limit)
+
+
+def _statistics(
+    mon: Monitor, returns: jax.Array, lengths: jax.Array, weight: jax.Array, axis_name: AxisName
+) -> dict[str, jax.Array]:
+    """Describes `[K]` episodes with these weights, and those of the other shards."""
+    logged = single_return(returns, 1, mon._logged_return)
+    values = {"return_mean": logged, "length_mean": lengths}
+    if mon._best_sum is not None:
+        values["return_mean_by_agent"] = returns
+    means, deviations = stats.moments(values, weight, axis=0, axis_name=axis_name)
+    counted = weight.astype(bool)
+    least = jnp.where(counted, logged, jnp.inf).min()
+    most = jnp.where(counted, logged, -jnp.inf).max()
+    if axis_name is not None:
+        least, most = jax.lax.pmin(least, axis_name), jax.lax.pmax(most, axis_name)
+    return means | {
+        "return_std": deviations["return_mean"],
+        "return_min": least,
+        "return_max": most,
+    }
+
+
+def _for_user(mon: Monitor, records: Records) -> Records:
+    """Makes the returns of empty rows NaN, so that no mean over all rows looks right."""
+    valid = trees.align(records.valid, records.episode_return.ndim)
+    returns = jnp.where(valid, records.episode_return, jnp.nan)
+    return records.replace(episode_return=returns, logged_return=mon._logged_return)
 
 
 @jit()
@@ -71,7 +109,7 @@ def recent(mon: Monitor) -> Records:
     """Returns the last `capacity` finished episodes, oldest first, drained or not."""
     env_shape(mon)
     records = _window.newest(mon._recent, mon._recent.size, mon.capacity, len(mon._length), None)
-    return _window.interleave(records, mon.capacity).replace(logged_return=mon._logged_return)
+    return _for_user(mon, _window.interleave(records, mon.capacity))
 
 
 @jit()
@@ -82,12 +120,12 @@ def per_env(mon: Monitor) -> Records:
         raise ValueError("This monitor keeps no episodes per environment: give init a per_env.")
     capacity = mon._settings()["per_env"]
     records = _window.newest(mon._per_env, mon._per_env.size, capacity, len(mon._length), None)
-    records = records.replace(logged_return=mon._logged_return)
+    records = _for_user(mon, records)
     return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1) if batched else x[0], records)
 
 
 @jit("axis_name")
-def drain(mon: Monitor, *, axis_name: AxisName = None) -> tuple[Monitor, Records]:
+def drain(mon: Monitor, *, axis_name: AxisName = AUTO) -> tuple[Monitor, Records]:
     """Returns the episodes that finished since the last drain, oldest first, each one once.
 
     If more than `capacity` finished, the oldest are gone: `mon.lost` counts them and
@@ -96,11 +134,11 @@ def drain(mon: Monitor, *, axis_name: AxisName = None) -> tuple[Monitor, Records
     Args:
         mon: The monitor. Its `summary` and `recent` are not affected.
         axis_name: Inside `shard_map`, numbers environments and steps over all shards. Each shard
-            still gets only its own episodes.
+            still gets only its own episodes. `sharding.data_parallel` sets it.
     """
     env_shape(mon)
+    axis_name = shards.pooled(axis_name, mon._length)
     records = _window.newest(mon._recent, mon._drainable, mon.capacity, len(mon._length), axis_name)
-    records = records.replace(logged_return=mon._logged_return)
     zeros = jax.tree.map(jnp.zeros_like, mon._undrained)
     drained = mon.replace(_undrained=zeros, _lost=mon._lost + mon._overflow)
-    return drained, _window.interleave(records, records.valid.size)
+    return drained, _for_user(mon, _window.interleave(records, records.valid.size))

@@ -3,7 +3,8 @@
 A step stores only the newest frame of its `next_obs`. Its `obs` is the `next_obs` before it,
 unless the two differ, as after a reset. That `obs` is a *keyframe*, and goes whole into a second,
 smaller ring. Keyframes are found by comparing bits, not from the episode flags, so skipped steps
-and changes of collector are stored exactly too.
+and changes of collector are stored exactly too. When keyframes come faster than their ring allows,
+the buffer holds fewer steps.
 """
 
 import dataclasses
@@ -26,6 +27,8 @@ from jaxroll.transition import Transition
 # The shortest mean episode that the default episode_capacity allows, without and with frame stacks.
 _DEFAULT_EPISODE, _DEFAULT_STACKED_EPISODE = 12, 20
 _MIN_DEFAULT_KEYFRAMES = 4
+# Added to the second word of a keyframe's link if its episode goes on, as after a new normalizer.
+_FOLLOWS = 2**30
 
 
 class CompactStorage(Storage):
@@ -43,7 +46,6 @@ class CompactStorage(Storage):
     last_link: jax.Array = field(env_axis=0)
     last_keyframe: jax.Array = field(env_axis=0)  # [N, 2]: its slot in each of the two rings above
     num_keyframes: jax.Array = field(env_axis=0)  # the size of `keyframe_times`
-    lost: jax.Array = field(env_axis=0)
     unstacked: jax.Array = field(env_axis=0)
     frame_cursor: Cursor  # of `frames` and `links`
     time: jax.Array  # time steps added, modulo 2**32
@@ -77,7 +79,6 @@ class CompactStorage(Storage):
             last_link=jnp.zeros((num_envs, 2), jnp.int32).at[:, 1].set(stacking.size + 1),
             last_keyframe=jnp.zeros((num_envs, 2), jnp.int32),
             num_keyframes=jnp.zeros(num_envs, jnp.int32),
-            lost=jnp.zeros(num_envs, jnp.uint32),
             unstacked=jnp.zeros(num_envs, jnp.uint32),
             frame_cursor=Cursor(frame_slots, jnp.int32(0)),
             time=jnp.int32(0),
@@ -90,7 +91,9 @@ class CompactStorage(Storage):
         obs = self.obs_layout.example(axes)
         return dataclasses.replace(super().example(axes), obs=obs, next_obs=obs)
 
-    def write(self, slot: jax.Array, step: PyTree, mask: jax.Array | None, zero: jax.Array) -> Self:
+    def write(
+        self, slot: jax.Array, step: PyTree, mask: Any, zero: jax.Array, follows: Any = None
+    ) -> Self:
         stack, wanted = self.stacking.size, jnp.bool_(True) if mask is None else mask
         number, since = self.last_link[:, 0], self.last_link[:, 1]
         continues = self.obs_layout.same_bits(step.obs, self.last_obs)
@@ -106,18 +109,18 @@ class CompactStorage(Storage):
 
         frame_slot = self.frame_cursor.head + zero
         new = super().write(slot, _without_obs(step), mask, zero)
-        new = new._write_keyframes(before, is_keyframe, zero).replace(
+        noted = link
+        if follows is not None:
+            noted = link.at[:, 1].add(jnp.where(is_keyframe & follows, _FOLLOWS, 0))
+        return new._write_keyframes(before, is_keyframe, zero).replace(
             frames=self.frames.write(frame_slot, newest_frame, mask, zero),
-            links=ring.write(self.links, link, frame_slot, mask),
+            links=ring.write(self.links, noted, frame_slot, mask),
             last_obs=step.next_obs if mask is None else select(mask, step.next_obs, self.last_obs),
             last_link=jnp.where(wanted, link, self.last_link),
             unstacked=count.saturating_add(self.unstacked, wanted & ~slides),
             frame_cursor=self.frame_cursor.advance(added),
             time=self.time + added,
         )
-        overwrote = is_keyframe & (new.num_keyframes > self.max_keyframes)
-        lost = jnp.where(overwrote, new._count_lost(), 0)
-        return new.replace(lost=count.saturating_add(self.lost, lost))
 
     def _keyframe_cursors(self) -> tuple[Cursor, Cursor]:
         """For `keyframes` and `keyframe_times`. Their heads are the slots written last."""
@@ -155,17 +158,21 @@ class CompactStorage(Storage):
             num_keyframes=times.size,
         )
 
-    def _count_lost(self) -> jax.Array:
-        """Counts the stored steps that need the keyframe that was overwritten last."""
-        stack, oldest = self.stacking.size, self._keyframe_cursors()[1].slot(-1)
-        began = jax.vmap(lambda times, i: times[i])(self.keyframe_times, oldest)
-        age = (self.time - began)[None] - jnp.arange(stack, dtype=jnp.int32)[:, None]
-        stored = (age >= 1) & (age <= self.frame_cursor.num_slots - stack)
-        slots = self.frame_cursor.slot(jnp.where(stored, age, 1))
-        link = jax.vmap(lambda links, at: links[at], 1, 1)(self.links, slots)
-        behind, since = self.last_link[None, :, 0] - link[..., 0], link[..., 1]
-        needs_it = (behind == self.max_keyframes) & (since < stack)
-        return jnp.sum(stored & needs_it, axis=0, dtype=jnp.int32)
+    def held(self, size: jax.Array) -> jax.Array:
+        """Leaves out the steps that need an overwritten keyframe, and all that are older."""
+
+        def age_of(position: int) -> jax.Array:
+            slot = (self.last_keyframe[..., 1:] + position) % (self.max_keyframes + 1)
+            began = jnp.take_along_axis(self.keyframe_times, slot, -1)[..., 0]
+            return (self.time[..., None] - began).astype(jnp.uint32)
+
+        # A keyframe serves the first `S` steps from it on, unless the next one comes sooner.
+        overwritten, oldest_kept = age_of(1), age_of(2)
+        stack = self.stacking.size
+        whole = jnp.maximum(jnp.maximum(overwritten, stack) - stack, oldest_kept)
+        stored = jnp.asarray(size).astype(jnp.uint32)[..., None]
+        whole = jnp.where(self.num_keyframes > self.max_keyframes, whole, stored)
+        return jnp.minimum(whole, stored).min(-1).astype(jnp.int32)
 
     def repack(self, example: PyTree) -> Self:
         if not Layout.of(example.obs) == Layout.of(example.next_obs) == self.obs_layout:
@@ -193,25 +200,24 @@ class CompactStorage(Storage):
         return self.stacking.join(frames, age.ndim)
 
     def readable(self, age: jax.Array, env: jax.Array, stored: jax.Array) -> jax.Array:
-        """A step needs its keyframe until it has moved past all of that one's frames."""
-        (behind, since), stack = self._link(age, env), self.stacking.size
-        return stored & ((since == stack) | ((since < stack) & (behind < self.max_keyframes)))
+        return stored & (self._link(age, env)[1] <= self.stacking.size)
 
-    def cut_at_seams(self, window: Transition, ages: jax.Array, envs: jax.Array) -> Transition:
-        """Truncates before each keyframe."""
-        behind, _ = self._link(ages, envs)
-        seams = (behind != jnp.concatenate([behind[1:], behind[-1:]])) & ~window.terminated
-        return dataclasses.replace(window, truncated=window.truncated | seams)
+    def precedes_seam(self, age: jax.Array, env: jax.Array) -> jax.Array:
+        """A keyframe is a seam, unless its step is known to follow the one before."""
+        own, after = (self._raw_link(x, env) for x in (age, jnp.maximum(age - 1, 1)))
+        return (own[..., 0] != after[..., 0]) & (after[..., 1] < _FOLLOWS)
 
     def _link(self, age: jax.Array, env: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns how many keyframes came after each step's own, and the steps since its own."""
-        link = take(self.links, (self.frame_cursor.slot(age), env))
-        return self.last_link[env, 0] - link[..., 0], link[..., 1]
+        link = self._raw_link(age, env)
+        return self.last_link[env, 0] - link[..., 0], link[..., 1] & (_FOLLOWS - 1)
+
+    def _raw_link(self, age: jax.Array, env: jax.Array) -> jax.Array:
+        return take(self.links, (self.frame_cursor.slot(age), env))
 
     def fault_counts(self) -> dict[str, jax.Array]:
-        lost = "steps lost: no room for so many episodes; raise episode_capacity"
         unstacked = "steps lost: next_obs is not obs moved on by one frame along frame_axis"
-        return {lost: self.lost, unstacked: self.unstacked}
+        return {unstacked: self.unstacked}
 
     def large_arrays(self) -> list[jax.Array]:
         return [*self.blocks, *self.frames.blocks, *self.keyframes, self.links]
@@ -228,6 +234,9 @@ class CompactStorage(Storage):
             "episode_capacity": self.max_keyframes * self.num_envs,
         }
 
+    def _retired(self) -> tuple[str, ...]:
+        return ("compact/lost",)
+
     def _stored(self) -> dict[str, PyTree]:
         """A checkpoint calls a keyframe a start."""
         named = {
@@ -239,7 +248,6 @@ class CompactStorage(Storage):
             "last_link": self.last_link,
             "last_start": self.last_keyframe,
             "num_starts": self.num_keyframes,
-            "lost": self.lost,
             "unstacked": self.unstacked,
             "time": self.time,
         }

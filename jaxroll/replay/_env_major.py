@@ -44,16 +44,6 @@ class EnvMajorStorage(Storage):
         # With the swap last, the compiler can often leave it to whatever reads the result.
         return _swap(trees.keep(valid.T, super().read(cursor, ages.T, envs.T, fields)))
 
-    def truncate(self, slot: jax.Array, mask: jax.Array) -> Self:
-        i, column, bit = self.layout.find_flag(self.layout.numbered().truncated)
-
-        def of_env(rows: jax.Array, at: jax.Array, chosen: jax.Array) -> jax.Array:
-            flag = (chosen & (jnp.arange(rows.shape[1]) == column)).astype(rows.dtype) << bit
-            return trees.put(rows, at, trees.take(rows, at) | flag[None])
-
-        new = jax.vmap(of_env)(self.blocks[i], jnp.broadcast_to(slot, (len(mask), 1)), mask)
-        return self.replace(blocks=(*self.blocks[:i], new, *self.blocks[i + 1 :]))
-
 
 def _swap(steps: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.swapaxes(0, 1), steps)

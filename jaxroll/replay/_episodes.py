@@ -5,9 +5,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxroll._core import bits, checks, loops, trees
+from jaxroll._core import bits, checks, shards, step_ids, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.ring import Cursor
+from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName
 from jaxroll.replay import _expand, _index
 from jaxroll.replay._fields import Fields
@@ -45,7 +46,7 @@ def episode_bounds(buf: Replay, index: ArrayLike) -> tuple[jax.Array, jax.Array,
     return trees.keep(steps.found, (span.first - steps.age, steps.age - span.last, span.ended))
 
 
-@jit("strategy", "fields", "axis_name")
+@jit("strategy", "fields", "axis_name", limits={"gamma": (0, 1)})
 def sample_goals(
     buf: Replay,
     key: chex.PRNGKey,
@@ -54,7 +55,7 @@ def sample_goals(
     strategy: str = "future",
     gamma: chex.Numeric | None = None,
     fields: Fields = None,
-    axis_name: AxisName = None,
+    axis_name: AxisName = AUTO,
 ) -> Sample:
     """Draws, for each given step, a stored step of the same episode. Its `next_obs` is the goal.
 
@@ -68,7 +69,7 @@ def sample_goals(
         strategy: `"future"` for this step or a later one, `"episode"` for any, or `"final"` for
             the last, which is not `valid` until the episode has ended.
         gamma: With `"future"`, the step `k` later is drawn in proportion to `gamma ** k`, among
-            those that are stored. Outside `[0, 1]`, no goal is `valid`. By default all are equal.
+            those that are stored. It must be from 0 to 1. By default all are equal.
         fields: As for `sample`.
         axis_name: As for `sample`.
 
@@ -90,7 +91,7 @@ def sample_goals(
     if gamma is not None and strategy != "future":
         raise ValueError(f"gamma only applies with strategy='future', got {strategy!r}.")
     steps, span = _locate(buf, index, "sample_goals")
-    words = jax.random.bits(loops.shard_key(key, axis_name), (2, *steps.age.shape), jnp.uint32)
+    words = jax.random.bits(shards.own_key(key, axis_name), (2, *steps.age.shape), jnp.uint32)
     first = {"future": steps.age, "final": span.last, "episode": span.first}[strategy]
     found = steps.found & span.ended if strategy == "final" else steps.found
     choices = first - span.last + 1
@@ -125,14 +126,15 @@ def sample_episodes(
     *,
     max_steps: int,
     fields: Fields = None,
-    axis_name: AxisName = None,
+    axis_name: AxisName = AUTO,
     stratified: bool = False,
 ) -> Sample:
     """Draws `[max_steps, B]` whole episodes, each padded with zeros that are not `valid`.
 
     Every episode that has ended, and whose first step is still stored, is equally likely, whatever
     its length and priorities. Its last step has a flag. One that is longer than `max_steps`, or has
-    lost a step in a compact buffer, is never cut short: none of it is `valid`.
+    lost a step in a compact buffer, is never cut short: none of it is `valid`. Unless `fields` is
+    given, the steps' `step_id` marks the padding, as that of `episodes.to_steps` does.
 
     Args:
         buf: A buffer made with `track_episodes=True`.
@@ -154,40 +156,75 @@ def sample_episodes(
         >>> replay.sample_episodes(buf, jax.random.key(0), 1, max_steps=3).valid.tolist()
         [[True], [True], [False]]
     """
-    tracker, cursor = tracker_of(buf, "sample_episodes"), buf._cursor
+    tracker, cursor = tracker_of(buf, "sample_episodes"), buf._held
     key, request = Request(batch_size, 1.0, axis_name, stratified=stratified).checked(key)
     max_steps = checks.size("max_steps", max_steps)
     number, count, oldest, newest = tracker.edges(cursor)
     partial, running = (~oldest.begun).astype(jnp.int32), (~newest.ended).astype(jnp.int32)
-    drawn = _pick(key, jnp.maximum(count - partial - running, 0), request)
-    number = (trees.take(number + partial, drawn.env) + drawn.age) % cursor.num_slots
+    number, count = number + partial, jnp.maximum(count - partial - running, 0)
+    # An episode that `from_steps` split may lie among the whole ones, and is stepped over.
+    split = tracker.split_number(cursor, jnp.arange(len(count), dtype=jnp.int32))
+    hole = jnp.where(split < 0, count, (split - number) % cursor.num_slots)
+    drawn = _pick(key, count - (hole < count).astype(jnp.int32), request)
+    place = jnp.where(drawn.age < trees.take(hole, drawn.env), drawn.age, drawn.age + 1)
+    number = (trees.take(number, drawn.env) + place) % cursor.num_slots
     span = tracker.span(cursor, number, drawn.env)
     starts = drawn._replace(age=span.first)
     sample = _expand.sequences(buf, starts, max_steps, fields, last=span.last, whole=True)
+    if fields is None:
+        sample = sample.replace(
+            data=sample.data.replace(step_id=step_ids.of_episodes(sample.valid))
+        )
     return sample.replace(index=jnp.where(sample.valid[0], sample.index, _index.NOTHING))
 
 
 def draw_windows(tracker: Tracker, cursor: Cursor, key: chex.PRNGKey, request: Request) -> Starts:
     """Draws an episode in proportion to its stored steps, and then any of its windows.
 
-    An episode that is too short has one window, from its first step. A part of an episode that is
-    too short, the oldest or the newest, is left out.
+    An episode that is too short has one window, from its first step.
     """
     length = request.window
-    _, _, oldest, newest = tracker.edges(cursor)
-    skip_old, skip_new = (
-        jnp.where((x.length < length) & ~(x.begun & x.ended), x.length, 0) for x in (oldest, newest)
-    )
+    young, old = ages_in_windows(tracker, cursor, length)
     step_key, window_key = jax.random.split(key)
-    counts = jnp.maximum(cursor.size - skip_old - skip_new, 0)
+    counts = jnp.maximum(old - young + 1, 0)
     drawn = _pick(step_key, counts, request)
-    age = jnp.where(drawn.found, trees.take(skip_new, drawn.env) + drawn.age + 1, 1)
+    age = jnp.where(drawn.found, trees.take(young, drawn.env) + drawn.age, 1)
     span = tracker.span_at(cursor, age, drawn.env)
     choices = jnp.maximum(span.length - length + 1, 1)
     offset = bits.below(jax.random.bits(window_key, (2, len(age)), jnp.uint32), choices)
     share = span.length.astype(jnp.float32) / choices.astype(jnp.float32)
     probability = share * one_in(counts.sum(), drawn.found)
     return drawn._replace(age=span.first - offset, probability=probability)
+
+
+def ages_in_windows(tracker: Tracker, cursor: Cursor, length: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the ages of each environment's youngest and oldest step that a window can hold.
+
+    A part of an episode that is too short for one, the oldest or the newest, is left out.
+    """
+    _, _, oldest, newest = tracker.edges(cursor)
+    skip_old, skip_new = (
+        jnp.where((x.length < length) & ~(x.begun & x.ended), x.length, 0) for x in (oldest, newest)
+    )
+    return skip_new + 1, cursor.size - skip_old
+
+
+def window_around(
+    tracker: Tracker, cursor: Cursor, key: chex.PRNGKey, steps: Starts, length: int
+) -> Starts:
+    """Moves each step back to the start of a full window that holds it.
+
+    An episode's steps are spread evenly over its windows, in order.
+    """
+    span = tracker.span_at(cursor, steps.age, steps.env)
+    choices = jnp.maximum(span.length - length + 1, 1)
+    position = span.first - steps.age
+    # `position * choices / span.length`, for a point anywhere within the step.
+    within = bits.uniform(jax.random.bits(key, position.shape, jnp.uint32))
+    share = (position.astype(jnp.float32) + within) / span.length.astype(jnp.float32)
+    back = share * (span.length - choices).astype(jnp.float32)
+    offset = position + jnp.floor(within - back).astype(jnp.int32)
+    return steps._replace(age=span.first - jnp.clip(offset, 0, choices - 1))
 
 
 def tracker_of(buf: Replay, user: str) -> Tracker:
@@ -199,7 +236,7 @@ def tracker_of(buf: Replay, user: str) -> Tracker:
 
 
 def _locate(buf: Replay, index: ArrayLike, user: str) -> tuple[Starts, Span]:
-    tracker, cursor = tracker_of(buf, user), buf._cursor
+    tracker, cursor = tracker_of(buf, user), buf._held
     steps, _ = _index.decode(buf, index)
     return steps, tracker.span_at(cursor, steps.age, steps.env)
 

@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from jaxroll import transition
 from jaxroll._core import checks
 from jaxroll._core.trees import align, keep, wide_float
 from jaxroll.replay import _index
@@ -77,7 +78,7 @@ def sequences(
     data, same_episode = store.read_sequences(cursor, ages, envs, fields, valid), None
     if isinstance(buf._example(), Transition):
         flags = _read_with_seams(buf, ages, envs, FLAGS)
-        cut = valid & ~jnp.concatenate([valid[1:], valid[-1:]])
+        cut = _last(valid)
         truncated = flags.truncated | (cut if last is None else cut & ~flags.terminated)
         same_episode = valid & _until_first(flags.terminated | truncated)
         if data.truncated is not None:
@@ -85,6 +86,22 @@ def sequences(
     step_index = _index.encode(buf, Starts(ages, envs, valid))
     sample = result(buf, starts, data, valid[0])
     return sample.replace(valid=valid, same_episode=same_episode, step_index=step_index)
+
+
+def rows(buf: Replay, starts: Starts, fields: Fields) -> Sample:
+    """`steps`, for `[T, ...]` starts in the order of time. Those before a gap are truncated."""
+    sample = steps(buf, starts, fields)
+    if not isinstance(sample.data, Transition) or sample.data.truncated is None:
+        return sample
+    flags = transition.cut(
+        _read_with_seams(buf, starts.age, starts.env, FLAGS), _last(sample.valid)
+    )
+    return sample.replace(data=sample.data.replace(truncated=sample.valid & flags.truncated))
+
+
+def _last(valid: jax.Array) -> jax.Array:
+    """Marks the valid steps that are followed by a row that is not."""
+    return valid & ~jnp.concatenate([valid[1:], valid[-1:]])
 
 
 def _window(
@@ -99,11 +116,10 @@ def _window(
 
 def _read_with_seams(buf: Replay, ages: jax.Array, envs: jax.Array, fields: Fields) -> Transition:
     """Reads `[L, B]` windows, truncated where the next step is known to be of another episode."""
-    window = buf._store.cut_at_seams(buf._store.read(buf._cursor, ages, envs, fields), ages, envs)
-    if buf._tracker is None:
-        return window
-    seams = buf._tracker.precedes_first(buf._cursor, ages, envs) & ~window.terminated
-    return dataclasses.replace(window, truncated=window.truncated | seams)
+    seams = buf._store.precedes_seam(ages, envs)
+    if buf._tracker is not None:
+        seams |= buf._tracker.precedes_first(buf._cursor, ages, envs)
+    return transition.cut(buf._store.read(buf._cursor, ages, envs, fields), seams)
 
 
 def _until_first(done: jax.Array) -> jax.Array:

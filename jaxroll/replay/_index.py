@@ -38,7 +38,7 @@ def decode(buf: Replay, index: Any) -> tuple[Starts, jax.Array]:
     time = jax.lax.div(number, np.int32(buf._store.num_envs))
     named &= (time <= last) & ((time < now) | has_wrapped)
     before = jnp.where(time < now, now - time - 1, now - time + last)
-    stored = named & (before < buf._cursor.size)
+    stored = named & (before < buf._held.size)
     nothing = exact & (narrow == NOTHING)
     env = number - time * buf._store.num_envs
     return Starts(jnp.where(stored, before + 1, 1), env, stored), ~named & ~nothing

@@ -12,6 +12,7 @@ from jaxroll._core.ring import Cursor
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._compact import CompactStorage
 from jaxroll.replay._env_major import EnvMajorStorage
+from jaxroll.replay._intake import Intake
 from jaxroll.replay._layout import Layout
 from jaxroll.replay._prioritized import PrioritizedSampler, check_exponent
 from jaxroll.replay._prioritized_windows import PrioritizedWindows
@@ -20,7 +21,7 @@ from jaxroll.replay._stacking import Stacking
 from jaxroll.replay._state import Replay
 from jaxroll.replay._storage import Storage
 from jaxroll.replay._tracker import Tracker
-from jaxroll.transition import Transition, example_spec
+from jaxroll.transition import Transition, example_spec, without_ids
 
 _MAX_CAPACITY = 2**30  # an int32 index must tell a step from the one that overwrites it
 
@@ -54,7 +55,7 @@ def init(
             first. Each frame is then stored once. Implies `compact`.
         episode_capacity: How many episodes may start among the stored steps of a compact buffer,
             over all environments, which get equal shares. By default one per 12 steps, or one per
-            20 with `frame_stack`.
+            20 with `frame_stack`. When more start, the buffer holds fewer steps.
         frame_axis: The axis of one observation along which frames are joined: 0 for the
             `(4, 84, 84)` of Gymnasium, ALE and EnvPool. An int, or a tree like `obs` with None for
             the leaves that are not stacked.
@@ -73,6 +74,7 @@ def init(
         >>> int(buf.size), buf.capacity
         (0, 1000)
     """
+    example = without_ids(example)
     example = example_spec(example) if isinstance(example, Transition) else checks.spec(example)
     if not any(x.size for x in jax.tree.leaves(example)):
         raise ValueError("example holds no data: give it at least one array that is not empty.")
@@ -140,4 +142,5 @@ def _empty(
         sampler = PrioritizedWindows.empty(exponent, *shape, windows=windows)
     tracker = Tracker.empty(layout.example(), *shape) if tracks else None
     cursor = Cursor(shape[0], head=jnp.int32(0), size=jnp.int32(0), laps=jnp.uint32(0))
-    return Replay(store, sampler, cursor, batched, tracker)
+    intake = Intake.empty(shape[1]) if isinstance(layout.example(), Transition) else None
+    return Replay(store, sampler, cursor, batched, tracker, intake)

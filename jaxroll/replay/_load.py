@@ -1,18 +1,19 @@
 """Filling a new buffer with steps that are on the host."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from jaxroll._core import casts, checks, faults, meshes, trees
+from jaxroll import transition
+from jaxroll._core import casts, checks, faults, meshes, step_ids, trees
+from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._init import init
 from jaxroll.replay._state import Replay
-from jaxroll.replay._write import extend, truncate
+from jaxroll.replay._write import extend
 from jaxroll.transition import Transition
 
 # Writing a part takes up to three times its size, and the device may still hold the one before.
@@ -33,21 +34,22 @@ def from_steps(
 
     The steps go to the device in parts, which take at most a tenth of the buffer's memory besides.
     Each environment gets one stretch of `M // num_envs` steps. A stretch of Transitions that ends
-    without a flag is truncated, so that its episode is never joined to what is added next.
+    without a flag is truncated, so that its episode is never joined to what is added next. The
+    pieces of an episode that two stretches share are never drawn as whole episodes.
 
     Args:
         steps: A pytree of flat `[M, ...]` arrays, episode after episode, as from `datasets`. 64-bit
             numbers are stored in 32 bits, unless x64 is on.
         capacity: As for `init`; by default `M`. Give more to add steps without overwriting these.
-        num_envs: As for `init`. If it does not divide `M`, a warning says that the last steps are
-            left out.
+        num_envs: As for `init`. It must divide `M`.
         mesh: Devices to split the environments over, as `sharding.create` does.
         axis_name: The axis, or axes, of `mesh` to split them over.
         **options: For `init`, such as `priority_exponent`, `track_episodes`, `compact` and
             `device`.
 
     Raises:
-        ValueError: If the steps exceed `capacity`, or a number does not fit in 32 bits.
+        ValueError: If the steps exceed `capacity`, `num_envs` does not divide them, or a number
+            does not fit in 32 bits.
         FaultError: If a compact buffer would lose steps.
 
     Example:
@@ -86,9 +88,23 @@ def from_steps(
         buf = _extend(jax.block_until_ready(buf), part, np.arange(first, first + rows) >= done)
     if isinstance(steps, Transition):
         running = ~(stretches.terminated[-1] | stretches.truncated[-1])
-        buf = _truncate(buf, running if envs else running[0])
+        buf = _end_stretches(buf, running, running & (np.arange(count) < count - 1))
     faults.check(buf)
+    if buf._store.can_lose_steps:
+        _check_holds(buf)
     return buf
+
+
+def _check_holds(buf: Replay) -> None:
+    held, added = map(int, _sizes(buf))
+    if held < added:
+        raise faults.FaultError(
+            f"A compact buffer has no room for so many episodes, and would hold only {held:,} of "
+            f"the {added:,} steps: raise episode_capacity."
+        )
+
+
+_sizes = jit()(lambda buf: (buf.size, buf.num_added))
 
 
 def _stretches(steps: PyTree, num_envs: int = 1) -> PyTree:
@@ -106,21 +122,25 @@ def _stretches(steps: PyTree, num_envs: int = 1) -> PyTree:
             f"steps.terminated: expected flat [M] steps, got shape {np.shape(steps.terminated)}. "
             "For [T, N] steps, use replay.init and replay.extend."
         )
-    total = len(leaves[0])
-    checks.leading("steps", steps, (total,))
+    checks.leading("steps", steps, (len(leaves[0]),))
+    ids = transition.ids_of("steps", steps, (len(leaves[0]),))
+    if ids is not None:
+        steps = steps.replace(step_id=np.asarray(ids))
+        real = steps.step_id != step_ids.PADDING
+        steps = steps if real.all() else jax.tree.map(lambda x: x[real], steps)
+    total = len(jax.tree.leaves(steps)[0])
     length, rest = divmod(total, num_envs)
     if not length:
         raise ValueError(f"steps holds {total} steps, and needs at least {num_envs}.")
     if rest:
-        warnings.warn(
-            f"The last {rest} of {total} steps are left out, since num_envs={num_envs} must get "
-            f"equal shares. Pass the first {total - rest} to avoid this warning.",
-            stacklevel=3,
+        raise ValueError(
+            f"num_envs={num_envs} must get equal shares, and does not divide the {total} steps. "
+            f"Choose one that does, or None, or pass only {total - rest} of them."
         )
 
     def of_leaf(x: Any) -> Any:
         x = x if trees.is_key(x) else np.asarray(x)  # on a device, these views would be copies
-        return x[: total - rest].reshape(num_envs, length, *x.shape[1:]).swapaxes(0, 1)
+        return x.reshape(num_envs, length, *x.shape[1:]).swapaxes(0, 1)
 
     return jax.tree.map(of_leaf, steps)
 
@@ -130,4 +150,11 @@ def _extend(buf: Replay, part: PyTree, mask: jax.Array) -> Replay:
     return extend(buf, part, mask=mask)
 
 
-_truncate = jax.jit(truncate, donate_argnums=0)
+@functools.partial(jax.jit, donate_argnums=0)
+@jit()
+def _end_stretches(buf: Replay, running: jax.Array, continued: jax.Array) -> Replay:
+    """Truncates the `[N]` stretches that are `running`, some of them `continued` in the next."""
+    buf = buf._truncate(running)
+    if buf._tracker is None:
+        return buf
+    return buf.replace(_tracker=buf._tracker.with_pieces(buf._cursor, continued))

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxroll import transition
 from jaxroll._core import casts, checks, ring, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
@@ -47,7 +48,7 @@ def overwrite(
         [7, 1, 9]
     """
     check_buffer(buf)
-    values = as_dicts(values)
+    values = as_dicts(transition.without_ids(values))
     wanted = part_like("values", buf._example(), values)
     if not jax.tree.leaves(values):
         raise ValueError("values holds no array: give it the fields to write, by name.")

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import checks, count, priority_tree
+from jaxroll._core import checks, count, priority_tree, trees
 from jaxroll._core.codecs import Codec, Coded
 from jaxroll._core.ring import Cursor
 from jaxroll._core.state import field
 from jaxroll._core.trees import PyTree
-from jaxroll.replay._sampler import Request, Sampler, Starts, strata
+from jaxroll.replay._sampler import Request, Sampler, Starts, Windows, strata
 
 # A full buffer of such priorities still has a finite sum.
 _MAX_PRIORITY = np.float32(2.0**96)
@@ -81,27 +81,35 @@ class PrioritizedSampler(Sampler):
         return priority_tree.read(self.forest, slot, env)
 
     def draw(self, cursor: Cursor, num_envs: int, key: chex.PRNGKey, request: Request) -> Starts:
-        """Without `windows`, draws among all steps, whether or not they begin a full window."""
         if not request.replace:
             raise ValueError("replace=False needs a buffer without priorities.")
-        rows = cursor.size if self.windows is None else self.windows.count(cursor)
+        windows = self.windows or Windows()
+        rows, span = windows.count(cursor), None
+        if request.ages is not None:
+            young, old = (jnp.broadcast_to(x, (num_envs,)) for x in request.ages)
+            span = cursor.slot(old), jnp.maximum(old - young + 1, 0)
+            if windows.period == 1:
+                young = jnp.maximum(young, windows.length)
+                rows = jnp.maximum(old - young + 1, 0)
         stratum, key = strata(key, request)
         slot, env, priority, total = priority_tree.draw(
-            self.forest, self.num_slots, key, request.batch_size, rows, stratum
+            self.forest, self.num_slots, key, request.batch_size, rows, stratum, span
         )
-        weighted, age = total > 0, cursor.age(slot)  # if not weighted, the draws were uniform
-        if self.windows is not None:
-            age = jnp.where(weighted, age, self.windows.age(cursor, slot))
+        # If nothing is weighted, the draws were uniform, and `slot` numbers the starts.
+        weighted = total > 0
+        by_number = trees.take(young, env) + slot if rows.ndim else windows.age(cursor, slot)
+        age = jnp.where(weighted, cursor.age(slot), by_number)
         priority = jnp.where(weighted, priority, 1)
-        size = jnp.maximum(rows * num_envs, 1).astype(jnp.float32)
+        choices = rows.sum(dtype=jnp.int32) if rows.ndim else rows * num_envs
+        size = jnp.maximum(choices, 1).astype(jnp.float32)
         probability = priority / jnp.where(weighted, total, size)
         if request.axis_name is None:
             ratio = jnp.min(priority) / priority
         else:  # each shard has its own total
             ratio = jax.lax.pmin(jnp.min(probability), request.axis_name) / probability
-        found = jnp.broadcast_to(rows > 0, env.shape)
+        found = jnp.broadcast_to(choices > 0, env.shape)
         weight = jnp.where(found, ratio**request.beta, 0)
-        return Starts(age, env, found, weight, probability)
+        return Starts(jnp.where(found, age, 1), env, found, weight, probability)
 
     def fault_counts(self) -> dict[str, jax.Array]:
         return {

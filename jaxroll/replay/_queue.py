@@ -16,6 +16,11 @@ def example(buf: Replay, axes: chex.Shape = ()) -> PyTree:
     return buf._example(axes)
 
 
+def slots(buf: Replay, age: jax.Array | int, length: int) -> jax.Array:
+    """Returns the slots of `length` time steps from the one of this age on. The next has age 0."""
+    return buf._cursor.slot(age - jnp.arange(length, dtype=jnp.int32))
+
+
 def read(buf: Replay, age: jax.Array, length: int, found: jax.Array) -> Sample:
     """Reads `length` whole time steps from the one of this age on, if the scalar `found`."""
     ages = jnp.maximum(age - jnp.arange(max(length, 2), dtype=jnp.int32), 1)

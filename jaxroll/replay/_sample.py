@@ -5,8 +5,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxroll._core import checks
+from jaxroll._core import checks, shards
 from jaxroll._core.jit import jit
+from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName
 from jaxroll.replay import _episodes, _expand, _index
 from jaxroll.replay._fields import Fields
@@ -25,7 +26,7 @@ def sample(
     beta: chex.Numeric = 1.0,
     fields: Fields = None,
     replace: bool = True,
-    axis_name: AxisName = None,
+    axis_name: AxisName = AUTO,
     stratified: bool = False,
 ) -> Sample:
     """Draws `[B]` steps, uniformly or by priority. From an empty buffer none is `valid`.
@@ -42,6 +43,7 @@ def sample(
             `valid`. Needs a buffer without priorities.
         axis_name: Under `shard_map`, the mesh axis that the environments are split over. Shards
             then draw different numbers from one key, and weights are scaled over all shards.
+            `sharding.data_parallel` sets it.
         stratified: Split all that can be drawn into `B` parts of equal probability, and draw once
             from each. Steps keep their chances, and the batch varies less. Its order is random.
 
@@ -65,7 +67,7 @@ def sample_epoch(
     *,
     batch_size: int,
     fields: Fields = None,
-    axis_name: AxisName = None,
+    axis_name: AxisName = AUTO,
 ) -> Sample:
     """Returns minibatch `index` of the epoch that `key` shuffles, at the cost of one minibatch.
 
@@ -91,7 +93,7 @@ def sample_epoch(
     check_buffer(buf)
     key, request = Request(batch_size, 1.0, axis_name, replace=False).checked(key)
     index = checks.conform("index", index, jax.ShapeDtypeStruct((), jnp.int32))
-    starts = Sampler().shuffled(buf._cursor, buf._store.num_envs, key, request, index)
+    starts = Sampler().shuffled(buf._held, buf._store.num_envs, key, request, index)
     return _expand.steps(buf, starts, fields)
 
 
@@ -105,7 +107,7 @@ def sample_n_step(
     gamma: chex.Numeric,
     beta: chex.Numeric = 1.0,
     fields: Fields = None,
-    axis_name: AxisName = None,
+    axis_name: AxisName = AUTO,
     stratified: bool = False,
 ) -> Sample:
     """Draws `[B]` Transitions that each span `k <= n` steps.
@@ -134,7 +136,7 @@ def sample_n_step(
     return _expand.n_steps(buf, starts, checks.size("n", n), gamma, fields)
 
 
-@jit("batch_size", "length", "fields", "axis_name", "stratified", "within_episode")
+@jit("batch_size", "length", "fields", "axis_name", "stratified", "within_episode", "pad")
 def sample_sequences(
     buf: Replay,
     key: chex.PRNGKey,
@@ -143,24 +145,26 @@ def sample_sequences(
     length: int,
     beta: chex.Numeric = 1.0,
     fields: Fields = None,
-    axis_name: AxisName = None,
+    axis_name: AxisName = AUTO,
     stratified: bool = False,
     within_episode: bool = False,
+    pad: bool = False,
 ) -> Sample:
     """Draws `[length, B]` consecutive steps, each sequence from one environment.
 
-    Uniform draws take only full windows, so none is `valid` until `length` time steps are stored.
-    Prioritized draws start at any step, by its priority, and are not `valid` past the newest one,
-    unless the buffer was made with `sequence_length`. A Transition that is followed by a step that
-    is not `valid` comes back `truncated`, so returns bootstrap there.
+    Only full windows are drawn, uniformly or by the priority of their first step, so none is
+    `valid` until `length` time steps are stored. With `pad`, a sequence may start at any step, and
+    is not `valid` past the newest one. A Transition that is followed by a step that is not `valid`
+    comes back `truncated`, so returns bootstrap there.
 
     Sequences run on across episode ends, and `same_episode` marks the first episode of each. With
     `within_episode`, which needs `track_episodes`, each stays in one episode:
 
-    - A uniform draw takes an episode in proportion to its stored steps, and then any of its full
-      windows. Only a whole episode of fewer than `length` steps comes back padded.
-    - With priorities or a `period`, a sequence keeps the start that was drawn, and is not `valid`
-      past the end of that episode.
+    - A step is drawn, uniformly or by priority, and then a full window that holds it, so that all
+      of an episode's windows are equally likely when its steps are. `index` names that step if it
+      was drawn by priority. Only a whole episode of fewer than `length` steps comes back padded.
+    - With `pad`, the step that is drawn is the first, and the sequence is not `valid` past the end
+      of its episode. A buffer with a `period` needs this.
 
     See `sample` for the other arguments.
 
@@ -172,7 +176,7 @@ def sample_sequences(
         [[2], [3], [4]]
     """
     check_buffer(buf)
-    cursor, sampler = buf._cursor, buf._sampler
+    cursor, sampler = buf._held, buf._sampler
     if checks.size("length", length) > cursor.num_slots:
         raise ValueError(
             f"length={length} is more than the {cursor.num_slots} steps that the buffer holds of "
@@ -184,16 +188,31 @@ def sample_sequences(
             f"length={length} is more than the buffer's sequence_length={windows.length}."
         )
     checks.instance("within_episode", within_episode, bool)
-    request = Request(batch_size, beta, axis_name, window=length, stratified=stratified)
+    checks.instance("pad", pad, bool)
+    request = Request(batch_size, beta, axis_name, 1 if pad else length, stratified=stratified)
     if not within_episode:
         return _expand.sequences(buf, _draw(buf, key, request), length, fields)
     tracker = _episodes.tracker_of(buf, "within_episode")
-    if type(sampler) is Sampler and windows.period == 1:
-        starts = _episodes.draw_windows(tracker, cursor, *request.checked(key))
+    if pad:
+        starts = named = _draw(buf, key, request)
+    elif windows.period > 1:
+        raise ValueError(
+            f"With period={windows.period}, starts are fixed, and a window may pass the end of its "
+            "episode. Give pad=True with within_episode, to pad it there."
+        )
+    elif type(sampler) is Sampler:
+        starts = named = _episodes.draw_windows(tracker, cursor, *request.checked(key))
     else:
-        starts = _draw(buf, key, request)
+        checks.key(key)
+        step_key, window_key = jax.random.split(key)
+        ages = _episodes.ages_in_windows(tracker, cursor, length)
+        named = _draw(buf, step_key, request._replace(ages=ages))
+        window_key = shards.own_key(window_key, axis_name)
+        starts = _episodes.window_around(tracker, cursor, window_key, named, length)
     last = tracker.span_at(cursor, starts.age, starts.env).last
-    return _expand.sequences(buf, starts, length, fields, last)
+    return _expand.sequences(buf, starts, length, fields, last).replace(
+        index=_index.encode(buf, named)
+    )
 
 
 @jit("fields")
@@ -222,7 +241,8 @@ def get(buf: Replay, index: ArrayLike, *, fields: Fields = None) -> Sample:
 def contents(buf: Replay, *, fields: Fields = None) -> Sample:
     """Reads the whole buffer, oldest first, as `[T, num_envs]`, or `[T]` if that is None.
 
-    Until the buffer is full, the last rows are not `valid`.
+    Until the buffer is full, the last rows are not `valid`. The Transition before them comes back
+    `truncated`, as does one before a seam, so returns bootstrap there.
 
     Example:
         >>> import jax.numpy as jnp
@@ -233,15 +253,20 @@ def contents(buf: Replay, *, fields: Fields = None) -> Sample:
     """
     check_buffer(buf)
     shape = (buf._cursor.num_slots, *buf._step_axes)
-    age = buf._cursor.size - jax.lax.broadcasted_iota(jnp.int32, shape, 0)
+    age = buf._held.size - jax.lax.broadcasted_iota(jnp.int32, shape, 0)
     env = jax.lax.broadcasted_iota(jnp.int32, shape, 1) if buf._batched else jnp.zeros_like(age)
-    return _expand.steps(buf, Starts(jnp.maximum(age, 1), env, age > 0), fields)
+    return _expand.rows(buf, Starts(jnp.maximum(age, 1), env, age > 0), fields)
 
 
 def _draw(buf: Replay, key: chex.PRNGKey, request: Request) -> Starts:
     """Checks the arguments that all sample functions have, and asks the sampler for starts."""
     check_buffer(buf)
     key, request = request.checked(key)
-    starts = buf._sampler.draw(buf._cursor, buf._store.num_envs, key, request)
+    cursor, windows = buf._held, buf._sampler.windows
+    # The sum trees still have the steps that a compact buffer has let go, and the newest ones.
+    is_narrower = buf._store.can_lose_steps or (windows is None and request.window > 1)
+    if request.ages is None and is_narrower:
+        request = request._replace(ages=(jnp.int32(request.window), cursor.size))
+    starts = buf._sampler.draw(cursor, buf._store.num_envs, key, request)
     chex.assert_tree_shape_prefix(starts, (request.batch_size,))
     return starts

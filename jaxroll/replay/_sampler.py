@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import bits, checks, loops
+from jaxroll._core import bits, checks, shards
 from jaxroll._core.ring import Cursor
 from jaxroll._core.shuffle import permute
 from jaxroll._core.state import State, field
@@ -26,6 +26,8 @@ class Request(NamedTuple):
     window: int = 1  # how many steps each start is expanded into
     replace: bool = True
     stratified: bool = False
+    # For priorities: the ages of each environment's youngest and oldest start, if not all are.
+    ages: tuple[jax.Array, jax.Array] | None = None
 
     def checked(self, key: chex.PRNGKey) -> tuple[jax.Array, "Request"]:
         """Checks a caller's arguments, and returns them with this shard's key."""
@@ -35,7 +37,10 @@ class Request(NamedTuple):
         checks.instance("stratified", self.stratified, bool)
         if self.stratified and not self.replace:
             raise ValueError("Give stratified=True or replace=False, and not both.")
-        return loops.shard_key(key, self.axis_name), self._replace(batch_size=size, beta=beta)
+        request = self._replace(
+            batch_size=size, beta=beta, axis_name=shards.resolve(self.axis_name)
+        )
+        return shards.own_key(key, request.axis_name), request
 
 
 class Starts(NamedTuple):

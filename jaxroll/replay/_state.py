@@ -1,4 +1,4 @@
-"""The buffer's state: a storage, a sampler, the cursor of their ring, and perhaps a tracker.
+"""The buffer's state: a storage, a sampler, the cursor of their ring, and a few helpers.
 
 Each part declares its own settings, stored names and faults. The buffer presents them as its own.
 """
@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import SingleDeviceSharding
 
-from jaxroll._core import checks, count, state
+from jaxroll._core import checks, count, loops, state
 from jaxroll._core.count import Count
 from jaxroll._core.ring import Cursor
 from jaxroll._core.state import State, field
 from jaxroll._core.trees import PyTree
+from jaxroll.replay._intake import Intake
 from jaxroll.replay._sampler import Sampler
 from jaxroll.replay._storage import Storage
 from jaxroll.replay._tracker import Tracker
@@ -33,11 +34,20 @@ class Replay(State):
     _cursor: Cursor  # a slot holds one time step of all environments
     _batched: bool = field(static=True)  # with `num_envs=None`, false, and the parts have N = 1
     _tracker: Tracker | None = None
+    _intake: Intake | None = None  # for Transitions
 
     @property
     def size(self) -> jax.Array:
         """The number of stored steps, over all environments."""
-        return self._cursor.size * self._store.num_envs
+        size = self._held.size
+        if axes := tuple(loops.varying(size) - loops.varying(self._cursor.size)):
+            size = jax.lax.pmin(size, axes)  # Every shard must give the same answer.
+        return size * self._store.num_envs
+
+    @property
+    def _held(self) -> Cursor:
+        """The cursor to read by. Short episodes may have shortened a compact buffer."""
+        return self._cursor.replace(size=self._store.held(self._cursor.size))
 
     @property
     def num_added(self) -> Count:
@@ -60,8 +70,9 @@ class Replay(State):
         return (self._store.num_envs,) if self._batched else ()
 
     @property
-    def _parts(self) -> list[Storage | Sampler | Tracker]:
-        return [self._store, self._sampler, *([] if self._tracker is None else [self._tracker])]
+    def _parts(self) -> list[Storage | Sampler | Tracker | Intake]:
+        parts = self._store, self._sampler, self._tracker, self._intake
+        return [part for part in parts if part is not None]
 
     @property
     def _draws_or_is_empty(self) -> bool:
@@ -76,7 +87,8 @@ class Replay(State):
         chosen = jnp.broadcast_to(chosen & (self._cursor.size > 0), (self._store.num_envs,))
         store = self._store.truncate(self._cursor.slot(1) + zero, chosen)
         tracker = None if self._tracker is None else self._tracker.truncate(chosen)
-        return self.replace(_store=store, _tracker=tracker)
+        intake = None if self._intake is None else self._intake.truncate(chosen)
+        return self.replace(_store=store, _tracker=tracker, _intake=intake)
 
     def _end_episodes(self) -> "Replay":
         return self._truncate(jnp.bool_(True)) if isinstance(self._example(), Transition) else self
@@ -92,7 +104,8 @@ class Replay(State):
 
     def faults(self) -> dict[str, Any]:
         """See `State.faults`."""
-        return self._sampler.fault_counts() | self._store.fault_counts()
+        own = {} if self._intake is None else self._intake.fault_counts()
+        return self._sampler.fault_counts() | self._store.fault_counts() | own
 
     def _settings(self) -> dict[str, Any]:
         own = {"capacity": self.capacity, "num_envs": self.num_envs, **dict.fromkeys(_OPTIONS)}
@@ -101,6 +114,9 @@ class Replay(State):
     def _stored(self) -> dict[str, PyTree]:
         parts = (*self._parts, self._cursor)
         return {name: x for part in parts for name, x in state.stored(part).items()}
+
+    def _retired(self) -> tuple[str, ...]:
+        return state.retired(self._store)
 
     def _storage(self) -> list[jax.Array]:
         return [x for part in self._parts for x in part.large_arrays()]

@@ -1,6 +1,6 @@
 """Plain storage: each step is packed into a row. Other kinds of storage subclass it."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import chex
 import jax
@@ -12,7 +12,6 @@ from jaxroll._core.state import State, field
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._fields import Fields, choose
 from jaxroll.replay._layout import Blocks, Layout
-from jaxroll.transition import Transition
 
 
 class Storage(State):
@@ -39,8 +38,12 @@ class Storage(State):
         """The index of steps in a block."""
         return (env, slot) if self.time_axis else (slot, env)
 
-    def write(self, slot: jax.Array, step: PyTree, mask: jax.Array | None, zero: jax.Array) -> Self:
+    def write(
+        self, slot: jax.Array, step: PyTree, mask: Any, zero: jax.Array, follows: Any = None
+    ) -> Self:
         """Writes an `[N]` step, unless the scalar `mask` is false.
+
+        `follows` marks the steps whose ids say that they follow the newest one.
 
         Adding `zero`, from `ring.zero_after`, to an index orders its write after earlier reads.
         `slot` includes it already.
@@ -89,9 +92,28 @@ class Storage(State):
     def truncate(self, slot: jax.Array, mask: jax.Array) -> Self:
         """Sets the `truncated` flags in one slot, where the `[N]` mask is true."""
         i, column, bit = self.layout.find_flag(self.layout.numbered().truncated)
-        old = jax.lax.dynamic_index_in_dim(self.blocks[i], slot, 0, keepdims=False)
-        chosen = mask[:, None] & (jnp.arange(old.shape[1]) == column)[None]
-        new = ring.write(self.blocks[i], old | (chosen.astype(old.dtype) << bit), slot)
+        block, env_axis = self.blocks[i], 1 - self.time_axis
+
+        def of_env(rows: jax.Array, at: jax.Array) -> jax.Array:
+            return rows.at[at, column].apply(lambda x: jnp.bitwise_or(x, 1 << bit), **trees.UNIQUE)
+
+        def scatter() -> jax.Array:
+            at = jnp.where(mask, slot, block.shape[self.time_axis])  # past the end is dropped
+            return jax.vmap(of_env, (env_axis, 0), env_axis)(block, at)
+
+        def whole_row() -> jax.Array:  # as a TPU's other writes are, which keeps the layout
+            old = jax.lax.dynamic_index_in_dim(block, slot, self.time_axis, keepdims=False)
+            chosen = mask[:, None] & (jnp.arange(old.shape[1]) == column)[None]
+            row = old | (chosen.astype(old.dtype) << bit)
+            return jax.lax.dynamic_update_index_in_dim(block, row, slot, self.time_axis)
+
+        def one_column() -> jax.Array:  # A CPU would copy the whole block for that scatter.
+            at = *self.at(slot, jnp.zeros_like(slot)), jnp.full_like(slot, column)
+            bits = jnp.expand_dims(mask.astype(block.dtype) << bit, (self.time_axis, 2))
+            old = jax.lax.dynamic_slice(block, at, bits.shape)
+            return jax.lax.dynamic_update_slice(block, old | bits, at)
+
+        new = platforms.choose(cpu=one_column, tpu=whole_row, default=scatter)
         return self.replace(blocks=(*self.blocks[:i], new, *self.blocks[i + 1 :]))
 
     def repack(self, example: PyTree) -> Self:
@@ -125,13 +147,17 @@ class Storage(State):
         rows = platforms.choose(tpu=by_env, default=lambda: trees.take(self.blocks, slots))
         return self.layout.unpack(rows)
 
+    def held(self, size: jax.Array) -> jax.Array:
+        """How many of the newest `size` time steps are still whole in every environment."""
+        return size
+
     def readable(self, age: jax.Array, env: jax.Array, stored: jax.Array) -> jax.Array:
         """Narrows `stored` to the steps that have not been lost."""
         return stored
 
-    def cut_at_seams(self, window: Transition, ages: jax.Array, envs: jax.Array) -> Transition:
-        """Truncates `[L, B]` windows where the next step is known not to continue the episode."""
-        return window
+    def precedes_seam(self, age: jax.Array, env: jax.Array) -> jax.Array:
+        """Whether the step after each stored one is seen not to continue its episode."""
+        return jnp.zeros(age.shape, bool)
 
     def fault_counts(self) -> dict[str, jax.Array]:
         """What the buffer reports in its `faults`."""

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 
 from jaxroll._core import trees
 from jaxroll._core.ring import Cursor
-from jaxroll._core.state import State, field
+from jaxroll._core.state import State, field, newer
 from jaxroll._core.trees import PyTree
+from jaxroll.replay._intake import previous
 from jaxroll.replay._layout import Layout
 from jaxroll.replay._stacking import check_alike
 from jaxroll.transition import Transition
@@ -33,13 +34,18 @@ class Span(NamedTuple):
 
 
 class Tracker(State):
-    """An episode ends at either flag, and at a seam: where `obs` is not the last `next_obs`."""
+    """An episode ends at either flag, and at a seam.
+
+    Between steps that have no ids, a seam is where `obs` is not the last `next_obs`.
+    """
 
     numbers: jax.Array = field(env_axis=0)  # [N, T]: twice the episode's, plus 1 on its first step
     first_slots: jax.Array = field(env_axis=0)  # [N, T], by episode
     newest: jax.Array = field(env_axis=0)  # the number of the newest step's episode
     ended: jax.Array = field(env_axis=0)  # whether the newest step has a flag
     last_obs: PyTree = field(env_axis=0)  # its next_obs, or None if steps lack that or obs
+    # The slot, in the first lap, of an episode whose end `from_steps` gave to the next environment.
+    split: jax.Array = newer(-1, env_axis=0)
 
     @classmethod
     def empty(cls, example: Transition, num_slots: int, num_envs: int) -> Self:
@@ -53,17 +59,21 @@ class Tracker(State):
             newest=jnp.zeros(num_envs, jnp.int32),
             ended=jnp.ones(num_envs, bool),
             last_obs=trees.zeros(example.obs, (num_envs,)) if comparable else None,
+            split=jnp.full(num_envs, -1, jnp.int32),
         )
 
-    def extend(self, steps: Transition, wanted: jax.Array | None, slots: jax.Array) -> Self:
-        """Notes the `wanted` of `[K, N]` steps. Those with a slot past the end are not stored."""
+    def extend(self, steps: Transition, wanted: Any, slots: jax.Array, follows: Any) -> Self:
+        """Notes the `wanted` of `[K, N]` steps. Those with a slot past the end are not stored.
+
+        `follows` marks those whose ids say that they follow the step before. Either may be None.
+        """
         num_slots, last_obs = self.numbers.shape[1], None
-        begins, ended = _previous(self.ended, steps.done, wanted)
+        begins, ended = previous(self.ended, steps.done, wanted)
         if self.last_obs is not None:
-            previous, last_obs = _previous(self.last_obs, steps.next_obs, wanted)
+            before, last_obs = previous(self.last_obs, steps.next_obs, wanted)
             layout = Layout.of(jax.tree.map(lambda x: x[0], last_obs))
-            follows = layout.same_bits(*trees.merge_axes((steps.obs, previous)))
-            begins |= ~follows.reshape(begins.shape)
+            same = layout.same_bits(*trees.merge_axes((steps.obs, before))).reshape(begins.shape)
+            begins |= ~same if follows is None else ~same & ~follows
         begins = begins if wanted is None else begins & wanted[:, None]
         number = (self.newest[None] + jnp.cumsum(begins, 0, dtype=jnp.int32)) % num_slots
         slots = jnp.broadcast_to(slots[:, None], number.shape)
@@ -80,6 +90,22 @@ class Tracker(State):
     def truncate(self, mask: jax.Array) -> Self:
         """Ends the newest episodes, where the `[N]` mask is true."""
         return self.replace(ended=self.ended | mask)
+
+    def with_pieces(self, cursor: Cursor, continued: jax.Array) -> Self:
+        """Notes, after a first fill, which `[N]` environments' last episodes go on in the next."""
+        env = jnp.arange(len(continued), dtype=jnp.int32)
+        first = cursor.slot(self.span(cursor, self.newest, env).first)
+        begins_late = jnp.roll(continued, 1).astype(jnp.int32)
+        numbers = self.numbers.at[:, 0].set(self.numbers[:, 0] & ~begins_late)
+        return self.replace(numbers=numbers, split=jnp.where(continued, first, -1))
+
+    def split_number(self, cursor: Cursor, env: jax.Array) -> jax.Array:
+        """The number of the `split` episode, or -1 once its first step is overwritten."""
+        slot = trees.take(self.split, env)
+        is_stored = (slot >= 0) & (
+            (cursor.laps == 0) | ((cursor.laps == 1) & (cursor.head <= slot))
+        )
+        return jnp.where(is_stored, trees.take(self.numbers, (env, jnp.maximum(slot, 0))) >> 1, -1)
 
     def precedes_first(self, cursor: Cursor, age: jax.Array, env: jax.Array) -> jax.Array:
         """Whether the step after each stored one begins an episode."""
@@ -101,7 +127,8 @@ class Tracker(State):
             first=jnp.where(is_oldest, size, own),
             last=jnp.where(is_newest, 1, next_ + 1),
             begun=~is_oldest | (oldest & 1 == 1),
-            ended=~is_newest | trees.take(self.ended, env),
+            ended=(~is_newest | trees.take(self.ended, env))
+            & (number != self.split_number(cursor, env)),
         )
 
     def edges(self, cursor: Cursor) -> tuple[jax.Array, jax.Array, Span, Span]:
@@ -130,16 +157,3 @@ class Tracker(State):
 
     def _stored(self) -> dict[str, PyTree]:
         return {"episodes": super()._stored()}
-
-
-def _previous(last: PyTree, values: PyTree, wanted: jax.Array | None) -> tuple[PyTree, PyTree]:
-    """Returns, for each of `[K]` values, the latest wanted one before it, and the latest of all."""
-    if len(jax.tree.leaves(values)[0]) == 1:  # a CPU would join large values slowly
-        new = jax.tree.map(lambda x: x[0], values)
-        latest = new if wanted is None else trees.select(wanted[0], new, last)
-        return jax.tree.map(lambda x: x[None], last), latest
-    joined = jax.tree.map(lambda x, rest: jnp.concatenate([x[None], rest]), last, values)
-    if wanted is not None:
-        place = jnp.where(wanted, jnp.arange(1, len(wanted) + 1, dtype=jnp.int32), 0)
-        joined = trees.take(joined, jnp.pad(jax.lax.cummax(place), (1, 0)))
-    return jax.tree.map(lambda x: x[:-1], joined), jax.tree.map(lambda x: x[-1], joined)

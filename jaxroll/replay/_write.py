@@ -1,10 +1,13 @@
 """Adding steps, ending their episodes, and adding fields."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxroll._core import checks, loops, ring
+from jaxroll import transition
+from jaxroll._core import checks, loops, ring, step_ids, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._fields import merge
@@ -25,6 +28,8 @@ def add(
 ) -> Replay:
     """Stores one time step, over the oldest one if the buffer is full.
 
+    If its `step_id` does not follow that of the newest step, that one becomes `truncated`.
+
     Args:
         buf: The buffer.
         step: Like the example, with a leading axis of `num_envs` unless that is None.
@@ -42,22 +47,62 @@ def add(
         2
     """
     check_buffer(buf)
-    step = checks.conform("step", step, buf._example(), buf._step_axes)
     wanted = None if mask is True or mask is None else checks.flags("mask", mask, ())
+    step, ids, wanted = _conform(buf, "step", step, (), wanted)
     buf, values = admit(buf, priority, (), wanted)
-    return _add(buf, _with_env_axis(buf, step, 0), wanted, values, ring.zero_after(after))
+    zero = ring.zero_after(after)
+    steps, ids, kept = jax.tree.map(lambda x: x[None], (step, ids, wanted))
+    buf, steps, follows = _join(buf, steps, ids, kept, zero)
+    step, follows = jax.tree.map(lambda x: x[0], (steps, follows))
+    return _add(buf, step, wanted, values, follows, zero)
+
+
+def _conform(
+    buf: Replay, name: str, steps: PyTree, time: tuple[int, ...], wanted: jax.Array | None
+) -> tuple[PyTree, jax.Array | None, jax.Array | None]:
+    """Returns steps and their ids with an environment axis, and `wanted` without any padding."""
+    axes = time + buf._step_axes
+    checked = checks.conform(name, transition.without_ids(steps), buf._example(), axes)
+    ids = transition.ids_of(name, steps, axes)
+    if not buf._batched:
+        checked, ids = jax.tree.map(lambda x: jnp.expand_dims(x, len(time)), (checked, ids))
+    if ids is not None and step_ids.is_padded(steps.step_id):
+        if buf._batched:
+            raise ValueError(
+                f"{name} holds padded episodes, which differ in length, and this buffer stores the "
+                "same number of steps for each environment. Give them to extend, with a buffer "
+                "made with num_envs=None, which stores one episode after another."
+            )
+        real = ids[..., 0] != step_ids.PADDING
+        wanted = real if wanted is None else wanted & real
+    return checked, ids, wanted
+
+
+def _join(
+    buf: Replay, steps: PyTree, ids: jax.Array | None, wanted: jax.Array | None, zero: jax.Array
+) -> tuple[Replay, PyTree, jax.Array | None]:
+    """Truncates, among the stored and the `[K, N]` new steps, each that the next does not follow.
+
+    Also returns which new steps are known to follow the one before.
+    """
+    if buf._intake is None:
+        return buf, steps, None
+    intake, steps, joints = buf._intake.admit(steps, ids, wanted)
+    if joints is None:
+        return buf.replace(_intake=intake), steps, None
+    return buf._truncate(joints.cut, zero).replace(_intake=intake), steps, joints.follows
 
 
 def _add(
-    buf: Replay, step: PyTree, mask: jax.Array | None, values: jax.Array | None, zero: jax.Array
+    buf: Replay, step: PyTree, mask: Any, values: Any, follows: Any, zero: jax.Array
 ) -> Replay:
     slot, tracker = buf._cursor.head + zero, buf._tracker
     cursor = buf._cursor.advance(jnp.int32(1) if mask is None else mask.astype(jnp.int32))
     if tracker is not None:
         kept = slot if mask is None else jnp.where(mask, slot, cursor.num_slots)
-        tracker = tracker.extend(*jax.tree.map(lambda x: x[None], (step, mask, kept)))
+        tracker = tracker.extend(*jax.tree.map(lambda x: x[None], (step, mask, kept, follows)))
     return buf.replace(
-        _store=buf._store.write(slot, step, mask, zero),
+        _store=buf._store.write(slot, step, mask, zero, follows),
         _sampler=buf._sampler.add(cursor, slot, mask, values),
         _cursor=cursor,
         _tracker=tracker,
@@ -77,7 +122,8 @@ def extend(
 
     Args:
         buf: The buffer.
-        steps: Like the example, with leading axes `[T, num_envs]`, or `[T]` if that is None.
+        steps: Like the example, with leading axes `[T, num_envs]`, or `[T]` if that is None. Such
+            a buffer also takes the `[T, N]` of `episodes.to_steps`, and leaves out the padding.
         mask: `[T]` bools, or one for all; only the time steps where it is true are stored.
         after: As for `add`.
         priority: As for `add`: one number, or one for each step.
@@ -91,23 +137,29 @@ def extend(
         [2, 3, 5]
     """
     check_buffer(buf)
+    if not buf._batched:
+        steps, mask, priority = _end_to_end(steps, mask, priority)
     total = checks.length(steps)
-    steps = checks.conform("steps", steps, buf._example(), (total, *buf._step_axes))
-    every = jnp.arange(1, total + 1, dtype=jnp.int32)
-    wanted, rank = None, every
-    if mask is not None:
-        wanted = checks.mask(mask, (total,))
-        rank = wanted.cumsum(dtype=jnp.int32) if jnp.ndim(mask) else jnp.where(wanted, every, 0)
+    given = None if mask is None else checks.mask(mask, (total,))
+    steps, ids, wanted = _conform(buf, "steps", steps, (total,), given)
     if total == 0:
         return buf
+    rank = jnp.arange(1, total + 1, dtype=jnp.int32)
+    is_one_bool = mask is not None and wanted is given and not jnp.ndim(mask)
+    if wanted is not None:
+        rank = jnp.where(wanted, rank, 0) if is_one_bool else wanted.cumsum(dtype=jnp.int32)
     buf, values = admit(buf, priority, (total,), wanted)
-    steps, zero = _with_env_axis(buf, steps, 1), ring.zero_after(after)
-    rows = steps, wanted, values
+    zero = ring.zero_after(after)
+    buf, steps, follows = _join(buf, steps, ids, jnp.asarray(mask) if is_one_bool else wanted, zero)
+    rows = steps, wanted, values, follows
+
+    def add_row(buf: Replay, row: tuple[PyTree, Any, Any, Any]) -> tuple[Replay, None]:
+        return _add(buf, *row, zero), None
+
     if total == 1:
-        step, wanted, values = jax.tree.map(lambda x: x[0], rows)
-        return _add(buf, step, wanted, values, zero)
+        return add_row(buf, jax.tree.map(lambda x: x[0], rows))[0]
     if not buf._store.can_write_many:
-        return loops.scan(lambda b, x: (_add(b, x[0], x[1], x[2], zero), None), buf, rows)[0]
+        return loops.scan(add_row, buf, rows)[0]
 
     cursor, tracker = buf._cursor.advance(rank[-1]), buf._tracker
     kept = rank[-1] - rank < cursor.num_slots  # later steps would overwrite the rest
@@ -118,7 +170,7 @@ def extend(
         _store=buf._store.write_many(steps, places),
         _sampler=buf._sampler.extend(cursor, slots, kept, values),
         _cursor=cursor,
-        _tracker=None if tracker is None else tracker.extend(steps, wanted, places),
+        _tracker=None if tracker is None else tracker.extend(steps, wanted, places, follows),
     )
 
 
@@ -126,8 +178,8 @@ def extend(
 def truncate(buf: Replay, mask: ArrayLike | None = True, *, after: PyTree = None) -> Replay:
     """Marks the newest step as `truncated`, so that no window runs on into what is added next.
 
-    Call it before steps that do not follow from the stored ones: those of a new collector, or
-    those after a gap. An empty buffer stays as it is.
+    Collected steps need no such call. Make it before steps of your own, with no `step_id`, that do
+    not follow from the stored ones. An empty buffer stays as it is.
 
     Args:
         buf: A buffer of Transitions.
@@ -165,7 +217,7 @@ def add_fields(buf: Replay, example: PyTree) -> Replay:
     """
     check_buffer(buf)
     old = buf._example()
-    new = merge("example", old, checks.spec(example))
+    new = merge("example", old, checks.spec(transition.without_ids(example)))
     if buf._tracker and Layout.of((old.obs, old.next_obs)) != Layout.of((new.obs, new.next_obs)):
         raise ValueError("A buffer that tracks episodes cannot add fields to obs or next_obs.")
     return _repack(buf, Layout.of(new))
@@ -176,5 +228,14 @@ def _repack(buf: Replay, layout: Layout) -> Replay:
     return buf.replace(_store=buf._store.repack(layout.example()))
 
 
-def _with_env_axis(buf: Replay, steps: PyTree, axis: int) -> PyTree:
-    return steps if buf._batched else jax.tree.map(lambda x: jnp.expand_dims(x, axis), steps)
+def _end_to_end(steps: PyTree, mask: Any, priority: Any) -> tuple[PyTree, Any, Any]:
+    """Lays `[T, N]` padded episodes end to end, with what is given for each of their steps."""
+    ids = steps.step_id if isinstance(steps, Transition) else None
+    if ids is None or not step_ids.is_padded(ids) or ids.ndim != 2:
+        return steps, mask, priority
+    transition.batch_shape("steps", steps, (2,))
+
+    def flatten(x: jax.Array) -> jax.Array:
+        return trees.merge_axes(x.swapaxes(0, 1)) if x.shape[:2] == ids.shape else x
+
+    return jax.tree.map(flatten, (steps, mask, priority))

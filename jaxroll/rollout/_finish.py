@@ -1,8 +1,8 @@
 """Advantages and targets, with as few calls of the critic as exactness allows."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
+from typing import Any
 
 import chex
 import jax
@@ -14,10 +14,9 @@ from jaxroll._core.jit import jit
 from jaxroll.rollout._state import Rollout, any_agent, checked_shape, per_agent_flags
 from jaxroll.transition import Transition
 
-_CONSTANT_BOOTSTRAP = (
-    "bootstrap returns values that do not depend on its argument, so a step truncated within the "
-    "rollout gets the same value as the last one. Compute V(steps.next_obs) from the steps it is "
-    "given. If a constant is meant, pass an array [T, N]."
+_NO_SUCCESSOR = (
+    "bootstrap must return V(next_obs), but it does not read the next_obs of the steps it is "
+    "given. If these values are meant, pass them as an array [T, N]."
 )
 
 
@@ -38,7 +37,8 @@ def finish(
         bootstrap: `V(next_obs)`, as an array like `value`, or as a function from a batch of
             Transitions `[N, ...]` to it. The function sees only truncated steps and each
             environment's last ones; elsewhere `value[t + 1]` serves. It is traced at every
-            call, so it may close over parameters, and belongs inside your `jit`.
+            call, so it may close over parameters, and belongs inside your `jit`. One that reads
+            nothing of the successor is refused.
         gamma: The discount: a scalar, or an array with as many axes as the rewards, each of their
             size or 1. See `jaxroll.returns`.
         lam: GAE's lambda.
@@ -70,7 +70,8 @@ def finish(
         )
     if callable(bootstrap):
         critic = explicit_axes.with_callers_axes(bootstrap, buf._mask)
-        return _finish_with_critic(buf, value, critic, gamma, lam, terminated)
+        is_value = jax.tree.map(lambda x: x is value, buf._steps)
+        return _finish_with_critic(buf, value, critic, is_value, gamma, lam, terminated)
     return _finish(buf, value, bootstrap, gamma, lam, terminated)
 
 
@@ -78,6 +79,7 @@ def _finish_with_critic(
     buf: Rollout,
     value: jax.Array,
     critic: Callable[[Transition], jax.Array],
+    is_value: Transition,
     gamma: chex.Numeric,
     lam: chex.Numeric,
     terminated: jax.Array | None,
@@ -97,7 +99,7 @@ def _finish_with_critic(
         args = jax.lax.stop_gradient((buf._steps, needed, value))
         if not buf._batched:
             args = jax.tree.map(lambda x: x[:, None], args)
-        next_value = _next_values(*args, critic).reshape(value.shape)
+        next_value = _next_values(*args, critic, is_value).reshape(value.shape)
         return _finish(buf, value, next_value, gamma, lam, terminated)
 
     return run(buf, value, gamma, lam, terminated)
@@ -108,6 +110,7 @@ def _next_values(
     needed: jax.Array,
     value: jax.Array,
     critic: Callable[[Transition], jax.Array],
+    is_value: Transition,
 ) -> jax.Array:
     """Calls the critic on one needed step of each environment at a time, latest first."""
     chex.assert_tree_shape_prefix((steps, value), needed.shape)
@@ -122,11 +125,9 @@ def _next_values(
         rows = jnp.where(time < 0, length - 1, time)
         last = restore(jax.vmap(trees.take, (1, 0))(steps, rows))
         with checks.calling("bootstrap is given Transitions [N, ...]: pass their next_obs on."):
-            if not jax.config.values["jax_disable_jit"]:
-                jaxpr = evaluate.trace(last).jaxpr.jaxpr
-                if not any(fragile.used_arguments(jaxpr, len(jax.tree.leaves(last)))):
-                    warnings.warn(_CONSTANT_BOOTSTRAP, stacklevel=1)
             new = jax.lax.stop_gradient(evaluate(last))
+        if not jax.config.values["jax_disable_jit"]:  # under which it may need values
+            _check_reads_successor(evaluate, last, is_value)
         if jnp.shape(new) != value.shape[1:]:
             raise ValueError(
                 f"bootstrap: expected shape {value.shape[1:]} for a batch of {num_envs} steps, "
@@ -138,6 +139,23 @@ def _next_values(
 
     first = times.max(0), jnp.roll(value, -1, 0)
     return loops.while_loop(lambda loop: loops.largest(loop[0].max() >= 0), call, first)[1]
+
+
+def _check_reads_successor(critic: Any, steps: Transition, is_value: Transition) -> None:
+    """Refuses a bootstrap that cannot know where a step led.
+
+    In place of `next_obs`, it may read a privileged state from `info`, or a value that the user
+    has put into `extras`, unless that `is_value`, the value of `obs`.
+    """
+    jaxpr = jax.make_jaxpr(critic)(steps).jaxpr
+    leaves, structure = jax.tree.leaves(is_value), trees.structure(is_value)
+    used = fragile.used_arguments(jaxpr, len(leaves))
+    reads = structure.unflatten(x and not own for x, own in zip(used, leaves, strict=True))
+    obs, successor, extras = (
+        any(jax.tree.leaves(x)) for x in (reads.obs, (reads.next_obs, reads.info), reads.extras)
+    )
+    if not (successor or (extras and not obs)):
+        raise ValueError(_NO_SUCCESSOR)
 
 
 @jit()

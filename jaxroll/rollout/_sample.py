@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxroll._core import checks, loops, platforms, shuffle, trees
+from jaxroll._core import checks, platforms, shards, shuffle, trees
 from jaxroll._core.jit import jit
+from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.rollout._state import Rollout, checked_shape, pooled
 from jaxroll.transition import Transition
@@ -46,7 +47,7 @@ def sample(
     *,
     num_minibatches: int,
     sequence_length: int | None = None,
-    axis_name: AxisName = None,
+    axis_name: AxisName = AUTO,
     pool_envs: bool = False,
 ) -> Batch:
     """Returns minibatch `index` of the epoch that `key` shuffles, without making the others.
@@ -63,7 +64,7 @@ def sample(
     inside = (index >= 0) & (index < num_minibatches) & (index.astype(given.dtype) == given)
     positions = jnp.where(inside, index, 0) * size + jnp.arange(size, dtype=jnp.int32)
     checks.key(key)
-    chosen = shuffle.permute(loops.shard_key(key, axis_name), positions, total)
+    chosen = shuffle.permute(shards.own_key(key, axis_name), positions, total)
     return trees.keep(inside, _gather(buf, chosen, sequence_length))
 
 
@@ -75,7 +76,7 @@ def minibatches(
     num_minibatches: int,
     num_epochs: int = 1,
     sequence_length: int | None = None,
-    axis_name: AxisName = None,
+    axis_name: AxisName = AUTO,
     pool_envs: bool = False,
 ) -> Batch:
     """Returns `num_epochs * num_minibatches` minibatches, stacked on a first axis.
@@ -92,6 +93,7 @@ def minibatches(
         sequence_length: Cuts each environment's steps into sequences of this length, which must
             divide `T`, and shuffles those. Minibatches are then `[L, B, ...]`.
         axis_name: Inside `shard_map`, makes each shard shuffle differently.
+            `sharding.data_parallel` sets it.
         pool_envs: `buf` is a batch of rollouts with `num_envs=None`, from a `vmap` across
             environments. Shuffles them together, as one `[T, N]` rollout.
 
@@ -118,7 +120,7 @@ def scan(
     num_minibatches: int,
     num_epochs: int = 1,
     sequence_length: int | None = None,
-    axis_name: AxisName = None,
+    axis_name: AxisName = AUTO,
     pool_envs: bool = False,
 ) -> tuple[PyTree, PyTree]:
     """`jax.lax.scan(fn, carry, minibatches(...))`, with one minibatch in memory at a time.
@@ -202,7 +204,7 @@ def _order(
     checks.key(key)
     keys = key[None] if num_epochs == 1 else jax.random.split(key, num_epochs)
     positions = jnp.arange(total, dtype=jnp.int32)
-    order = jax.vmap(lambda k: shuffle.permute(loops.shard_key(k, axis_name), positions, total))(
+    order = jax.vmap(lambda k: shuffle.permute(shards.own_key(k, axis_name), positions, total))(
         keys
     )
     return order.reshape(-1, size)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll import transition
-from jaxroll._core import casts, checks, count, ring, state, trees
+from jaxroll._core import casts, checks, count, ring, state, step_ids, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.transition import Transition
@@ -24,6 +24,8 @@ class Rollout(state.State):
     _estimates: dict[str, PyTree] | None = state.field(env_axis=1)
     _size: jax.Array
     _dropped: jax.Array
+    _last_id: jax.Array = state.newer(step_ids.PADDING, env_axis=0)
+    _bad_rewards: jax.Array = state.newer(0, env_axis=0)
     _batched: bool = state.field(static=True)
 
     @property
@@ -88,12 +90,14 @@ class Rollout(state.State):
         }
 
     def _stored(self) -> dict[str, PyTree]:
-        counters = {"size": self._size, "dropped": self._dropped}
+        names = ("size", "dropped", "last_id", "bad_rewards")
+        counters = {name: getattr(self, f"_{name}") for name in names}
         return {"steps": self._steps, "mask": self._mask, **counters, **(self._estimates or {})}
 
     def faults(self) -> dict[str, Any]:
         """See `State.faults`."""
-        return {"adds came when it was full, and were dropped. Call rollout.reset.": self._dropped}
+        dropped = "adds came when it was full, and were dropped. Call rollout.reset."
+        return {dropped: self._dropped, transition.BAD_REWARDS: self._bad_rewards}
 
     def _fill(self) -> tuple[Any, int]:
         return self._size, self.capacity
@@ -124,7 +128,13 @@ def init(
     agents = () if num_agents is None else (checks.size("num_agents", num_agents),)
     checks.leading("with num_agents, example.reward", example.reward, agents)
     mask = jnp.zeros(shape + agents, bool)
-    return Rollout(steps, mask, None, jnp.int32(0), jnp.uint32(0), len(shape) > 1)
+    return _new(steps, mask, 0)
+
+
+def _new(steps: Transition, mask: jax.Array, size: int, estimates: Any = None) -> Rollout:
+    last_id, bad_rewards = (jnp.zeros_like(steps.terminated[0], jnp.uint32) for _ in range(2))
+    counters = jnp.int32(size), jnp.uint32(0), last_id, bad_rewards
+    return Rollout(steps, mask, estimates, *counters, steps.terminated.ndim > 1)
 
 
 def from_steps(steps: Transition, *, mask: jax.Array | None = None) -> Rollout:
@@ -142,14 +152,17 @@ def from_steps(steps: Transition, *, mask: jax.Array | None = None) -> Rollout:
 @jit()
 def _from_steps(steps: Transition, mask: jax.Array | None) -> Rollout:
     shape = transition.batch_shape("steps", steps, (1, 2))
-    steps = trees.strong(steps)
+    ids = transition.ids_of("steps", steps, shape)
+    has_gaps = mask is not None or step_ids.is_padded(steps.step_id)
     if mask is None:
         mask = jnp.ones_like(steps.terminated)
     else:
         reward_shape = getattr(steps.reward, "shape", shape)
         mask = per_agent_flags("mask", mask, shape, reward_shape[len(shape) :][:1])
+    steps, mask = _marked(trees.strong(transition.without_ids(steps)), ids, mask)
+    if has_gaps:
         steps = trees.keep(any_agent(mask, len(shape)), steps)
-    return Rollout(steps, mask, None, jnp.int32(shape[0]), jnp.uint32(0), len(shape) > 1)
+    return _count_bad_rewards(_new(steps, mask, shape[0]), steps, mask)
 
 
 @jit(stores=(Rollout, lambda buf: buf._steps))
@@ -163,13 +176,15 @@ def add(buf: Rollout, step: Transition, *, mask: jax.Array | None = None) -> Rol
             A rollout with `num_agents` also takes `[N, A]`.
     """
     shape = _unfinished_shape(buf)
-    step = checks.conform("step", step, checks.spec(buf._steps, skip=len(shape)), shape[1:])
-    fits = buf._size < shape[0]
-    real = _new_mask(buf, mask, shape[1:])
-    wanted = any_agent(real, len(shape) - 1) & fits
+    example = checks.spec(buf._steps, skip=len(shape))
+    ids = transition.ids_of("step", step, shape[1:])
+    step = checks.conform("step", transition.without_ids(step), example, shape[1:])
+    rows = jax.tree.map(lambda x: x[None], (step, ids, _new_mask(buf, mask, shape[1:])))
+    buf, steps, real = _admit(buf, *rows)
+    step, real = jax.tree.map(lambda x: x[0], (steps, real))
+    wanted = any_agent(real, len(shape) - 1) & (buf._size < shape[0])
     steps, written = ring.write((buf._steps, buf._mask), (step, real), buf._size, wanted)
-    size, dropped = buf._size + fits.astype(jnp.int32), count.saturating_add(buf._dropped, ~fits)
-    return Rollout(steps, written, None, size, dropped, buf._batched)
+    return _advance(buf.replace(_steps=steps, _mask=written), 1)
 
 
 @jit(stores=(Rollout, lambda buf: buf._steps))
@@ -178,7 +193,7 @@ def extend(buf: Rollout, steps: Transition, *, mask: jax.Array | None = None) ->
 
     Args:
         buf: A rollout that is not finished.
-        steps: They follow the steps before them. Those that do not fit are dropped and counted.
+        steps: Those that do not fit are dropped and counted.
         mask: `[K, N]`, or `[K, N, A]` for a rollout with `num_agents`. See `add`.
 
     Example:
@@ -192,24 +207,27 @@ def extend(buf: Rollout, steps: Transition, *, mask: jax.Array | None = None) ->
     shape = _unfinished_shape(buf)
     capacity, length = shape[0], transition.batch_shape("steps", steps, (len(shape),))[0]
     axes = (length, *shape[1:])
-    steps = checks.conform("steps", steps, checks.spec(buf._steps, skip=len(shape)), axes)
+    ids = transition.ids_of("steps", steps, axes)
+    example = checks.spec(buf._steps, skip=len(shape))
+    steps = checks.conform("steps", transition.without_ids(steps), example, axes)
     if length > capacity:
         raise ValueError(f"{length} time steps never fit in a rollout with num_steps={capacity}.")
-    real = _new_mask(buf, mask, axes)
+    if not length:
+        return buf
+    buf, steps, real = _admit(buf, steps, ids, _new_mask(buf, mask, axes))
     rows = buf._size + jnp.arange(length, dtype=jnp.int32)
     new = trees.keep(any_agent(real, len(shape)), steps), real
     steps, written = trees.put((buf._steps, buf._mask), rows, new)
-    size = jnp.minimum(buf._size + length, capacity)
-    dropped = count.saturating_add(buf._dropped, buf._size + length - size)
-    return Rollout(steps, written, None, size, dropped, buf._batched)
+    return _advance(buf.replace(_steps=steps, _mask=written), length)
 
 
 @jit()
 def reset(buf: Rollout) -> Rollout:
     """Returns the rollout empty and unfinished. Counted faults stay."""
     checked_shape(buf)
-    steps, mask, size = jax.tree.map(jnp.zeros_like, (buf._steps, buf._mask, buf._size))
-    return Rollout(steps, mask, None, size, buf._dropped, buf._batched)
+    names = ("_steps", "_mask", "_size", "_last_id")
+    zeros = {name: jax.tree.map(jnp.zeros_like, getattr(buf, name)) for name in names}
+    return buf.replace(**zeros, _estimates=None)
 
 
 def checked_shape(buf: Rollout) -> tuple[int, ...]:
@@ -235,7 +253,7 @@ def pooled(bufs: Rollout) -> Rollout:
         )
     per_step = bufs._steps, bufs._mask, bufs._estimates
     steps, mask, estimates = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), per_step)
-    return Rollout(steps, mask, estimates, jnp.int32(len(mask)), jnp.uint32(0), True)
+    return _new(steps, mask, len(mask), estimates)
 
 
 def any_agent(flags: jax.Array, rank: int) -> jax.Array:
@@ -269,3 +287,42 @@ def _new_mask(buf: Rollout, mask: jax.Array | None, axes: tuple[int, ...]) -> ja
         )
     mask = per_agent_flags("mask", mask, axes, agents)
     return jnp.broadcast_to(trees.align(mask, len(axes + agents)), axes + agents)
+
+
+def _marked(
+    steps: Transition, ids: jax.Array | None, mask: jax.Array
+) -> tuple[Transition, jax.Array]:
+    """Returns the steps truncated before each jump of their ids, and the mask without padding."""
+    if ids is None:
+        return steps, mask
+    real = trees.align(ids != step_ids.PADDING, mask.ndim)
+    return transition.cut(steps, step_ids.jumps_after(ids)), mask & real
+
+
+def _admit(
+    buf: Rollout, steps: Transition, ids: jax.Array | None, mask: jax.Array
+) -> tuple[Rollout, Transition, jax.Array]:
+    """`_marked`, which also truncates the newest stored step unless the new ones follow it."""
+    steps, mask = _marked(steps, ids, mask)
+    if ids is not None:
+        jumped = step_ids.jumps(buf._last_id, ids[0]) & (buf._size < buf.capacity)
+        newest = jnp.maximum(buf._size - 1, 0)
+        truncated = ring.write(buf._steps.truncated, jumped, newest, jumped)
+        buf = buf.replace(_steps=buf._steps.replace(truncated=truncated))
+    going_on = any_agent(mask, steps.truncated.ndim) & ~steps.done
+    buf = buf.replace(_last_id=transition.open_ids(ids, going_on)[-1])
+    return _count_bad_rewards(buf, steps, mask), steps, mask
+
+
+def _count_bad_rewards(buf: Rollout, steps: Transition, mask: jax.Array) -> Rollout:
+    reward, mask = jax.tree.map(lambda x: x if buf._batched else x[:, None], (steps.reward, mask))
+    found = transition.has_bad_reward(reward, mask)
+    found = found if found is None else found.reshape(buf._bad_rewards.shape)
+    return buf.replace(_bad_rewards=count.saturating_add(buf._bad_rewards, found))
+
+
+def _advance(buf: Rollout, length: int) -> Rollout:
+    """Moves past new rows, and counts those that did not fit."""
+    size = jnp.minimum(buf._size + length, buf.capacity)
+    dropped = count.saturating_add(buf._dropped, buf._size + length - size)
+    return buf.replace(_size=size, _dropped=dropped)

@@ -65,7 +65,9 @@ def assert_exact(steps, lengths, actions):
     for carry in steps.extras["carry"]:
         np.testing.assert_array_equal(carry, time)
     known = steps.replace(obs=steps.obs[..., :3], next_obs=steps.next_obs[..., :3])
-    jax.tree.map(np.testing.assert_array_equal, known.replace(extras=None, info=None), expected)
+    assert steps.step_id is None or (np.diff(steps.step_id, axis=0) == 1).all()
+    known = known.replace(extras=None, info=None, step_id=None)
+    jax.tree.map(np.testing.assert_array_equal, known, expected)
 
 
 def join(parts):

@@ -117,8 +117,8 @@ def test_steps_suit_the_monitor_replay_and_vtrace():
         mon, buf = monitor.extend(mon, steps), replay.extend(buf, steps)
     _, records = monitor.drain(mon)
     assert records.episode_return[records.valid].tolist() == [2, 3, 6, 10, 15]
-    stored = jax.tree.map(lambda x: x[:6], replay.contents(buf).data)
-    jax.tree.map(np.testing.assert_array_equal, stored, join(parts))
+    stored = replay.get(buf, np.arange(12).reshape(6, 2)).data
+    jax.tree.map(np.testing.assert_array_equal, stored, join(parts).replace(step_id=None))
     steps, zero = parts[1], jnp.zeros((3, 2))
     flags = steps.terminated, steps.truncated
     target, _ = returns.vtrace(steps.reward, zero, zero + 100, *flags, zero + 0, gamma=0.0)

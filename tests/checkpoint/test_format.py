@@ -8,7 +8,13 @@ import pytest
 
 from jaxroll import checkpoint, fifo, monitor, replay
 from jaxroll._core.state import State
-from tests.checkpoint import format_1, format_1_options, format_1_replay, format_1_transforms
+from tests.checkpoint import (
+    format_1,
+    format_1_options,
+    format_1_replay,
+    format_1_step_ids,
+    format_1_transforms,
+)
 
 FIXTURES = Path(__file__).parent
 
@@ -21,7 +27,15 @@ def trees():
         "format-1-transforms": jax.jit(format_1_transforms.build)(),
         "format-1-replay": jax.jit(format_1_replay.build)(),
         "format-1-options": jax.jit(format_1_options.build)(),
+        "format-1-step-ids": jax.jit(format_1_step_ids.build)(),
     }
+
+
+def without_newer(tree):
+    """Leaves out the arrays that the older fixtures lack, and that no other array determines."""
+    paths = jax.tree.leaves_with_path(tree)
+    named = {jax.tree_util.keystr(path): x for path, x in paths}
+    return {name: x for name, x in named.items() if not name.endswith(("_id", "._largest"))}
 
 
 def test_the_fixtures_hold_every_kind_of_state(trees):
@@ -38,7 +52,8 @@ def test_format_1_restores_to_what_this_version_would_build(trees):
     tree = trees["format-1"]
     old = checkpoint.restore(FIXTURES / "format-1", tree)
     chex.assert_trees_all_equal(old.pop("plain"), format_1.plain())
-    chex.assert_trees_all_close(old, {name: tree[name] for name in old}, atol=1e-5)
+    built = {name: tree[name] for name in old}
+    chex.assert_trees_all_close(without_newer(old), without_newer(built), atol=1e-5)
 
     newest = jax.tree.map(lambda x: x[2:], format_1.make_steps())
     for name in ("prioritized", "stacked"):
@@ -53,7 +68,7 @@ def test_format_1_restores_to_what_this_version_would_build(trees):
 def test_transforms_restore_to_what_this_version_would_build(trees):
     tree = trees["format-1-transforms"]
     old = checkpoint.restore(FIXTURES / "format-1-transforms", tree)
-    chex.assert_trees_all_equal(old, tree)
+    chex.assert_trees_all_equal(without_newer(old), without_newer(tree))
 
     assert old["collector"].obs["obs"]["obs"].tolist() == [[0, 6], [0, 6]]
     assert (old["batch"].raw.tolist(), float(old["single"].raw)) == ([6, 6], 3)
@@ -90,6 +105,16 @@ def test_options_and_a_user_s_state_restore_to_what_this_version_would_build(tre
     assert (old["visits"].counts.tolist(), float(old["visits"].seen.mean)) == ([3, 4], 2)
 
 
+def test_ids_and_their_faults_restore_to_what_this_version_would_build(trees):
+    old = checkpoint.restore(FIXTURES / "format-1-step-ids", trees["format-1-step-ids"])
+    chex.assert_trees_all_equal(old, trees["format-1-step-ids"])
+
+    assert fifo.pop(old["queue"], length=2)[1].data.step_id[:, 0].tolist() == [2**31, 2**31 + 1]
+    assert old["monitor"].running_length.tolist() == [1, 1]
+    assert replay.sample_n_step(old["compact"], jax.random.key(0), 99, n=2, gamma=1).discount.all()
+    assert replay.contents(old["compact"]).data.truncated[:, 0].tolist() == [0, 0, 1, 0]
+
+
 def test_a_sample_saved_before_it_had_probabilities_and_step_indices(tmp_path):
     buf = replay.extend(replay.init(0, capacity=4), np.arange(4))
     batch = replay.sample_sequences(buf, jax.random.key(0), 3, length=2)
@@ -111,7 +136,10 @@ def test_this_version_writes_the_names_of_format_1(name, trees, tmp_path):
 
     checkpoint.save(tmp_path, trees[name])
     version, arrays = described(tmp_path)
-    assert (version, arrays) == described(FIXTURES / name)
+    old_version, old = described(FIXTURES / name)
+    kept = {key: x for key, x in old.items() if not key.endswith("compact/lost")}
+    assert version == old_version and arrays.items() >= kept.items()
+    assert name != "format-1-step-ids" or arrays == old
     assert name != "format-1" or arrays["prioritized/steps/obs"] == ("uint8", [5, 2, 2])
     assert not [name for name in arrays if "/_" in name]
     chex.assert_trees_all_equal(checkpoint.restore(tmp_path, trees[name]), trees[name])

@@ -15,7 +15,7 @@ from jaxroll import collector, envs, rollout
 from jaxroll._core import platforms
 from jaxroll._core.trees import is_key
 from jaxroll.collector import _compiled, _host
-from tests.support import assert_trees_close, at, stop_with_chance, walk
+from tests.support import assert_trees_close, at, compilations, stop_with_chance, walk
 
 KEY = jax.random.key(0)
 
@@ -196,8 +196,13 @@ def test_a_policy_with_a_collective_still_gets_each_platform_s_loop():
         return stop_with_chance(jax.lax.pmean(chance, "env"), obs, key)
 
     mesh = jax.make_mesh((2,), ("env",), (jax.sharding.AxisType.Auto,))
+    col = collector.init(walk(), KEY, num_envs=2)
+
+    def rewards(chance):
+        return collector.collect(col, walk(), policy, chance[0], KEY, num_steps=3)[1].reward
+
     program = jax.shard_map(
-        lambda chance: run(walk(), policy, chance[0], 2, 3)[1].reward,
+        rewards,
         mesh=mesh,
         in_specs=jax.P("env"),
         out_specs=jax.P(None, "env"),
@@ -218,16 +223,11 @@ def test_random_policy_is_uniform_over_each_environment_s_own_bounds():
         assert stats.kstest(column, stats.uniform(-bound, 2 * bound).cdf).pvalue > 1e-3
 
 
-def test_a_policy_is_traced_once():
-    traces = []
-
-    def policy(chance, obs, key):
-        traces.append(1)
-        return stop_with_chance(chance, obs, key)
-
-    col, _ = run(walk(), policy, 0.5, 4)
-    collector.collect(col, walk(), policy, 0.25, KEY, num_steps=8)
-    assert len(traces) == 1
+def test_a_policy_is_compiled_once():
+    col, _ = run(walk(), stop_with_chance, 0.5, 4)
+    with compilations() as compiled:
+        collector.collect(col, walk(), stop_with_chance, 0.25, KEY, num_steps=8)
+    assert not compiled
 
 
 @pytest.mark.parametrize(

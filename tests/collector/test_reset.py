@@ -36,7 +36,7 @@ def test_chosen_environments_start_anew_and_the_others_go_on():
     steps = two_steps(new)[1]
     assert steps.extras["carry"][0].tolist() == [7, 9, 9, 7]
     assert steps.truncated.tolist() == [(~MASK).tolist(), [False] * 4]  # the limit starts anew too
-    assert_trees_close(collector.reset(old, walk(), OTHER), fresh)
+    assert_trees_close(collector.reset(old, walk(), OTHER).replace(_step_id=fresh._step_id), fresh)
     assert_trees_close(collector.reset(old, walk(), OTHER, mask=False), old)
 
 
@@ -54,8 +54,8 @@ def test_shards_reset_as_one_device_does():
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("env",))
     col = sharding.create(start, mesh=mesh)
 
-    def update(col, key):
-        return collector.reset(col, walk(), key, mask=col.obs[:, 1] < middle), {}
+    def update(col, _):  # with one key, in place of each device's own
+        return collector.reset(col, walk(), OTHER, mask=col.obs[:, 1] < middle), {}
 
     middle = float(np.median(col.obs[:, 1]))
     wanted = update(start(), OTHER)[0]
@@ -64,7 +64,7 @@ def test_shards_reset_as_one_device_does():
     for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
         col = sharding.create(start, mesh=mesh.update(axis_types=(kind,)))
         new = collector.reset(col, walk(), OTHER)
-        assert_trees_close(new, start(OTHER))
+        assert_trees_close(new, collector.reset(start(), walk(), OTHER))
         for x, y in zip(jax.tree.leaves(new), jax.tree.leaves(col), strict=True):
             assert x.sharding.is_equivalent_to(y.sharding, x.ndim)
 
@@ -74,7 +74,7 @@ def test_the_environments_state_can_be_read_and_stepped_by_hand():
     assert_trees_close((col.env_state.obs, col.env_state.raw), (col.obs, col.obs))  # as in `walk`
     _, by_hand = envs.step(col.env_state, walk(), jnp.zeros(4, jnp.int32), KEY)
     assert by_hand.truncated.all()
-    assert_trees_close(by_hand, at(two_steps(col)[1].replace(extras=None), 0))
+    assert_trees_close(by_hand, at(two_steps(col)[1].replace(extras=None, step_id=None), 0))
     on_host = collector.init(envs.from_gymnasium(counting()), KEY, num_envs=3)
     with pytest.raises(TypeError, match="keeps its own state"):
         _ = on_host.env_state

@@ -43,10 +43,12 @@ def test_a_mesh_mismatch_is_recognized():
     assert not fragile.is_mesh_mismatch(ValueError("another"))
 
 
-def test_an_argument_is_told_from_a_result():
+def test_a_vmapped_value_is_told_from_other_traced_ones():
     seen = []
-    jax.eval_shape(lambda x: seen.extend(map(fragile.is_computed, (x, x + 1))), 1)
-    assert seen == [False, True]
+    jax.jit(jax.vmap(lambda x, y: seen.extend(map(fragile.is_vmapped, (x, y))), (0, None)))(
+        jnp.zeros(2), 1
+    )
+    assert seen == [True, False]
 
 
 def test_unused_arguments_are_found():

@@ -193,9 +193,16 @@ def test_the_padding_of_whole_episodes_is_left_out():
     batch = collector.collect_episodes(walk(), stop_with_chance, 0.3, jax.random.key(0), **options)
     steps, mask = episodes.to_steps(batch)
     assert not mask.all()
-    dataset = datasets.to_minari(steps, "whole-v0", mask=mask)
+    dataset = datasets.to_minari(steps, "whole-v0")
     wanted = [part.reward.tolist() for part in episodes.unpad(batch)]
     assert [part.rewards.tolist() for part in dataset] == wanted
+
+
+def test_an_episode_ends_at_a_jump_of_the_ids_though_the_observations_join():
+    same, never, ids = np.zeros(5), np.zeros(5, bool), np.uint32([1, 2, 3, 70, 71]) + 2**31
+    steps = Transition(same, same, np.arange(5.0), never, never, same, step_id=ids)
+    dataset = datasets.to_minari(steps, "jump-v0")
+    assert [part.rewards.tolist() for part in dataset] == [[0, 1, 2], [3, 4]]
 
 
 def test_an_episode_ends_before_a_masked_step_though_the_observations_join():

@@ -14,6 +14,7 @@ from flax import struct
 
 from jaxroll import Transition, collector, envs
 from jaxroll.envs import _env, _wrapper
+from jaxroll.transition import without_ids
 
 # The suites warn of their own upkeep, and of what they use that is deprecated.
 SUITE_MARKS = [
@@ -75,7 +76,7 @@ def assert_same(actual, expected, tolerance=0.0):
         assert np.shape(a) == np.shape(b)
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
 
-    jax.tree.map(compare, actual, expected)
+    jax.tree.map(compare, without_ids(actual), without_ids(expected))
 
 
 def assert_as_alone(vector, alone, choose, num_steps, *, info_keys=(), is_reset=None):
@@ -96,6 +97,8 @@ def assert_as_alone(vector, alone, choose, num_steps, *, info_keys=(), is_reset=
         col, part = collector.collect(col, env, policy, None, jax.random.key(1), num_steps=length)
         parts.append(part)
     steps = jax.tree.map(lambda *x: np.concatenate(x), *parts)
+    assert (np.diff(steps.step_id, axis=0) == 1).all()
+    steps = without_ids(steps)
 
     (obs, info), ended, real = alone.reset(seed=seeds[0]), np.zeros(size, bool), {}
     while len(real) < size or min(map(len, real.values())) < num_steps:

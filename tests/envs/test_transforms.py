@@ -112,7 +112,7 @@ def test_stacked_frames_are_stored_once_and_come_back_whole():
     batch = jax.device_get(replay.sample(buf, KEY, 256).data)
     jaxroll.check(buf)
     assert len(set(batch.extras)) == 18
-    assert_trees_close(batch, at(steps, *np.divmod(batch.extras, 2)))
+    assert_trees_close(batch, at(steps.replace(step_id=None), *np.divmod(batch.extras, 2)))
 
 
 def test_a_limit_can_be_traced_and_differ_per_environment():

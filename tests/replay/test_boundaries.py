@@ -17,7 +17,8 @@ def first_drawn(batch, index):
 
 def test_a_sequence_that_reaches_the_newest_step_bootstraps_there():
     steps = episode([0, 1, 2, 3], [1, 2, 3, 4], [1] * 4, [0] * 4, [0] * 4)
-    batch = replay.sample_sequences(holding(steps, priority_exponent=1.0), KEY, 32, length=4)
+    buf = holding(steps, priority_exponent=1.0)
+    batch = replay.sample_sequences(buf, KEY, 32, length=4, pad=True)
     data, i = batch.data, first_drawn(batch, 2)
     assert batch.valid[:, i].tolist() == [True, True, False, False]
     assert data.truncated[:, i].tolist() == [False, True, False, False]

@@ -15,7 +15,7 @@ from jaxroll._core import platforms
 
 KEY = jax.random.key(0)
 EXAMPLE = Transition(np.zeros(16, np.float32), 0, 0.0, False, False, np.zeros(16, np.float32))
-STEP = jax.tree.map(lambda x: np.stack([x] * 8), EXAMPLE)
+STEP = jax.tree.map(lambda x: np.stack([x] * 8), EXAMPLE.replace(step_id=np.uint32(2**31)))
 MODES = {
     "plain": {},
     "prioritized": {"priority_exponent": 1.0},

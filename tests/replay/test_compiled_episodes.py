@@ -28,7 +28,8 @@ MODES = {
 def learn(buf, key, step, many=False):
     """Reads in every new way, writes back, and adds."""
     prioritized = "priority_exponent" in repr(buf)
-    batch = replay.sample_sequences(buf, key, 8, length=3, within_episode=True, stratified=True)
+    options = {"within_episode": True, "stratified": True, "pad": "period=2" in repr(buf)}
+    batch = replay.sample_sequences(buf, key, 8, length=3, **options)
     read = (
         batch,
         replay.sample_goals(buf, key, batch.index, gamma=0.9),

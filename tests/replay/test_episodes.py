@@ -45,7 +45,13 @@ def test_goals(buf, strategy, gamma, times):
 
 @pytest.mark.parametrize("gamma", [-0.1, 1.5, np.nan])
 def test_a_gamma_out_of_range_gives_no_goal(buf, gamma):
-    goals = replay.sample_goals(buf, KEY, np.full(DRAWS, 20), gamma=gamma)
+    def draw(gamma):
+        return replay.sample_goals(buf, KEY, np.full(DRAWS, 20), gamma=gamma)
+
+    if not np.isnan(gamma):
+        with pytest.raises(ValueError, match="gamma must be from 0 to 1"):
+            draw(gamma)
+    goals = jax.jit(draw)(gamma)
     assert not goals.valid.any() and not goals.probability.any()
 
 

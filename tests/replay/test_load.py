@@ -77,10 +77,9 @@ def test_the_parts_take_a_tenth_of_the_buffer(options, chip, monkeypatch, defaul
     assert 2 * trees.nbytes(args[1]) + memory.temp_size_in_bytes < trees.nbytes(args[0]) / 10
 
 
-def test_steps_that_do_not_divide_are_named():
-    with pytest.warns(UserWarning, match="The last 1 of 7 steps are left out"):
-        buf = replay.from_steps({"x": np.arange(7)}, num_envs=2)
-    assert replay.contents(buf).data["x"].T.tolist() == [[0, 1, 2], [3, 4, 5]]
+def test_steps_that_do_not_divide_are_refused():
+    with pytest.raises(ValueError, match=r"does not divide the 7 steps.*pass only 6"):
+        replay.from_steps({"x": np.arange(7)}, num_envs=2)
 
 
 @pytest.mark.parametrize(

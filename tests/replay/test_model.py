@@ -89,7 +89,8 @@ class Machine(RuleBasedStateMachine):
         self.obs = [np.zeros((2, self.frames), np.float32)] * self.width
         self.history = [[] for _ in range(self.width)]
         self.largest = 1.0
-        self.faults = dict.fromkeys(("range", "finite", "room", "moved"), 0)
+        self.oldest = 0  # the time from which no step has lost its keyframe
+        self.faults = dict.fromkeys(("range", "finite", "moved"), 0)
         example = self.play(np.random.default_rng(0), 0)
         self.buf = replay.init(example, capacity=LENGTH * self.width, **options)
 
@@ -130,21 +131,20 @@ class Machine(RuleBasedStateMachine):
             past.append(Record(step, index, values[env], start, since, slid, seam, lost=not slid))
             self.faults["moved"] += not slid
             for old in past[-LENGTH:] if self.room else []:
-                if not old.lost and old.since < self.frames and start - old.start >= self.room:
-                    old.lost = True
-                    self.faults["room"] += 1
+                if old.since < self.frames and start - old.start >= self.room:
+                    self.oldest = max(self.oldest, old.index // self.width + 1)
         return stack(steps) if self.batched else steps[0]
 
     @property
     def stored(self):
-        return {r.index: r for past in self.history for r in past[-LENGTH:]}
+        return {r.index: r for past in self.history for r in past[self.oldest :][-LENGTH:]}
 
     def following(self, index, length=WINDOW):
         """The window from a step on, truncated before each seam that the buffer sees."""
         rest, window = self.history[index % self.width][index // self.width :], []
         for t, r in enumerate(rest[:length]):
             after = rest[t + 1] if t + 1 < len(rest) else None
-            compact = after and self.room and t + 1 < length and r.start != after.start
+            compact = after and self.room and r.start != after.start
             cut = compact or (after and self.tracks and after.seam)
             window.append(truncated(r) if cut and not r.step.terminated else r)
         return window
@@ -169,7 +169,7 @@ class Machine(RuleBasedStateMachine):
 
     def starts(self, window=1):
         """The records that can be drawn."""
-        window = self.full or (1 if self.exponent else window)
+        window = self.full or window
         last = len(self.history[0]) - window
         times = {r.index: r.index // self.width for r in self.stored.values()}
         return {i: self.stored[i] for i, t in times.items() if t <= last and t % self.period == 0}
@@ -277,14 +277,14 @@ class Machine(RuleBasedStateMachine):
             assert batch.discount[i] == (discount if valid and not step.terminated else 0)
             assert_step(batch.data, i, step if valid else None)
 
-    @rule(seed=SEEDS)
-    def sample_sequences(self, seed):
+    @rule(seed=SEEDS, pad=st.booleans())
+    def sample_sequences(self, seed, pad):
         key = jax.random.key(seed)
-        batch = replay.sample_sequences(self.buf, key, BATCH, length=WINDOW, beta=BETA)
+        batch = replay.sample_sequences(self.buf, key, BATCH, length=WINDOW, beta=BETA, pad=pad)
         batch = jax.device_get(batch)
-        for i, record in enumerate(self.drawn(batch, WINDOW)):
+        for i, record in enumerate(self.drawn(batch, 1 if pad else WINDOW)):
             window, same = self.following(record.index), True
-            assert (self.exponent and not self.full) or len(window) == WINDOW
+            assert (pad and not self.full) or len(window) == WINDOW
             for t in range(WINDOW):
                 valid = t < len(window) and not window[t].lost
                 if valid and t + 1 < WINDOW and (t + 1 == len(window) or window[t + 1].lost):
@@ -300,7 +300,7 @@ class Machine(RuleBasedStateMachine):
     def sample_within_episodes(self, seed):
         key = jax.random.key(seed)
         batch = replay.sample_sequences(
-            self.buf, key, BATCH, length=WINDOW, beta=BETA, within_episode=True
+            self.buf, key, BATCH, length=WINDOW, beta=BETA, within_episode=True, pad=bool(self.full)
         )
         batch = jax.device_get(batch)
         if self.full:
@@ -332,6 +332,8 @@ class Machine(RuleBasedStateMachine):
     def sample_episodes(self, seed):
         batch = replay.sample_episodes(self.buf, jax.random.key(seed), BATCH, max_steps=WINDOW)
         batch = jax.device_get(batch)
+        np.testing.assert_array_equal(batch.data.step_id != 0, batch.valid)
+        batch = batch.replace(data=batch.data.replace(step_id=None))
         whole = {held[0].index: held for held, begun, ended in self.episodes() if begun and ended}
         good = [i for i, x in whole.items() if len(x) <= WINDOW and not any(r.lost for r in x)]
         for i, index in enumerate(batch.index.tolist()):
@@ -387,8 +389,12 @@ class Machine(RuleBasedStateMachine):
         assert int(num_added(self.buf)) == len(self.history[0]) * self.width
         assert held.valid.sum() == sum(not r.lost for r in self.stored.values())
         for env, past in enumerate(self.history):
-            for t, record in enumerate(past[-LENGTH:]):
+            records = past[self.oldest :][-LENGTH:]
+            for t, record in enumerate(records):
                 assert (held.index[t, env], held.valid[t, env]) == (record.index, not record.lost)
+                ends = t + 1 < LENGTH and (t + 1 == len(records) or records[t + 1].lost)
+                [record] = self.following(record.index, 1)
+                record = truncated(record) if ends and not record.step.terminated else record
                 assert_step(held.data, (t, env), None if record.lost else record.step)
 
     @invariant()
@@ -401,8 +407,10 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def has_the_tree_of_its_priorities(self):
         leaves = np.zeros((LENGTH, self.width), np.float32)
+        oldest, self.oldest = self.oldest, 0  # the trees keep the steps that were let go
         for index, record in self.starts().items():
             leaves[index // self.width % LENGTH, index % self.width] = record.priority
+        self.oldest = oldest
         expected = jax.jit(priority_tree.build)(leaves)
         jax.tree.map(np.testing.assert_allclose, self.buf._sampler.forest, expected)
 
@@ -411,7 +419,11 @@ class Machine(RuleBasedStateMachine):
     ("mode", "platform"),
     # The modes that run on a CPU alone add no code that differs by platform.
     [(mode, None) for mode in MODES]
-    + [(mode, "cuda") for mode in MODES if mode not in ("tracked", "periodic")],
+    + [
+        pytest.param(mode, "cuda", marks=pytest.mark.slow)
+        for mode in MODES
+        if mode not in ("tracked", "periodic")
+    ],
     ids=lambda x: {None: "cpu", "cuda": "accelerator"}.get(x, x),
 )
 def test_against_the_model(mode, platform):

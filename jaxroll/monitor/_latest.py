@@ -1,0 +1,70 @@
+"""Each environment's latest episodes, from which `summary` gives all environments equal weight.
+
+The latest episodes of all would favour whichever environments, or outcomes, end together.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxroll._core import trees
+from jaxroll._core.records import Records
+
+EPISODES = 100  # over all environments, rounded up to an equal number for each
+
+
+class Latest(NamedTuple):
+    """`[N, K, ...]` episodes, newest first. A length of zero marks an empty place."""
+
+    episode_return: jax.Array
+    length: jax.Array
+
+
+def empty(reward: jax.Array, num_envs: int, capacity: int) -> Latest:
+    """Returns places for `EPISODES`, or for a monitor's `capacity` if that is less."""
+    each = -(-min(EPISODES, capacity) // num_envs)
+    return trees.zeros(Latest(reward, jnp.int32(0)), (num_envs, each))
+
+
+def push(old: Latest, values: Latest, done: jax.Array) -> Latest:
+    """Adds the episodes that end at `done` `[T, N]`, whose `values` are `[T, N, ...]`."""
+    size = old.length.shape[1]
+    place = jnp.arange(size, dtype=jnp.int32)[None]
+    time = _last_times(done, size)
+    ended = (time >= 0).sum(1, keepdims=True, dtype=jnp.int32) if size > 1 else 0
+    new = jax.vmap(trees.take, (1, 0))(values, jnp.maximum(time, 0))
+    older = old if size == 1 else jax.vmap(trees.take)(old, jnp.maximum(place - ended, 0))
+    return trees.select(time >= 0, new, older)
+
+
+def _last_times(done: jax.Array, size: int) -> jax.Array:
+    """Returns the `[N, size]` times of each environment's last ends, newest first, and then -1."""
+    if size > 2 or len(done) > 2**24:
+        ended = jnp.cumsum(done, 0, dtype=jnp.int32)
+        wanted = ended[-1][:, None] - jnp.arange(size, dtype=jnp.int32)[None]
+        time = jnp.sum(ended[..., None] < wanted[None], 0, dtype=jnp.int32)
+        return jnp.where(wanted > 0, time, -1)
+    # A CPU finds the largest of many floats far sooner than of integers, or their running sum.
+    times = jnp.where(done, jnp.arange(len(done), dtype=jnp.float32)[:, None], -1)
+    found = [times.max(0)]
+    if size == 2:
+        found.append(jnp.where(times < found[0][None], times, -1).max(0))
+    return jnp.stack(found, 1).astype(jnp.int32)
+
+
+def from_records(like: Latest, records: Records) -> Latest:
+    """Picks each environment's latest from `[K]` records, in which its own are oldest first."""
+    records = jax.tree.map(lambda x: x[::-1], records)
+    env = jnp.where(records.valid, records.env, len(like.length))
+    order = jnp.argsort(env, stable=True)
+    env = env[order]
+    place = jnp.arange(len(env), dtype=jnp.int32) - jnp.searchsorted(env, env).astype(jnp.int32)
+    values = Latest(records.episode_return[order], records.length[order])
+    return jax.tree.map(lambda x, new: x.at[env, place].set(new, mode="drop"), like, values)
+
+
+def weights(latest: Latest) -> jax.Array:
+    """Returns `[N, K]` weights, which sum to one in each environment that has an episode."""
+    held = (latest.length > 0).astype(jnp.float32)
+    return held / jnp.maximum(held.sum(1, keepdims=True), 1)

@@ -1,0 +1,152 @@
+"""Giving steps to a monitor."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxroll import transition
+from jaxroll._core import checks, count, records, recurrence, step_ids, trees
+from jaxroll._core.jit import jit
+from jaxroll._core.trees import PyTree
+from jaxroll.monitor import _jumps, _latest, _window
+from jaxroll.monitor._latest import Latest
+from jaxroll.monitor._monitor import BROKEN, ONE_ARRAY, Monitor, env_shape, restart
+from jaxroll.transition import Transition
+
+
+def _stored_dtypes(mon: Monitor) -> Transition:
+    unused: Any = None
+    return Transition(None, None, mon._return, unused, unused, None, info=mon._recent.rows.info)
+
+
+@jit(stores=(Monitor, _stored_dtypes))
+def add(mon: Monitor, step: Transition, *, mask: jax.Array | None = None) -> Monitor:
+    """Records one time step `[N, ...]`.
+
+    Args:
+        mon: The monitor.
+        step: With the raw reward. Only that, the flags, `step_id` and the kept `info` are read. An
+            episode that is cut off by `collector.reset`, or lacks some steps, leaves no record.
+        mask: `[N]`, false for steps that belong to no episode. They still count in the total of
+            steps, as padding does.
+    """
+    return _record(mon, "step", step, (), mask)
+
+
+@jit(stores=(Monitor, _stored_dtypes))
+def extend(mon: Monitor, steps: Transition, *, mask: jax.Array | None = None) -> Monitor:
+    """Records a whole rollout `[T, N, ...]`, as `T` calls of `add` would."""
+    shape = transition.batch_shape("steps", steps, (1 + len(env_shape(mon)),))
+    return _record(mon, "steps", steps, shape[:1], mask) if shape[0] else mon
+
+
+def _record(
+    mon: Monitor, name: str, steps: Transition, time: tuple[int, ...], mask: jax.Array | None
+) -> Monitor:
+    axes = time + env_shape(mon)
+    checks.instance(name, steps, Transition)
+    checks.instance(f"{name}.reward", steps.reward, jax.Array, ONE_ARRAY)
+    terminated = checks.flags(f"{name}.terminated", steps.terminated, axes)
+    done = terminated | checks.flags(f"{name}.truncated", steps.truncated, axes)
+    if steps.reward.ndim > len(axes) and mon._return.ndim == 1:
+        raise ValueError(
+            f"{name}.reward: expected shape {axes}, got {steps.reward.shape}. For rewards with "
+            "trailing axes, give monitor.init an example."
+        )
+    reward = jax.lax.stop_gradient(steps.reward).astype(mon._return.dtype)
+    reward = checks.conform(f"{name}.reward", reward, checks.spec(mon._return, skip=1), axes)
+    kept = checks.spec(mon._recent.rows.info, skip=2)
+    info = _select_info(steps.info, kept)
+    info = mon._info.count_bools(info, kept) if mon._info else info
+    info = checks.conform(f"{name}.info", info, kept, axes)
+    mask = None if mask is None else checks.flags("mask", mask, axes)
+    ids = transition.ids_of(name, steps, axes)
+    shape = time[0] if time else 1, len(mon._length)
+    rows = reward, done, terminated, info, mask, ids
+    return _extend(mon, *jax.tree.map(lambda x: x.reshape(shape + x.shape[len(axes) :]), rows))
+
+
+def _extend(
+    mon: Monitor,
+    reward: jax.Array,
+    done: jax.Array,
+    terminated: jax.Array,
+    info: PyTree,
+    mask: jax.Array | None,
+    ids: jax.Array | None,
+) -> Monitor:
+    """Records `[T, N]` steps."""
+    cuts = misplaced = jnp.zeros_like(done)
+    if ids is None:
+        mon = mon.replace(_last_id=jnp.zeros_like(mon._last_id))
+    else:
+        jumps = _jumps.find(mon._last_id, ids, mask, mon._episodes.shape[-1])
+        mon, cuts, misplaced = _follow(mon, jumps, ids, done), jumps.after, jumps.misplaced
+        real = ids != step_ids.PADDING
+        mask = real if mask is None else mask & real
+    if mask is not None:
+        done &= mask
+    mon = _count_faults(mon, reward, mask, misplaced)
+    ends = done | cuts
+    first, gains = (mon._return, mon._length), (reward, jnp.ones_like(done, jnp.int32))
+    running, (returns, lengths) = recurrence.running(first, gains, ends, mask=mask)
+    running_info, info = mon._info.extend(info, ends, mask) if mon._info else (None, info)
+    done &= lengths > 0
+
+    values = (returns, lengths, ~terminated, info)
+    chex.assert_tree_shape_prefix(values, done.shape)
+    recent, ended = _window.push(mon._recent, values, done, mon._time_steps)
+    logged = records.single_return(returns, 2, mon._logged_return)
+    by_agent = mon._best_sum is not None
+    return mon.replace(
+        _return=running[0],
+        _length=running[1],
+        _info=running_info,
+        _best=_best(mon._best, returns if by_agent else logged, done),
+        _best_sum=_best(mon._best_sum, logged, done) if by_agent else None,
+        _latest=_latest.push(mon._latest, Latest(returns, lengths), done),
+        _per_env=mon._per_env and _window.push(mon._per_env, values, done, mon._time_steps)[0],
+        _recent=recent,
+        _episodes=mon._episodes + ended,
+        _undrained=mon._undrained + ended,
+        _time_steps=mon._time_steps + len(done),
+    )
+
+
+def _follow(mon: Monitor, jumps: _jumps.Jumps, ids: jax.Array, done: jax.Array) -> Monitor:
+    """Forgets the running episodes that new steps do not continue."""
+    strays = mon._strays
+    if not mon._batched:
+        found = step_ids.count_strays(ids, step_ids.previous(mon._last_id, ids), done)
+        strays = count.saturating_add(strays, found)
+    mon = restart(mon, jumps.first)
+    length = jnp.where(jumps.skipped, BROKEN, mon._length)
+    return mon.replace(_length=length, _last_id=jumps.last_id, _strays=strays)
+
+
+def _count_faults(mon: Monitor, reward: jax.Array, mask: Any, misplaced: jax.Array) -> Monitor:
+    """Finds both faults in one reduction, which is NaN for a bad reward and else counts steps."""
+    marks = transition.nan_if_bad(reward, mask)
+    total = (marks + jnp.where(misplaced, jnp.ones_like(marks), 0)).sum(0)
+    return mon.replace(
+        _bad_rewards=count.saturating_add(mon._bad_rewards, jnp.isnan(total)),
+        _repeated=count.saturating_add(mon._repeated, total > 0),
+        # No total is negative. Waiting for it puts this into the same kernel, and saves a copy.
+        _last_id=jnp.where(total < 0, 0, mon._last_id),
+    )
+
+
+def _best(before: Any, returns: jax.Array, done: jax.Array) -> jax.Array:
+    counted = trees.align(done, returns.ndim) & ~jnp.isnan(returns)
+    best = jnp.where(counted, returns, -jnp.inf).max(0)
+    return jnp.where(best > -jnp.inf, jnp.fmax(before, best), before)
+
+
+def _select_info(info: PyTree, kept: PyTree) -> PyTree:
+    """Leaves out the entries of `info` that the monitor does not keep."""
+    if isinstance(kept, Mapping) and isinstance(info, Mapping):
+        return {key: _select_info(info[key], kept[key]) for key in kept if key in info}
+    return info if jax.tree.leaves(kept) else kept
