@@ -25,7 +25,7 @@ class Episodes(state.State):
     _complete: jax.Array = state.field(env_axis=0)
     _mismatches: jax.Array = state.field(env_axis=0)  # see `count_faults`
     _bad_actions: jax.Array = state.newer(0, env_axis=0)  # likewise
-    _last_id: jax.Array = state.newer(step_ids.PADDING, env_axis=0)
+    _last_id: jax.Array = state.newer(step_ids.UNKNOWN, env_axis=0)
     _batched: bool = state.field(static=True)
 
     @property

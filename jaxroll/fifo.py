@@ -147,9 +147,8 @@ def pop(q: Fifo, *, length: int, mask: ArrayLike | None = None) -> tuple[Fifo, r
     enough = wanted & (length <= q._waiting)
     taken = _queue.read(q._buffer, q._waiting, length, enough)
     if q._step_ids is not None:
-        ids = trees.keep(
-            enough, trees.take(q._step_ids, _queue.slots(q._buffer, q._waiting, length))
-        )
+        ids = trees.take(q._step_ids, _queue.slots(q._buffer, q._waiting, length))
+        ids = jnp.where(enough, ids, step_ids.PADDING)
         taken = taken.replace(data=taken.data.replace(step_id=ids.reshape(taken.valid.shape)))
     waiting = q._waiting - jnp.where(enough, jnp.int32(length), 0)
     # A later push waits for this counter, and so for the reads above, and then writes in place.

@@ -72,6 +72,7 @@ def init(example: PyTree) -> Normalizer:
     return Normalizer(moments.empty(spec))
 
 
+@jit("axis_name")
 def update(
     state: Normalizer, x: PyTree, mask: jax.Array | None = None, *, axis_name: AxisName = AUTO
 ) -> Normalizer:
@@ -84,13 +85,7 @@ def update(
         axis_name: Adds the samples of every shard along this axis, so that all stay equal.
             `sharding.data_parallel` sets it.
     """
-    return _update(state, x, mask, axis_name=shards.pooled_whole(axis_name, (x, mask)))
-
-
-@jit("axis_name")
-def _update(
-    state: Normalizer, x: PyTree, mask: jax.Array | None, *, axis_name: AxisName
-) -> Normalizer:
+    axis_name = shards.pooled_whole(axis_name, (x, mask))
     x, axes = _conform(state, x)
     if mask is None:
         mask = jnp.ones(axes, bool)

@@ -27,7 +27,7 @@ class RewardScaler(State):
     _return: jax.Array = field(env_axis=0)
     _statistics: moments.Running
     _largest: jax.Array = newer(0)  # of the rewards' absolute values
-    _last_id: jax.Array = newer(step_ids.PADDING, env_axis=0)
+    _last_id: jax.Array = newer(step_ids.UNKNOWN, env_axis=0)
     _strays: jax.Array = newer(0, env_axis=0)
     _batched: bool = field(static=True)
 

@@ -10,7 +10,7 @@ import chex
 import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jaxroll._core import jaxprs, loops, meshes, shards, trees
+from jaxroll._core import gradients, loops, meshes, shards, trees
 from jaxroll._core.meshes import Axes
 from jaxroll._core.state import check_split
 from jaxroll._core.trees import PyTree
@@ -118,11 +118,11 @@ def data_parallel(
 
     def parallel_update(state: PyTree, key: chex.PRNGKey, *steps: PyTree) -> tuple[PyTree, PyTree]:
         mapped = jax.jit(shard)  # one trace, to read and to call
-        if jaxprs.reduces_gradient_twice(mapped.trace(state, key, steps).jaxpr.jaxpr):
+        if gradients.is_summed_twice(mapped.trace(state, key, steps).jaxpr.jaxpr):
             raise ValueError(
                 "update calls pmean or psum on a gradient, as with pmap. Here jax.grad has already "
-                "summed it over the devices, so it would be too large. Average the loss instead, "
-                f"with jax.lax.pmean(loss, {axis_name!r}), and use its gradient as it is."
+                "summed it over the devices, and no such call undoes that. Delete it. Average the "
+                f"loss instead, if you do not yet: jax.lax.pmean(loss, {axis_name!r})."
             )
         return mapped(state, key, steps)
 

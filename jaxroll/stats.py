@@ -19,6 +19,7 @@ __all__ = ["moments", "standardize"]
 Axis = int | Sequence[int] | None
 
 
+@jit("axis", "axis_name")
 def moments(
     x: PyTree, mask: jax.Array | None = None, *, axis: Axis = None, axis_name: AxisName = AUTO
 ) -> tuple[PyTree, PyTree]:
@@ -41,13 +42,8 @@ def moments(
         >>> stats.moments(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False]))
         (Array(2., dtype=float32), Array(1., dtype=float32))
     """
-    return _mean_and_std(x, mask, axis=axis, axis_name=_pooled(x, mask, axis, axis_name))
+    axis_name = _pooled(x, mask, axis, axis_name)
 
-
-@jit("axis", "axis_name")
-def _mean_and_std(
-    x: PyTree, mask: jax.Array | None, *, axis: Axis, axis_name: AxisName
-) -> tuple[PyTree, PyTree]:
     def of_leaf(leaf: jax.Array) -> tuple[jax.Array, jax.Array]:
         leaf, weight, axes = _prepare(leaf, mask, axis)
         m = _moments.of_batch(leaf, weight, axes, axis_name)
@@ -58,6 +54,7 @@ def _mean_and_std(
     )
 
 
+@jit("axis", "axis_name")
 def standardize(
     x: PyTree,
     mask: jax.Array | None = None,
@@ -76,13 +73,8 @@ def standardize(
         >>> stats.standardize(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False]))
         Array([-1.,  1.,  0.], dtype=float32)
     """
-    return _standardize(x, mask, eps, axis=axis, axis_name=_pooled(x, mask, axis, axis_name))
+    axis_name = _pooled(x, mask, axis, axis_name)
 
-
-@jit("axis", "axis_name")
-def _standardize(
-    x: PyTree, mask: jax.Array | None, eps: chex.Numeric, *, axis: Axis, axis_name: AxisName
-) -> PyTree:
     def of_leaf(leaf: jax.Array) -> jax.Array:
         leaf, weight, axes = _prepare(leaf, mask, axis)
         m = _moments.of_batch(leaf, weight, axes, axis_name)

@@ -43,8 +43,8 @@ class Transition(struct.PyTreeNode):
         extras: Anything else that the policy returned.
         info: Anything else that the environment returned.
         step_id: Stamped by the collector, so that states can tell which steps are neighbours. It
-            rises by one at each step of an environment, jumps at a reset by hand, and is 0 in
-            padding. Leave it None in steps of your own.
+            rises by one at each step of an environment, jumps at a reset by hand, and is 1 in
+            padding. Leave it None, or 0, in steps of your own.
 
     Example:
         >>> from jaxroll import Transition
@@ -79,7 +79,7 @@ def batch_shape(name: str, steps: Transition, ranks: tuple[int, ...]) -> tuple[i
         )
     checks.flags(f"{name}.terminated", steps.terminated, shape)
     checks.flags(f"{name}.truncated", steps.truncated, shape)
-    checks.leading(name, steps, shape)
+    checks.leading(name, without_ids(steps), shape)
     return shape
 
 
@@ -119,12 +119,13 @@ def ids_of(name: str, steps: PyTree, shape: tuple[int, ...]) -> jax.Array | None
     ids = steps.step_id if isinstance(steps, Transition) else None
     if ids is None:
         return None
-    if getattr(ids, "dtype", None) not in (jnp.uint16, jnp.uint32):
-        raise TypeError(
-            f"{name}.step_id must be as the collector stamped it, got {jnp.result_type(ids)}. "
-            "Leave it as it is, or set it to None."
+    if getattr(ids, "dtype", None) not in (jnp.uint16, jnp.uint32) or ids.shape != shape:
+        raise ValueError(
+            f"{name}.step_id must be as the collector stamped it, with shape {shape} like the "
+            f"flags, got {checks.describe(jnp.asarray(ids))}. Rearrange it as you do those, or set "
+            "it to None."
         )
-    return checks.conform(f"{name}.step_id", ids, jax.ShapeDtypeStruct(shape, jnp.uint32))
+    return jnp.asarray(ids).astype(jnp.uint32)
 
 
 def cut(steps: Transition, where: Any) -> Transition:

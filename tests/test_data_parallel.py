@@ -107,6 +107,17 @@ def test_statistics_are_those_of_one_device(mesh):
     assert_trees_close(got, statistics(jax.tree.map(jnp.asarray, STEPS)), 1e-5)
 
 
+def test_seeds_may_be_vmapped_around_it(mesh):
+    def update(state, key, reward):
+        return state, jax.grad(lambda scale: scale * stats.moments(scale * reward)[0])(1.0)
+
+    rewards = np.stack([STEPS.reward, 3 * STEPS.reward])
+    _, got = jax.vmap(sharding.data_parallel(update, (), mesh=mesh), (None, None, 0))(
+        (), KEY, rewards
+    )
+    np.testing.assert_allclose(got, 2 * rewards.mean((1, 2)), 1e-4)
+
+
 def test_priority_weights_are_scaled_over_all_devices(mesh):
     def draw(key, steps):
         buf = replay.init(at(steps, 0, 0), capacity=32, num_envs=2, priority_exponent=1.0)
@@ -122,6 +133,7 @@ def test_priority_weights_are_scaled_over_all_devices(mesh):
     [
         lambda x, **kw: stats.standardize(x, axis=0, **kw),
         lambda x, **kw: jax.vmap(lambda column: stats.standardize(column, **kw), 1, 1)(x),
+        lambda x, **kw: jax.vmap(jax.jit(lambda column: stats.standardize(column, **kw)), 1, 1)(x),
     ],
 )
 def test_statistics_that_may_be_within_groups_must_say_so(mesh, ambiguous):
@@ -157,6 +169,25 @@ def in_a_loop(weights, steps):
     return jax.lax.scan(step, weights, length=2)[0]
 
 
+def accumulated(weights, steps):
+    def add(total, _):
+        return jax.tree.map(jnp.add, total, jax.grad(local_loss)(weights, steps)), None
+
+    total, _ = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, weights), length=2)
+    return jax.lax.pmean(total, "env")
+
+
+def by_environment(weights, steps):
+    return jax.lax.pmean(
+        jax.vmap(jax.grad(local_loss), (None, 1))(weights, steps)["a"].mean(), "env"
+    )
+
+
+def in_a_branch(weights, steps):
+    grads = jax.grad(local_loss)(weights, steps)
+    return jax.lax.cond(weights["a"] > 0, lambda g: jax.lax.pmean(g, "env"), lambda g: g, grads)
+
+
 def clipped(grads):
     return optax.clip_by_global_norm(9.0).update(grads, None)[0]
 
@@ -177,6 +208,10 @@ def gradient(mesh, function):
         lambda *args: jax.lax.pmean(jax.grad(jax.jit(local_loss))(*args), "env"),
         lambda *args: jax.lax.pmean(clipped(jax.grad(local_loss)(*args)), "env"),
         in_a_loop,
+        accumulated,
+        lambda *args: jax.lax.pmean(sum(jax.grad(local_loss)(*args)["a"] for _ in "ab"), "env"),
+        by_environment,
+        in_a_branch,
     ],
 )
 def test_averaging_a_gradient_that_jax_has_summed_is_refused(mesh, function):
@@ -188,7 +223,7 @@ def test_the_right_ways_to_a_gradient_are_not_refused(mesh):
     def with_metrics(weights, steps):
         loss, grads = jax.value_and_grad(mean_loss)(weights, steps)
         new = optax.apply_updates(weights, grads)
-        metrics = loss, optax.tree.norm(grads), new, local_loss(new, steps)
+        metrics = loss, optax.tree.norm(grads), abs(grads["a"]), new, local_loss(new, steps)
         return grads, jax.lax.pmean(metrics, "env")
 
     def of_varying(weights, steps):

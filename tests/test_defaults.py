@@ -33,12 +33,15 @@ def rewarded(reward, done):
     return Transition(None, None, np.float32(reward), done, done & False, None)
 
 
+@pytest.mark.parametrize("way", [jax.jit, lambda function: function], ids=["jit", "eager"])
 class TestBootstrap:
-    def finish(self, bootstrap):
-        value = jnp.asarray(STEPS.obs[..., 0])
-        extras = {"value": value, "next_value": STEPS.next_obs[..., 0]}
-        buf = rollout.from_steps(STEPS.replace(extras=extras, info={"state": STEPS.next_obs}))
-        return rollout.finish(buf, buf.steps.extras["value"], bootstrap, gamma=0.9, lam=0.8).target
+    def finish(self, way, bootstrap):
+        def targets(steps):
+            buf, value = rollout.from_steps(steps), steps.extras["value"]
+            return rollout.finish(buf, value, bootstrap, gamma=0.9, lam=0.8).target
+
+        extras = {"value": STEPS.obs[..., 0], "next_value": STEPS.next_obs[..., 0]}
+        return way(targets)(STEPS.replace(extras=extras, info={"state": STEPS.next_obs}))
 
     @pytest.mark.parametrize(
         "bootstrap",
@@ -50,14 +53,14 @@ class TestBootstrap:
             lambda s: s.extras["value"],
         ],
     )
-    def test_one_that_reads_nothing_of_the_successor_is_refused(self, bootstrap):
+    def test_one_that_reads_nothing_of_the_successor_is_refused(self, way, bootstrap):
         with pytest.raises(ValueError, match=r"must return V\(next_obs\)"):
-            self.finish(bootstrap)
+            self.finish(way, bootstrap)
 
-    def test_the_successor_may_come_from_extras_or_info(self):
-        wanted = self.finish(lambda s: s.next_obs[:, 0])
+    def test_the_successor_may_come_from_extras_or_info(self, way):
+        wanted = self.finish(way, lambda s: s.next_obs[:, 0])
         for bootstrap in (lambda s: s.extras["next_value"], lambda s: s.info["state"][:, 0]):
-            np.testing.assert_array_equal(self.finish(bootstrap), wanted)
+            np.testing.assert_array_equal(self.finish(way, bootstrap), wanted)
 
 
 class TestNormalizer:
@@ -160,6 +163,7 @@ class TestSummary:
         lambda x: monitor.extend(monitor.init(num_envs=4), x),
         lambda x: replay.extend(replay.init(ONE, capacity=99, num_envs=4), x),
         lambda x: replay.add(replay.init(ONE, capacity=99), at(x, 0, 1)),
+        lambda x: replay.overwrite(buffer(), STEPS.action, {"reward": x.reward}),
         lambda x: fifo.push(fifo.init(ONE, capacity=99, num_envs=4), x),
         lambda x: rollout.from_steps(x),
         lambda x: rollout.add(rollout.init(ONE, num_steps=2), at(x, 0, 1)),
@@ -200,6 +204,14 @@ def test_an_action_outside_a_discrete_space_is_a_fault(action):
             jaxroll.check(state)
     records = collector.evaluate(env, policy, action, KEY, num_episodes=2)
     assert np.isnan(records.episode_return).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(256, np.uint8), (128, np.int8), (300, np.uint8)])
+def test_a_narrow_action_within_a_wide_space_is_no_fault(n, dtype):
+    env = envs.map_action(walk(), lambda action: action * 0, action_space=envs.Discrete(n))
+    state, step = envs.step(envs.reset(env, KEY), env, dtype(100), KEY)
+    jaxroll.check(state)
+    assert step.action.dtype == dtype
 
 
 def gae(**options):

@@ -42,7 +42,7 @@ def test_matches_slices_of_the_steps(seed, end_rate):
     steps, real = episodes.to_steps(batch)
     cut_off = (np.arange(T)[:, None] == T - 1) & ~done.any(0)
     ended = at(s, slice(T)).replace(truncated=s.truncated[:T] | cut_off)
-    np.testing.assert_array_equal(steps.step_id != 0, mask)
+    np.testing.assert_array_equal(steps.step_id != 1, mask)
     steps = steps.replace(step_id=None)
     assert_trees_close(steps, jax.tree.map(lambda x: np.where(mask.T, x.T, 0).T, ended))
     np.testing.assert_array_equal(real, mask)

@@ -91,7 +91,7 @@ def test_ids_rise_by_one_and_jump_only_where_reset():
 def test_ids_wrap_without_becoming_padding():
     _, steps = collect(start().replace(_step_id=jnp.full(N, 2**32 - 4, jnp.uint32)), 10)
     assert returns_of(monitor.extend(monitor.init(num_envs=N), steps)) == [10] * N
-    assert (steps.step_id > step_ids.UNKNOWN).all()
+    assert (steps.step_id > step_ids.PADDING).all()
 
 
 def test_a_monitor_forgets_the_episode_that_was_cut_off(feed):
@@ -268,9 +268,20 @@ def test_steps_made_by_hand_mix_with_collected_ones_and_join_them():
             assert not held.truncated.any()
 
 
-def test_ids_of_another_type_are_refused():
-    steps = collect(start(), 2)[1].replace(step_id=jnp.zeros((2, N), jnp.int32))
-    with pytest.raises(TypeError, match=r"steps\.step_id must be as the collector stamped it"):
+def test_steps_built_from_an_example_are_no_padding():
+    one = collector.example(TENS, idle, None)
+    step = one.replace(reward=jnp.float32(1), terminated=jnp.bool_(True))
+    mon, buf = monitor.add(monitor.init(), step), replay.add(replay.init(one, capacity=2), step)
+    assert returns_of(mon) == [1] and int(buf.size) == 1
+    assert rollout.add(rollout.init(one, num_steps=1), step).mask.all()
+    assert int(episodes.add(episodes.init(one, max_steps=1), step).length) == 1
+    jaxroll.check((mon, buf))
+
+
+@pytest.mark.parametrize("ids", [np.zeros((2, N), np.int32), np.zeros((2, 1), np.uint32)])
+def test_ids_of_another_type_or_shape_are_refused(ids):
+    steps = collect(start(), 2)[1].replace(step_id=ids)
+    with pytest.raises(ValueError, match=r"steps\.step_id must be as the .* set it to None"):
         monitor.extend(monitor.init(num_envs=N), steps)
 
 

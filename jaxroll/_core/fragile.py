@@ -42,11 +42,6 @@ def is_mesh_mismatch(error: Exception) -> bool:
     return isinstance(error, ValueError) and "should match the aval mesh" in str(error)
 
 
-def is_vmapped(x: Any) -> bool:
-    """Whether `x` is one item of an array that `vmap` maps over."""
-    return isinstance(x, jax.core.Tracer) and getattr(x, "batch_dim", None) is not None
-
-
 def used_arguments(jaxpr: Jaxpr, count: int) -> list[bool]:
     """Whether a result depends on each of the last `count` inputs. Closed-over ones come first."""
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][len(jaxpr.invars) - count :]

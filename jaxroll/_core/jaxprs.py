@@ -29,12 +29,13 @@ def count_roundings(jaxpr: Jaxpr, results: Sequence[bool]) -> int:
         name = equation.primitive.name
         if name in _EXACT or any(jaxprs_in_params(equation.params)):
             return False
-        return any(map(_is_float, equation.invars)) and any(map(_is_float, equation.outvars))
+        return any(map(is_float, equation.invars)) and any(map(is_float, equation.outvars))
 
     return sum(map(rounds, loops.equations(dce_jaxpr(jaxpr, list(results))[0])))
 
 
-def _is_float(variable: Any) -> bool:
+def is_float(variable: Any) -> bool:
+    """Tells whether a program's variable holds floats."""
     return jax.dtypes.issubdtype(getattr(variable.aval, "dtype", bool), jnp.inexact)
 
 
@@ -60,7 +61,9 @@ def same_program(a: Jaxpr, b: Jaxpr) -> bool:
         if x.primitive is not y.primitive or x.params.keys() != y.params.keys():
             return False
         # The rules of a custom derivative are new objects in every trace.
-        names = ("call_jaxpr",) if "call_jaxpr" in x.params else x.params
+        # So is a debugging callback, which changes no result.
+        names = {"call_jaxpr"} if "call_jaxpr" in x.params else set(x.params)
+        names -= {"callback"} if x.primitive.name == "debug_callback" else set()
         return (
             same_inputs(x.invars, y.invars)
             and all(_same_parameter(x.params[name], y.params[name]) for name in names)
@@ -90,57 +93,6 @@ def _same_parameter(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(_same_parameter, a, b))
     if hasattr(a, "consts"):  # a closed jaxpr
         return same_program(a.jaxpr, b.jaxpr) and all(map(same_value, a.consts, b.consts))
-    return same_program(a, b) if isinstance(a, Jaxpr) else bool(np.all(a == b))
-
-
-def reduces_gradient_twice(jaxpr: Jaxpr) -> bool:
-    """Tells whether a `shard_map`'s program sums across devices a gradient that JAX has summed."""
-    return _Gradients().visit(jaxpr, [None] * len(jaxpr.invars), backward=False) is None
-
-
-class _Gradients:
-    """Follows summed gradients through a program. A variable's mark is None, or one of these."""
-
-    SUMMED = "summed over devices by jax.grad"
-    SPREAD = "that, and then marked as varying, as psum and pmean first do"
-
-    def visit(self, jaxpr: Jaxpr, inputs: list[Any], backward: bool) -> list[Any] | None:
-        """Returns the marks of the results, or None on finding a second sum."""
-        marks = dict(zip(jaxpr.invars, inputs, strict=True))
-
-        def read(variables: Sequence[Any]) -> list[Any]:
-            return [None if isinstance(x, Literal) else marks.get(x) for x in variables]
-
-        for equation in jaxpr.eqns:
-            is_backward = backward or "transpose(" in str(equation.source_info.name_stack)
-            results = self._apply(equation, read(equation.invars), is_backward)
-            if results is None:
-                return None
-            marks.update(zip(equation.outvars, results, strict=True))
-        return read(jaxpr.outvars)
-
-    def _apply(self, equation: Any, inputs: list[Any], backward: bool) -> list[Any] | None:
-        name, count = equation.primitive.name, len(equation.outvars)
-        inner = list(jaxprs_in_params(equation.params))
-        if inner:
-            results: list[Any] = [None] * count
-            for body in inner:
-                given = inputs if len(body.invars) == len(inputs) else [None] * len(body.invars)
-                found = self.visit(body, given, backward)
-                if found is None:
-                    return None
-                if len(found) == count:
-                    results = [a or b for a, b in zip(results, found, strict=True)]
-            return results
-        if name.startswith("psum"):
-            if backward:
-                return [self.SUMMED] * count
-            return None if self.SPREAD in inputs else [None] * count
-        if self.SUMMED not in inputs:
-            return [None] * count
-        if name == "pvary":
-            return [self.SPREAD if mark else None for mark in inputs]
-        # A norm, or a parameter that the gradient has updated, is no gradient any more.
-        is_update = name in ("add", "sub") and None in inputs
-        is_norm = name.startswith("reduce_") or name == "dot_general"
-        return [None if (is_update or is_norm) and not backward else self.SUMMED] * count
+    if isinstance(a, float | np.generic | np.ndarray):
+        return same_value(a, b)
+    return same_program(a, b) if isinstance(a, Jaxpr) else bool(a == b)

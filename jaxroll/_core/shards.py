@@ -1,11 +1,11 @@
 """What an `axis_name` that the caller left out stands for."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import chex
 import jax
 
-from jaxroll._core import fragile, loops
+from jaxroll._core import loops
 from jaxroll._core.trees import AxisName, PyTree
 
 
@@ -47,18 +47,37 @@ def pooled(axis_name: AxisName, data: PyTree) -> AxisName:
 def pooled_whole(axis_name: AxisName, data: PyTree, is_whole: bool = True) -> AxisName:
     """`pooled`, for plain arrays, which do not say where their environment axis is.
 
-    Statistics of only some axes may or may not include it, so then the caller must say.
-    Call it outside `jit`, which hides `vmap`.
+    Statistics of only some axes may or may not include it, and so may those under `vmap`. Then
+    the caller must say.
     """
     names = pooled(axis_name, data)
-    is_whole = is_whole and not any(map(fragile.is_vmapped, jax.tree.leaves(data)))
-    if axis_name is AUTO and names and not is_whole:
-        name = names[0] if len(names) == 1 else names
-        raise ValueError(
-            "Under data_parallel, statistics along some axes, or under vmap, need an axis_name: "
-            f"{name!r} if they are taken over environments, or None if not, as within groups."
-        )
+    if axis_name is AUTO and names:
+        if not is_whole:
+            _refuse_to_guess()
+        for x in jax.tree.leaves(data):
+            _refuse_vmap(jax.lax.stop_gradient(x))
     return names
+
+
+@jax.custom_batching.custom_vmap
+def _refuse_vmap(x: jax.Array) -> tuple[()]:
+    return ()
+
+
+@_refuse_vmap.def_vmap
+def _under_vmap(*_: Any) -> tuple[tuple[()], tuple[()]]:
+    if parallel_axes.value:  # A `vmap` around the whole update comes later, and is over seeds.
+        _refuse_to_guess()
+    return (), ()
+
+
+def _refuse_to_guess() -> NoReturn:
+    names = parallel_axes.value
+    name = names[0] if len(names) == 1 else names
+    raise ValueError(
+        "Under data_parallel, statistics along some axes, or under vmap, need an axis_name: "
+        f"{name!r} if they are taken over environments, or None if not, as within groups."
+    )
 
 
 def own_key(key: chex.PRNGKey, axis_name: AxisName) -> jax.Array:

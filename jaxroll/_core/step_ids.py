@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxroll._core import bits, trees
 
-PADDING = 0  # as in every other leaf. As a state's last id, it means that there is none.
-UNKNOWN = 1  # a real step that follows anything, as from a checkpoint that had no ids
+UNKNOWN = 0  # a real step that joins any other, as one built from zeros or from an old checkpoint
+PADDING = 1
 STAMPED = np.uint32(2**31)
 
 
@@ -54,12 +54,12 @@ def is_padded(ids: Any) -> bool:
 
 def follows(before: Any, after: Any) -> Any:
     """Tells where a step is known to be the next one. It works in NumPy too."""
-    return (before > UNKNOWN) & (after == plus(before, np.uint32(1)))
+    return (before > PADDING) & (after == plus(before, np.uint32(1)))
 
 
 def jumps(before: Any, after: Any) -> Any:
     """Tells where a step is known not to be the next one. It works in NumPy too."""
-    return (before > UNKNOWN) & (after > UNKNOWN) & (after != plus(before, np.uint32(1)))
+    return (before > PADDING) & (after > PADDING) & (after != plus(before, np.uint32(1)))
 
 
 def previous(last: jax.Array, ids: jax.Array) -> jax.Array:

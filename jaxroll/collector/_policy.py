@@ -56,7 +56,7 @@ def _holds_arrays(tree: Any) -> bool:
 
 @contextlib.contextmanager
 def blaming_carry(agent: Agent, num_envs: int) -> Iterator[None]:
-    """Names `carry=` in an error of shapes if it looks batched., which alone is no error."""
+    """Names `carry=` in an error of shapes if it looks batched, which alone is no error."""
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -64,8 +64,8 @@ def blaming_carry(agent: Agent, num_envs: int) -> Iterator[None]:
         if not leaves or any(np.shape(x)[:1] != (num_envs,) for x in leaves):
             raise
         raise (TypeError if isinstance(error, TypeError) else ValueError)(
-            f"carry= has a first axis of {num_envs}, the number of environments. It must be one "
-            f"environment's initial carry, which is repeated for you. With it: {error}"
+            f"{error}\nThe cause may be that carry= has a first axis of {num_envs}, the number of "
+            "environments. It must be one environment's initial carry, which is repeated for you."
         ) from error
 
 

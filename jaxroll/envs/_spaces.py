@@ -146,6 +146,8 @@ def outside(space: PyTree, action: PyTree, rank: int = 0) -> Any:
     found = None
     for part, x in zip(jax.tree.leaves(space), jax.tree.leaves(action), strict=True):
         if isinstance(part, Discrete):
+            # In a narrow dtype, `n` would wrap.
+            x = x.astype(np.int32) if x.dtype.itemsize < 4 else x
             wrong = ((x < 0) | (x >= part.n)).any(tuple(range(rank, x.ndim)))
             found = wrong if found is None else found | wrong
     return found

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import recurrence, step_ids
+from jaxroll._core import recurrence, step_ids, trees
 
 # A new collector's ids are random, and may land near the old ones. So a near jump counts only if
 # a neighbouring environment makes the same one. A lone environment needs a narrower window.
-_NEAR, _NEAR_ALONE = 2**16, 2**8
+_NEAR, _NEAR_ALONE = 2**16, 2**10
 
 
 class Jumps(NamedTuple):
@@ -24,7 +24,7 @@ class Jumps(NamedTuple):
 
 def find(last_id: jax.Array, ids: jax.Array, mask: jax.Array | None, shards: int) -> Jumps:
     """Compares ids with those before them. Any step may follow one that `mask` leaves out."""
-    seen = ids if mask is None else jnp.where(mask, ids, jnp.minimum(ids, step_ids.UNKNOWN))
+    seen = ids if mask is None else trees.keep(mask | (ids == step_ids.PADDING), ids)
     first = step_ids.jumps(last_id, ids[0])
     distance = step_ids.distance(last_id, seen[0]).reshape(shards, -1)
     window = max(_NEAR if distance.shape[1] > 1 else _NEAR_ALONE, len(ids))

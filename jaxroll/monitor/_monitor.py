@@ -45,7 +45,7 @@ class Monitor(state.State):
     _latest: Latest = state.newer(0, env_axis=0)
     # With several agents and no `logged_return`, `_best` is each one's, and this is their sum's.
     _best_sum: jax.Array | None = state.newer(jnp.nan, env_axis=0)
-    _last_id: jax.Array = state.newer(step_ids.PADDING, env_axis=0)
+    _last_id: jax.Array = state.newer(step_ids.UNKNOWN, env_axis=0)
     _repeated: jax.Array = state.newer(0, env_axis=0)
     _strays: jax.Array = state.newer(0, env_axis=0)
     _bad_rewards: jax.Array = state.newer(0, env_axis=0)

@@ -50,6 +50,13 @@ class Intake(State):
         joints = Joints(step_ids.jumps(last_id, first), step_ids.follows(before, ids))
         return self._updated(new_id, bad_rewards, padding), steps, joints
 
+    def with_rewards(self, reward: Any, mask: jax.Array) -> Self:
+        """Notes `[B]` rewards that replace stored ones. The first environment counts for all."""
+        rows = jax.tree.map(lambda x: x[:, None], (reward, mask))
+        bad = transition.has_bad_reward(*rows)
+        is_first = jnp.arange(self.intake.shape[1]) == 0
+        return self if bad is None else self._updated(self.intake[0], bad & is_first)
+
     def _updated(self, last_id: jax.Array, *faults: jax.Array | None) -> Self:
         row = jnp.arange(3)[:, None]
         new = jnp.where(row == 0, last_id[None], self.intake)

@@ -76,6 +76,8 @@ def _overwrite(
     numbers = jax.tree.leaves(part_like("values", store.layout.numbered(), values))
     leaves = dict(zip(numbers, jax.tree.leaves(values), strict=True))
     slot = buf._cursor.slot(age) + ring.zero_after(after)
+    if buf._intake is not None and "reward" in values:
+        buf = buf.replace(_intake=buf._intake.with_rewards(values["reward"], chosen))
     return buf.replace(_store=store.overwrite(slot, env, chosen, leaves))
 
 

@@ -70,9 +70,20 @@ def finish(
         )
     if callable(bootstrap):
         critic = explicit_axes.with_callers_axes(bootstrap, buf._mask)
-        is_value = jax.tree.map(lambda x: x is value, buf._steps)
+        extras = jax.tree.map(lambda x: _is_same(x, value), buf._steps.extras)
+        is_value = jax.tree.map(lambda _: False, buf._steps).replace(extras=extras)
         return _finish_with_critic(buf, value, critic, is_value, gamma, lam, terminated)
     return _finish(buf, value, bootstrap, gamma, lam, terminated)
+
+
+def _is_same(x: Any, value: Any) -> bool:
+    """Whether a stored array is known to be `value`. Two that are constant may be so by chance."""
+    if x is value or isinstance(x, jax.core.Tracer) or isinstance(value, jax.core.Tracer):
+        return x is value
+    if (x.shape, x.dtype) != (value.shape, value.dtype):
+        return False
+    with jax.ensure_compile_time_eval():
+        return bool((x == value).all() & (x.min() < x.max()))
 
 
 def _finish_with_critic(

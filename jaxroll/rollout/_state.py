@@ -24,7 +24,7 @@ class Rollout(state.State):
     _estimates: dict[str, PyTree] | None = state.field(env_axis=1)
     _size: jax.Array
     _dropped: jax.Array
-    _last_id: jax.Array = state.newer(step_ids.PADDING, env_axis=0)
+    _last_id: jax.Array = state.newer(step_ids.UNKNOWN, env_axis=0)
     _bad_rewards: jax.Array = state.newer(0, env_axis=0)
     _batched: bool = state.field(static=True)
 
@@ -146,7 +146,17 @@ def from_steps(steps: Transition, *, mask: jax.Array | None = None) -> Rollout:
             For rewards `[T, N, A]`, it may be `[T, N, A]`, to leave out single agents.
     """
     steps = casts.storable("steps", steps, lambda: checks.spec(steps, name="steps"))
-    return _from_steps(steps, mask)
+    buf = _from_steps(steps, mask)
+    if mask is not None or step_ids.is_padded(steps.step_id):
+        return buf
+
+    def original(given: Any, stored: jax.Array) -> jax.Array:
+        """Keeps a traced extra itself, so that `finish` can tell if it is the `value`."""
+        is_same = isinstance(given, jax.core.Tracer) and jax.typeof(given) == jax.typeof(stored)
+        return given if is_same else stored
+
+    extras = jax.tree.map(original, steps.extras, buf._steps.extras)
+    return buf.replace(_steps=buf._steps.replace(extras=extras))
 
 
 @jit()

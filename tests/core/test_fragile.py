@@ -43,14 +43,6 @@ def test_a_mesh_mismatch_is_recognized():
     assert not fragile.is_mesh_mismatch(ValueError("another"))
 
 
-def test_a_vmapped_value_is_told_from_other_traced_ones():
-    seen = []
-    jax.jit(jax.vmap(lambda x, y: seen.extend(map(fragile.is_vmapped, (x, y))), (0, None)))(
-        jnp.zeros(2), 1
-    )
-    assert seen == [True, False]
-
-
 def test_unused_arguments_are_found():
     jaxpr = jax.make_jaxpr(lambda a, b: (b * 2, a + 1)[1])(1.0, 1.0).jaxpr
     assert [fragile.used_arguments(jaxpr, n) for n in range(3)] == [[], [False], [True, False]]

@@ -200,8 +200,8 @@ def test_a_static_field_can_differ_per_environment_under_transforms():
 def test_a_stack_is_sharded_saved_and_pickled(tmp_path):
     env, mesh = stacked(pendulum()), jax.sharding.Mesh(jax.devices()[:2], ("env",))
 
-    def update(col, key):
-        return collector.collect(col, env, always([0.5]), None, key, num_steps=3)[0], {}
+    def update(col, _):  # with one key, in place of each device's own
+        return collector.collect(col, env, always([0.5]), None, KEY, num_steps=3)[0], {}
 
     first = sharding.create(lambda key: collector.init(env, key, num_envs=2), KEY, mesh=mesh)
     expected = update(jax.device_get(first), KEY)[0]

@@ -161,7 +161,7 @@ def check_shards(mode):
 
     def run(buf, steps):
         buf = replay.extend(buf, steps)
-        batch = DRAWS[mode](buf, KEY, 4)
+        batch = DRAWS[mode](buf, KEY, 4, axis_name=None)
         buf = replay.truncate(replay.add(buf, jax.tree.map(lambda x: x[0], steps), after=batch))
         if "priority_exponent" in MODES[mode]:
             buf = replay.update_priorities(buf, batch.index, batch.weight)

@@ -29,11 +29,11 @@ def learn(buf, key, step, many=False):
     """Reads in every new way, writes back, and adds."""
     prioritized = "priority_exponent" in repr(buf)
     options = {"within_episode": True, "stratified": True, "pad": "period=2" in repr(buf)}
-    batch = replay.sample_sequences(buf, key, 8, length=3, **options)
+    batch = replay.sample_sequences(buf, key, 8, length=3, axis_name=None, **options)
     read = (
         batch,
-        replay.sample_goals(buf, key, batch.index, gamma=0.9),
-        replay.sample_episodes(buf, key, 8, max_steps=5),
+        replay.sample_goals(buf, key, batch.index, gamma=0.9, axis_name=None),
+        replay.sample_episodes(buf, key, 8, max_steps=5, axis_name=None),
         replay.episode_bounds(buf, batch.step_index),
         replay.priorities(buf, batch.index) if prioritized else None,
     )

@@ -332,7 +332,7 @@ class Machine(RuleBasedStateMachine):
     def sample_episodes(self, seed):
         batch = replay.sample_episodes(self.buf, jax.random.key(seed), BATCH, max_steps=WINDOW)
         batch = jax.device_get(batch)
-        np.testing.assert_array_equal(batch.data.step_id != 0, batch.valid)
+        np.testing.assert_array_equal(batch.data.step_id != 1, batch.valid)
         batch = batch.replace(data=batch.data.replace(step_id=None))
         whole = {held[0].index: held for held, begun, ended in self.episodes() if begun and ended}
         good = [i for i, x in whole.items() if len(x) <= WINDOW and not any(r.lost for r in x)]
