@@ -182,7 +182,8 @@ def test_collected_steps_are_written_one_environment_after_another(root):
     _, steps = collector.collect(col, env, stop_with_chance, 0.3, key, num_steps=8)
     datasets.to_minari(steps, "toys/walk-v1")
     cut = steps.truncated.at[-1].set(steps.truncated[-1] | ~steps.terminated[-1])
-    wanted = jax.tree.map(lambda x: np.concatenate(x.swapaxes(0, 1)), steps.replace(truncated=cut))
+    steps = steps.replace(truncated=cut, step_id=None)
+    wanted = jax.tree.map(lambda x: np.concatenate(x.swapaxes(0, 1)), steps)
     assert_trees_close(datasets.from_minari("toys/walk-v1", info_keys=steps.info or ()), wanted)
     assert list(minari.list_local_datasets()) == ["toys/walk-v1"]
     assert minari.namespace.list_local_namespaces() == ["toys"]

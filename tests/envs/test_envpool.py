@@ -51,7 +51,8 @@ def alone(pool, num_steps):
 
 def assert_joined(parts, expected):
     steps = jax.tree.map(lambda *x: np.concatenate(x), *parts)
-    jax.tree.map(np.testing.assert_array_equal, steps, expected)
+    assert (np.diff(steps.step_id, axis=0) == 1).all()
+    jax.tree.map(np.testing.assert_array_equal, steps.replace(step_id=None), expected)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import _compilers
-from jaxroll import collector, envs, monitor, replay, returns, rollout
+from jaxroll import collector, envs, monitor, replay, returns, reward_scaler, rollout
 from jaxroll.driver import _compiled
 from tests.counting import cost, example_cost, row_cost
 from tests.support import at, random_steps, stop_with_chance, walk
@@ -36,24 +36,24 @@ def test_the_counter_sees_passes_waits_and_serial_scatters():
 @pytest.mark.parametrize(
     ("module", "name", "launches"),
     [
-        ("collection", "CartPole-v1, 1024 envs x 128", 910),
-        ("collection", "CartPole-v1, 1024 envs x 100", 714),
-        ("collection", "32 seeds", 909),
-        ("collection", "Breakout", 3474),
-        ("transforms", "Pendulum", 1680),
+        ("collection", "CartPole-v1, 1024 envs x 128", 917),
+        ("collection", "CartPole-v1, 1024 envs x 100", 721),
+        ("collection", "32 seeds", 913),
+        ("collection", "Breakout", 3478),
+        ("transforms", "Pendulum", 1682),
         ("returns", "GAE", 4),
         ("returns", "discounted", 4),
         ("returns", "lambda", 4),
         ("returns", "5-step", 1),
         ("returns", "V-trace", 4),
         ("returns", "Retrace", 4),
-        ("episode_statistics", "monitor.extend, 128 x 1024", 21),
-        ("episode_statistics", "reward_scaler", 21),
+        ("episode_statistics", "monitor.extend, 128 x 1024", 26),
+        ("episode_statistics", "reward_scaler", 22),
         ("shuffling", "16,384", 6),
         # These hold 100 operations.
-        ("replay", "add + sample 256: 128 envs", 749),
-        ("replay", "prioritized sample", 3449),
-        ("replay", "whole DQN step", 7249),
+        ("replay", "add + sample 256: 128 envs", 949),
+        ("replay", "prioritized sample", 3349),
+        ("replay", "whole DQN step", 7349),
     ],
 )
 def test_launches_with_no_wait(module, name, launches):
@@ -63,12 +63,48 @@ def test_launches_with_no_wait(module, name, launches):
 
 
 @pytest.mark.parametrize(
-    ("name", "launches"), [("64 envs x 128", 2234), ("64 envs x 100", 1945), ("8 seeds", 2184)]
+    ("name", "launches"), [("64 envs x 128", 2248), ("64 envs x 100", 1959), ("8 seeds", 2197)]
 )
 def test_a_ppo_update(name, launches):
     found = row_cost("h100", "ppo", name)
     assert found.launches <= launches
     assert found.waits <= 2
+
+
+@pytest.mark.parametrize("kind", ["monitor", "scaler", "rollout", "replay"])
+def test_step_ids_cost_at_most_two_kernels(kind):
+    steps = random_steps(0, (128, 1024))
+    one = at(steps, 0, 0)
+    state, store = {
+        "monitor": (monitor.init(num_envs=1024), monitor.extend),
+        "scaler": (
+            reward_scaler.init(num_envs=1024),
+            lambda scaler, steps: reward_scaler.apply(scaler, steps, gamma=0.9)[0],
+        ),
+        "rollout": (
+            rollout.init(one, num_steps=4, num_envs=1024),
+            lambda buf, steps: rollout.add(buf, at(steps, 0)),
+        ),
+        "replay": (
+            replay.init(one, capacity=2**18, num_envs=1024),
+            lambda buf, steps: replay.add(buf, at(steps, 0)),
+        ),
+    }[kind]
+    stamped = steps.replace(step_id=np.zeros((128, 1024), np.uint32))
+    assert h100(store, state, stamped).launches <= h100(store, state, steps).launches + 2
+
+
+def test_large_float_observations_are_chained_without_a_third_stack():
+    env = envs.make("Asterix-MinAtar")
+
+    def program(col, index):
+        policy = collector.random_policy(env)
+        col, steps = collector.collect(col, env, policy, None, KEY, num_steps=128)
+        return col, steps.obs[index], steps.next_obs[index]
+
+    col = jax.eval_shape(lambda: collector.init(env, KEY, num_envs=256))
+    stack = 128 * col.obs.size * col.obs.dtype.itemsize
+    assert h100(program, col, np.int32(0)).temporary_bytes < 2.3 * stack
 
 
 def test_a_ppo_update_on_images_holds_one_minibatch():
@@ -79,7 +115,7 @@ def test_a_ppo_update_on_images_holds_one_minibatch():
 
 def test_the_ppo_example():
     found = example_cost("h100", "ppo")
-    assert found.launches <= 2422
+    assert found.launches <= 2450
     assert found.waits <= 2
 
 
