@@ -192,8 +192,8 @@ def add(buf: Rollout, step: Transition, *, mask: jax.Array | None = None) -> Rol
     rows = jax.tree.map(lambda x: x[None], (step, ids, _new_mask(buf, mask, shape[1:])))
     buf, steps, real = _admit(buf, *rows)
     step, real = jax.tree.map(lambda x: x[0], (steps, real))
-    wanted = any_agent(real, len(shape) - 1) & (buf._size < shape[0])
-    steps, written = ring.write((buf._steps, buf._mask), (step, real), buf._size, wanted)
+    row = trees.keep(any_agent(real, len(shape) - 1), step), real
+    steps, written = ring.write((buf._steps, buf._mask), row, buf._size, buf._size < shape[0])
     return _advance(buf.replace(_steps=steps, _mask=written), 1)
 
 

@@ -144,7 +144,7 @@ def test_awkward_sizes_need_no_loop():
         x, flags = buf.steps.reward, (buf.steps.terminated, buf.steps.truncated)
         buf = rollout.finish(buf, x, x, gamma=0.9, lam=0.9)
         return (
-            (buf.steps, buf.size, buf._dropped),
+            (buf.steps, buf.size, buf._dropped, buf._last_id, buf._bad_rewards),
             rollout.minibatches(buf, KEY, num_minibatches=1).target,
             returns.n_step(x, x, *flags, gamma=0.9, n=100),
             replay.sample(stored, KEY, 32, replace=False).data,
