@@ -147,14 +147,14 @@ def _update(
     last_id = jnp.zeros_like(state._last_id)
     if ids is not None:
         if not state._batched:
-            found = step_ids.count_strays(ids, step_ids.previous(state._last_id, ids), done)
+            found = step_ids.count_strays(state._last_id, ids, done)
             strays = count.saturating_add(strays, found)
         first = trees.keep(~step_ids.jumps(state._last_id, ids[0]), first)
         done |= step_ids.jumps_after(ids)
         real = ids != step_ids.PADDING
         last_id = step_ids.last(state._last_id, ids)
     (running,), (returns,) = recurrence.running((first,), (reward,), done, gamma)
-    if ids is not None:  # Mere padding discounts nothing.
+    if ids is not None:  # A call with only padding must not discount the running return.
         running = trees.select(real[0] | real[-1], running, first)
     seen = moments.summarize(state._statistics, returns, real, axis_name)
 

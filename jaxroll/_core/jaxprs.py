@@ -60,8 +60,8 @@ def same_program(a: Jaxpr, b: Jaxpr) -> bool:
     def same_equation(x: Any, y: Any) -> bool:
         if x.primitive is not y.primitive or x.params.keys() != y.params.keys():
             return False
-        # The rules of a custom derivative are new objects in every trace.
-        # So is a debugging callback, which changes no result.
+        # Custom derivative rules and debugging callbacks are new objects in every trace.
+        # Comparing them would compile again at every call.
         names = {"call_jaxpr"} if "call_jaxpr" in x.params else set(x.params)
         names -= {"callback"} if x.primitive.name == "debug_callback" else set()
         return (

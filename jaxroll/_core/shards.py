@@ -84,12 +84,3 @@ def own_key(key: chex.PRNGKey, axis_name: AxisName) -> jax.Array:
     """Gives each shard along `axis_name` a key of its own."""
     names = resolve(axis_name)
     return key if names is None else jax.random.fold_in(key, jax.lax.axis_index(names))
-
-
-def env_numbers(num_envs: int, axis_name: AxisName) -> jax.Array:
-    """Numbers this shard's environments among those of all shards."""
-    names = resolve(axis_name)
-    numbers = jax.lax.iota("uint32", num_envs)
-    if names is None:
-        return numbers
-    return numbers + jax.lax.axis_index(names).astype("uint32") * num_envs

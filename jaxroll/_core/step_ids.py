@@ -53,18 +53,13 @@ def is_padded(ids: Any) -> bool:
 
 
 def follows(before: Any, after: Any) -> Any:
-    """Tells where a step is known to be the next one. It works in NumPy too."""
+    """Tells where a step is known to be the next one."""
     return (before > PADDING) & (after == plus(before, np.uint32(1)))
 
 
 def jumps(before: Any, after: Any) -> Any:
-    """Tells where a step is known not to be the next one. It works in NumPy too."""
+    """Tells where a step is known not to be the next one."""
     return (before > PADDING) & (after > PADDING) & (after != plus(before, np.uint32(1)))
-
-
-def previous(last: jax.Array, ids: jax.Array) -> jax.Array:
-    """Returns the id before each of `[T, ...]` ids, given the one before them all."""
-    return jnp.concatenate([last[None], ids[:-1]])
 
 
 def jumps_after(ids: jax.Array) -> jax.Array:
@@ -73,7 +68,7 @@ def jumps_after(ids: jax.Array) -> jax.Array:
 
 
 def last(before: jax.Array, ids: jax.Array) -> jax.Array:
-    """Returns the id to remember after `[T, ...]` ids. Mere padding leaves the one `before`."""
+    """Returns the id to remember after `[T, ...]` ids. If all are padding, it is `before`."""
     return trees.select((ids[0] == PADDING) & (ids[-1] == PADDING), before, ids[-1])
 
 
@@ -83,6 +78,10 @@ def distance(before: jax.Array, after: jax.Array) -> jax.Array:
     return jnp.where(before & after >= STAMPED, skipped, 0)
 
 
-def count_strays(ids: jax.Array, before: jax.Array, done: jax.Array) -> jax.Array:
-    """Counts the `[T, ...]` steps that belong with neither neighbour, as in a flattened batch."""
+def count_strays(last: jax.Array, ids: jax.Array, done: jax.Array) -> jax.Array:
+    """Counts the `[T, ...]` steps that belong with neither neighbour, as in a flattened batch.
+
+    `last` is the id before them all.
+    """
+    before = jnp.concatenate([last[None], ids[:-1]])
     return (jumps(before, ids) & jumps_after(ids) & ~done).sum(0, dtype=jnp.uint32)

@@ -7,7 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, closures, count, loops, shards, state, step_ids, trees
+from jaxroll._core import checks, closures, count, loops, state, step_ids, trees
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.collector import _loop, _policy, _resets, _successors
 from jaxroll.collector._policy import Agent
@@ -33,7 +33,9 @@ def init(
 ) -> Collector:
     """`collector.init`."""
     _env.check_num_envs(env, num_envs)
-    index = shards.env_numbers(num_envs, axis_name)
+    index = jnp.arange(num_envs, dtype=jnp.uint32)
+    if axis_name is not None:
+        index += jax.lax.axis_index(axis_name).astype(jnp.uint32) * num_envs
     env_state, obs = _resets.draw(env, jax.random.fold_in(key, 0), index)
     per_env = {
         "_obs": obs,

@@ -120,7 +120,7 @@ def _follow(mon: Monitor, jumps: _jumps.Jumps, ids: jax.Array, done: jax.Array) 
     """Forgets the running episodes that new steps do not continue."""
     strays = mon._strays
     if not mon._batched:
-        found = step_ids.count_strays(ids, step_ids.previous(mon._last_id, ids), done)
+        found = step_ids.count_strays(mon._last_id, ids, done)
         strays = count.saturating_add(strays, found)
     mon = restart(mon, jumps.first)
     length = jnp.where(jumps.skipped, BROKEN, mon._length)

@@ -263,7 +263,8 @@ def _draw(buf: Replay, key: chex.PRNGKey, request: Request) -> Starts:
     check_buffer(buf)
     key, request = request.checked(key)
     cursor, windows = buf._held, buf._sampler.windows
-    # The sum trees still have the steps that a compact buffer has let go, and the newest ones.
+    # The sum trees also hold steps that cannot be starts: those that a compact buffer no longer
+    # holds, and those too new to begin a full window.
     is_narrower = buf._store.can_lose_steps or (windows is None and request.window > 1)
     if request.ages is None and is_narrower:
         request = request._replace(ages=(jnp.int32(request.window), cursor.size))
