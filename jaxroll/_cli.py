@@ -10,8 +10,9 @@ from typing import Any, cast
 
 import pandas as pd
 
-from jaxroll._core import buckets, paths
-from jaxroll.logs import _experiments, _groups, _labels, _progress
+from jaxroll._io import buckets, paths
+from jaxroll.logs import _labels
+from jaxroll.logs._read import _experiments, _groups, _progress
 
 _EPISODES = 100
 

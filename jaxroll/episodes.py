@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxroll import transition
-from jaxroll._core import checks, count, recurrence, ring, state, step_ids, trees
+from jaxroll import _step_ids, transition
+from jaxroll._core import checks, count, ring, state, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
+from jaxroll._math import recurrence
 from jaxroll.transition import Transition
 
 __all__ = ["Episodes", "add", "init", "to_steps", "unpad"]
@@ -25,7 +26,7 @@ class Episodes(state.State):
     _complete: jax.Array = state.field(env_axis=0)
     _mismatches: jax.Array = state.field(env_axis=0)  # see `count_faults`
     _bad_actions: jax.Array = state.newer(0, env_axis=0)  # likewise
-    _last_id: jax.Array = state.newer(step_ids.UNKNOWN, env_axis=0)
+    _last_id: jax.Array = state.newer(_step_ids.UNKNOWN, env_axis=0)
     _batched: bool = state.field(static=True)
 
     @property
@@ -196,8 +197,8 @@ def add(batch: Episodes, step: Transition) -> Episodes:
     time = batch._length.max()  # all running episodes have this length
     steps, complete = batch._steps, batch._complete
     if ids is not None:
-        running &= (ids != step_ids.PADDING) & (batch._length == time)
-        jumped = running & step_ids.jumps(batch._last_id, ids)
+        running &= (ids != _step_ids.PADDING) & (batch._length == time)
+        jumped = running & _step_ids.jumps(batch._last_id, ids)
         truncated = ring.write(steps.truncated, jumped, jnp.maximum(time - 1, 0), jumped)
         steps, complete = steps.replace(truncated=truncated), complete | jumped
         running &= ~jumped
@@ -247,7 +248,7 @@ def to_steps(batch: Episodes) -> tuple[Transition, jax.Array]:
         obs=trees.keep(mask, jax.tree.map(lambda x: x[:-1], batch._obs)),
         next_obs=jax.tree.map(lambda x: x[1:], batch._obs),
         truncated=batch.truncated | (last & ~batch.terminated),
-        step_id=step_ids.of_episodes(mask),
+        step_id=_step_ids.of_episodes(mask),
     )
     return steps, mask
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxroll import replay
-from jaxroll._core import checks, count, ring, state, step_ids, trees
+from jaxroll import _step_ids, replay
+from jaxroll._core import checks, count, ring, state, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import _queue
@@ -25,7 +25,7 @@ class Fifo(state.State):
     _dropped: jax.Array = state.field(env_axis=-1)  # steps of the pushes that were refused
     _missed: jax.Array = state.field(env_axis=-1)  # and of the pops
     # `[T, N]` beside the buffer's rows, so that whatever takes the popped steps can cut them too.
-    _step_ids: jax.Array | None = state.newer(step_ids.UNKNOWN, env_axis=-1)
+    _step_ids: jax.Array | None = state.newer(_step_ids.UNKNOWN, env_axis=-1)
     _batched: bool = state.field(static=True)
 
     @property
@@ -109,7 +109,7 @@ def push(q: Fifo, steps: PyTree, *, mask: ArrayLike | None = None) -> Fifo:
     """
     length = checks.length(steps)
     wanted = _check(q, "The push", length, mask)
-    if isinstance(steps, Transition) and step_ids.is_padded(steps.step_id):
+    if isinstance(steps, Transition) and _step_ids.is_padded(steps.step_id):
         raise ValueError(
             "steps holds padded episodes, and a queue keeps the same number of steps for each "
             "environment. Store them in a replay buffer made with num_envs=None."
@@ -148,7 +148,7 @@ def pop(q: Fifo, *, length: int, mask: ArrayLike | None = None) -> tuple[Fifo, r
     taken = _queue.read(q._buffer, q._waiting, length, enough)
     if q._step_ids is not None:
         ids = trees.take(q._step_ids, _queue.slots(q._buffer, q._waiting, length))
-        ids = jnp.where(enough, ids, step_ids.PADDING)
+        ids = jnp.where(enough, ids, _step_ids.PADDING)
         taken = taken.replace(data=taken.data.replace(step_id=ids.reshape(taken.valid.shape)))
     waiting = q._waiting - jnp.where(enough, jnp.int32(length), 0)
     # A later push waits for this counter, and so for the reads above, and then writes in place.
@@ -161,7 +161,7 @@ def _with_ids(q: Fifo, steps: PyTree, length: int, fits: jax.Array) -> jax.Array
     if q._step_ids is None:
         return None
     shape = length, q._step_ids.shape[1]
-    ids = step_ids.UNKNOWN if steps.step_id is None else steps.step_id.reshape(shape)
+    ids = _step_ids.UNKNOWN if steps.step_id is None else steps.step_id.reshape(shape)
     slots = jnp.where(fits, _queue.slots(q._buffer, 0, length), _num_slots(q))
     return trees.put(
         q._step_ids, slots + ring.zero_after(q._missed), jnp.full(shape, ids, "uint32")

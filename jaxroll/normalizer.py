@@ -8,12 +8,13 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, moments, shards, trees
+from jaxroll._core import checks, shards, trees
 from jaxroll._core.count import Count
 from jaxroll._core.jit import jit
 from jaxroll._core.shards import AUTO
 from jaxroll._core.state import State, check_single
 from jaxroll._core.trees import AxisName, PyTree
+from jaxroll._math import moments
 
 __all__ = ["Normalizer", "apply", "init", "invert", "merge", "update"]
 

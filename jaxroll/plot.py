@@ -13,9 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from jaxroll import logs
-from jaxroll._core.records import Records
-from jaxroll.logs import _experiments, _groups, _progress
-from jaxroll.logs._experiments import numbers
+from jaxroll.logs._read import _experiments, _groups, _progress
+from jaxroll.logs._read._experiments import numbers
+from jaxroll.monitor._records import Records
 from jaxroll.transition import Transition
 
 __all__ = ["learning_curve", "rollout"]

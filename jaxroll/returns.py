@@ -22,7 +22,7 @@ import jax.numpy as jnp
 
 from jaxroll._core import checks, ranges, trees
 from jaxroll._core.jit import jit
-from jaxroll._core.recurrence import Backup, backward, repeat, shift, times
+from jaxroll._math.recurrence import Backup, backward, repeat, shift, times
 
 __all__ = ["discounted", "gae", "lambda_returns", "n_step", "retrace", "vtrace"]
 

@@ -7,12 +7,13 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll import transition
-from jaxroll._core import checks, count, moments, recurrence, shards, step_ids, trees
+from jaxroll import _step_ids, transition
+from jaxroll._core import checks, count, shards, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.shards import AUTO
 from jaxroll._core.state import State, field, newer
 from jaxroll._core.trees import AxisName
+from jaxroll._math import moments, recurrence
 from jaxroll.transition import Transition
 
 __all__ = ["RewardScaler", "apply", "init"]
@@ -27,7 +28,7 @@ class RewardScaler(State):
     _return: jax.Array = field(env_axis=0)
     _statistics: moments.Running
     _largest: jax.Array = newer(0)  # of the rewards' absolute values
-    _last_id: jax.Array = newer(step_ids.UNKNOWN, env_axis=0)
+    _last_id: jax.Array = newer(_step_ids.UNKNOWN, env_axis=0)
     _strays: jax.Array = newer(0, env_axis=0)
     _batched: bool = field(static=True)
 
@@ -147,12 +148,12 @@ def _update(
     last_id = jnp.zeros_like(state._last_id)
     if ids is not None:
         if not state._batched:
-            found = step_ids.count_strays(state._last_id, ids, done)
+            found = _step_ids.count_strays(state._last_id, ids, done)
             strays = count.saturating_add(strays, found)
-        first = trees.keep(~step_ids.jumps(state._last_id, ids[0]), first)
-        done |= step_ids.jumps_after(ids)
-        real = ids != step_ids.PADDING
-        last_id = step_ids.last(state._last_id, ids)
+        first = trees.keep(~_step_ids.jumps(state._last_id, ids[0]), first)
+        done |= _step_ids.jumps_after(ids)
+        real = ids != _step_ids.PADDING
+        last_id = _step_ids.last(state._last_id, ids)
     (running,), (returns,) = recurrence.running((first,), (reward,), done, gamma)
     if ids is not None:  # A call with only padding must not discount the running return.
         running = trees.select(real[0] | real[-1], running, first)

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxroll._core import checks, shards, trees
-from jaxroll._core import moments as _moments
 from jaxroll._core.jit import jit
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
+from jaxroll._math import moments as _moments
 
 __all__ = ["moments", "standardize"]
 

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxroll._core import checks, step_ids, trees
+from jaxroll import _step_ids
+from jaxroll._core import checks, trees
 from jaxroll._core.codecs import ABSENT
 from jaxroll._core.trees import PyTree
 
@@ -60,7 +61,7 @@ class Transition(struct.PyTreeNode):
     next_obs: PyTree
     extras: PyTree = None
     info: PyTree = None
-    step_id: Any = struct.field(default=None, kw_only=True, metadata={ABSENT: step_ids.UNKNOWN})
+    step_id: Any = struct.field(default=None, kw_only=True, metadata={ABSENT: _step_ids.UNKNOWN})
 
     @property
     def done(self) -> jax.Array:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import jaxroll
 from jaxroll import (
     FaultError,
+    _step_ids,
     collector,
     envs,
     episodes,
@@ -19,7 +20,6 @@ from jaxroll import (
     reward_scaler,
     rollout,
 )
-from jaxroll._core import step_ids
 from tests.actors.support import clocks, obey
 from tests.support import at
 
@@ -91,7 +91,7 @@ def test_ids_rise_by_one_and_jump_only_where_reset():
 def test_ids_wrap_without_becoming_padding():
     _, steps = collect(start().replace(_step_id=jnp.full(N, 2**32 - 4, jnp.uint32)), 10)
     assert returns_of(monitor.extend(monitor.init(num_envs=N), steps)) == [10] * N
-    assert (steps.step_id > step_ids.PADDING).all()
+    assert (steps.step_id > _step_ids.PADDING).all()
 
 
 def test_a_monitor_forgets_the_episode_that_was_cut_off(feed):

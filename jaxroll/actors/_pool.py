@@ -16,9 +16,9 @@ from jax.sharding import Mesh
 from jaxroll._core import checks, meshes, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.actors import _threads, _transfers
-from jaxroll.collector import _acting, _host, _policy, _rows
-from jaxroll.collector._acting import Acting
-from jaxroll.collector._actor import Actor
+from jaxroll.collector import _host, _host_policy, _host_rows, _policy
+from jaxroll.collector._host_loop import Actor
+from jaxroll.collector._host_policy import Acting
 from jaxroll.collector._policy import Agent, Policy
 from jaxroll.envs import Env, _env
 from jaxroll.transition import Transition
@@ -106,7 +106,7 @@ class Pool:
         self._members = [_Member(env, number) for number, env in enumerate(envs)]
         self._parts: list[futures.Future[Transition]] = []  # of the steps being taken
         self._delivery: Any = None  # the future of all of them, on the learner's devices
-        self._spare: _rows.Spare = {}
+        self._spare: _host_rows.Spare = {}
         self._courier = _threads.Worker("jaxroll courier")
         workers = [*(member.worker for member in self._members), self._courier]
         self._stop = weakref.finalize(self, _threads.stop_all, workers)
@@ -174,7 +174,7 @@ class Pool:
         """Sets the actors to work. With `restart`, a number to seed from, they first reset."""
         # Bound here, so that no thread sees what the caller changes in the policy's closure later.
         # The first environment gives only the spaces, so all members share a compiled policy.
-        programs = [_acting.prepare(self._env, agent, self._key) for agent in agents]
+        programs = [_host_policy.prepare(self._env, agent, self._key) for agent in agents]
         self._parts = []
         for i, member in enumerate(self._members):
             turn = i % len(agents)
@@ -222,7 +222,7 @@ class _Member:
 
 
 def _deliver(
-    parts: list[futures.Future[Transition]], sharding: Any, spare: _rows.Spare
+    parts: list[futures.Future[Transition]], sharding: Any, spare: _host_rows.Spare
 ) -> Transition | None:
     if any(part.exception() for part in parts):  # `collect` raises it
         return None

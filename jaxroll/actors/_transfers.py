@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxroll._core import meshes, processes, trees
+from jaxroll._core import meshes, trees
 from jaxroll._core.trees import PyTree
-from jaxroll.collector import _rows
+from jaxroll._io import processes
+from jaxroll.collector import _host_rows
 from jaxroll.transition import Transition
 
 
@@ -85,14 +86,14 @@ def together(sharding: NamedSharding | None) -> Any:
 
 
 def deliver(
-    parts: list[Transition], sharding: NamedSharding | None, spare: _rows.Spare
+    parts: list[Transition], sharding: NamedSharding | None, spare: _host_rows.Spare
 ) -> Transition:
     """Joins the actors' `[T, N]` steps, and sends them to the learner."""
     leaves = jax.tree.leaves(parts[0])
     columns = zip(*map(jax.tree.leaves, parts), strict=True)
     joined = [_join(list(map(_plain, column)), spare, i) for i, column in enumerate(columns)]
     if sharding is None:
-        sent = _rows.to_device(joined)
+        sent = _host_rows.to_device(joined)
     else:
         sent = jax.make_array_from_process_local_data(sharding, joined)
     return trees.structure(parts[0]).unflatten(
@@ -105,9 +106,9 @@ def _plain(x: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(x)) if trees.is_key(x) else x
 
 
-def _join(parts: list[np.ndarray], spare: _rows.Spare, name: int) -> np.ndarray:
+def _join(parts: list[np.ndarray], spare: _host_rows.Spare, name: int) -> np.ndarray:
     if len(parts) == 1:
         return parts[0]
     num_steps, _, *rest = parts[0].shape
     shape = num_steps, sum(x.shape[1] for x in parts), *rest
-    return np.concatenate(parts, axis=1, out=_rows.empty(shape, parts[0].dtype, spare, name))
+    return np.concatenate(parts, axis=1, out=_host_rows.empty(shape, parts[0].dtype, spare, name))

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxroll._core import buckets, processes
 from jaxroll._core.trees import PyTree
+from jaxroll._io import buckets, processes
 from jaxroll.checkpoint import _background, _bucket, _folder, _older, _parts, _plan
 
 T = TypeVar("T")

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxroll._core import fragile, meshes, processes
+from jaxroll._core import fragile, meshes
+from jaxroll._io import processes
 from jaxroll.checkpoint import _memory
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxroll._core import buckets, processes
+from jaxroll._io import buckets, processes
 from jaxroll.checkpoint import _folder
 
 Guard = Callable[[], None]  # Raises if this job may no longer write.

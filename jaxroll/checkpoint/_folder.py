@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 
-from jaxroll._core import buckets, files, paths, processes
+from jaxroll._io import buckets, files, paths, processes
 from jaxroll.checkpoint import _hosts
 
 FORMAT = 1

@@ -21,7 +21,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxroll._core import buckets, files, processes
+from jaxroll._io import buckets, files, processes
 from jaxroll.checkpoint import _folder, _hosts
 
 _ERRNO = re.compile(r"os_error_code='(\d+)'")  # TensorStore reports these in a ValueError

@@ -16,9 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jaxroll._core import casts, fragile, meshes, processes
+from jaxroll._core import casts, fragile, meshes
 from jaxroll._core.codecs import Codec
 from jaxroll._core.trees import is_key
+from jaxroll._io import processes
 from jaxroll.checkpoint import _background, _folder, _orbax
 from jaxroll.checkpoint._plan import NEEDS_X64, Group, Plan, is_python, needs_x64
 

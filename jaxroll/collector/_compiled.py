@@ -7,9 +7,10 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, closures, count, loops, state, step_ids, trees
+from jaxroll import _step_ids
+from jaxroll._core import checks, closures, count, loops, state, trees
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll.collector import _loop, _policy, _resets, _successors
+from jaxroll.collector import _compiled_loop, _policy, _resets, _successors
 from jaxroll.collector._policy import Agent
 from jaxroll.collector._state import Collector
 from jaxroll.envs import Env, _env
@@ -44,7 +45,7 @@ def init(
         "_index": index,
         "_mismatches": jnp.zeros_like(index),
         "_bad_actions": jnp.zeros_like(index),
-        "_step_id": step_ids.first(key, index),
+        "_step_id": _step_ids.first(key, index),
     }
     return Collector(
         **loops.vary_like(per_env, index, key),
@@ -70,7 +71,7 @@ def collect(
     def act(now: Loop, keys: PyTree) -> tuple[Transition, Outcome, PyTree]:
         return _step(env, agent, col._index, now, keys)
 
-    def step(reset_ended: _loop.Reset, now: Loop, x: PyTree) -> tuple[Loop, PyTree]:
+    def step(reset_ended: _compiled_loop.Reset, now: Loop, x: PyTree) -> tuple[Loop, PyTree]:
         transition, out, carry = act(now, x[0])
         done = transition.done
         carry = _policy.reset_carry(done, agent.initial_carry, carry)
@@ -81,9 +82,9 @@ def collect(
 
     first, xs = (col._env_state, col._obs, col._carry), ((policy_keys, keys[:, 1]), keys[:, 2])
     traced = act.trace(first, (policy_keys[0], keys[0, 1]))
-    last, (steps, wrong) = _loop.run(step, first, xs, env, col._index, reset, traced)
+    last, (steps, wrong) = _compiled_loop.run(step, first, xs, env, col._index, reset, traced)
     env_state, obs, carry = last
-    ids, next_id = step_ids.stamp(col._step_id, num_steps)
+    ids, next_id = _step_ids.stamp(col._step_id, num_steps)
     steps = steps.replace(next_obs=_successors.chained(steps, obs, traced), step_id=ids)
 
     bad = jax.vmap(lambda actions: _env.bad_actions(env, actions), axis_size=num_steps)(
@@ -106,7 +107,7 @@ def reset(col: Collector, env: Env, key: chex.PRNGKey, mask: jax.Array) -> Colle
     now = (col._env_state, col._obs)
     env_state, obs = _resets.always(env, jax.random.fold_in(key, 0), col._index, mask, now)
     carry = _policy.reset_carry(mask, col._initial_carry, col._carry)
-    ids = jnp.where(mask, step_ids.after_reset(col._step_id, key), col._step_id)
+    ids = jnp.where(mask, _step_ids.after_reset(col._step_id, key), col._step_id)
     return col.replace(_env_state=env_state, _obs=obs, _carry=carry, _step_id=ids)
 
 

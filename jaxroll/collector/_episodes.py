@@ -9,13 +9,13 @@ import jax.numpy as jnp
 
 from jaxroll import episodes
 from jaxroll._core import checks, closures, count, shards, trees
-from jaxroll._core.records import Records
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.collector import _policy
 from jaxroll.collector._collect import runner_for
 from jaxroll.collector._policy import Agent, Policy
 from jaxroll.envs import Env, _env
+from jaxroll.monitor._records import Records
 from jaxroll.transition import Transition
 
 

@@ -9,16 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import casts, checks, closures, step_ids, trees
+from jaxroll import _step_ids
+from jaxroll._core import casts, checks, closures, trees
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll.collector import _acting, _policy
-from jaxroll.collector._acting import Acting
-from jaxroll.collector._actor import Actor
+from jaxroll.collector import _host_policy, _policy
+from jaxroll.collector._host_loop import Actor
+from jaxroll.collector._host_policy import Acting
+from jaxroll.collector._host_rows import to_device
 from jaxroll.collector._policy import Agent
-from jaxroll.collector._rows import to_device
 from jaxroll.collector._state import Collector
 from jaxroll.envs import Env, _env
-from jaxroll.envs._vectors import Progress
+from jaxroll.envs._host._vectors import Progress
 from jaxroll.transition import Transition
 
 as_runnable = inspect.unwrap  # takes `jit` off
@@ -99,7 +100,7 @@ def example(env: Env, agent: Agent, num_envs: int | None) -> Transition:
         return _policy.act(agent, batch, jax.random.key(0), carry, size)[:2]
 
     action, extras = checks.spec(jax.eval_shape(act), skip=1)
-    reward, flag, step_id = checks.spec((0.0, False, step_ids.STAMPED))
+    reward, flag, step_id = checks.spec((0.0, False, _step_ids.STAMPED))
     step = Transition(obs, action, reward, flag, flag, obs, extras, info, step_id=step_id)
     return trees.zeros(step)
 
@@ -141,13 +142,13 @@ def seed_from(key: chex.PRNGKey) -> int:
 
 def _actor(col: Collector, env: Env, agent: Agent, key: chex.PRNGKey) -> Actor:
     acting, obs = Acting(key, col._carry), jax.tree.map(np.asarray, col._obs)
-    acting.use(_acting.prepare(env, agent, key))
+    acting.use(_host_policy.prepare(env, agent, key))
     return Actor(_env.vector(env), _progress(col, env), obs, acting, col._step_id)
 
 
 _reset_carry = jax.jit(_policy.reset_carry)
-_after_reset = jax.jit(step_ids.after_reset)
-first_ids = jax.jit(step_ids.first)
+_after_reset = jax.jit(_step_ids.after_reset)
+first_ids = jax.jit(_step_ids.first)
 
 
 def _progress(col: Collector, env: Env) -> Progress:

@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 
-from jaxroll._core import state, step_ids
+from jaxroll import _step_ids
+from jaxroll._core import state
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import EnvState, _stepping
 from jaxroll.transition import BAD_ACTIONS, MISMATCH
@@ -19,7 +20,7 @@ class Collector(state.State):
     _index: jax.Array = state.field(env_axis=0)  # among all shards; keys are derived from it
     _mismatches: jax.Array = state.field(env_axis=0)
     _bad_actions: jax.Array = state.newer(0, env_axis=0)
-    _step_id: jax.Array = state.newer(step_ids.STAMPED, env_axis=0)  # of the next step
+    _step_id: jax.Array = state.newer(_step_ids.STAMPED, env_axis=0)  # of the next step
     _initial_carry: PyTree = state.shared()
     _env_name: str = state.field(static=True)
     _origin: _stepping.Origin | None = state.field(static=True)  # None on the host

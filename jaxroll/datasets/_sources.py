@@ -13,8 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxroll._core import casts, checks, extras, paths
+from jaxroll._core import casts, checks, extras
 from jaxroll._core.trees import PyTree
+from jaxroll._io import paths
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxroll import transition
-from jaxroll._core import checks, step_ids
+from jaxroll import _step_ids, transition
+from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 from jaxroll.datasets import _boundaries, _from_minari, _sources
 from jaxroll.transition import Transition, batch_shape
@@ -60,8 +60,8 @@ def to_minari(
     ids = transition.ids_of("steps", steps, shape)
     steps = _on_host(transition.without_ids(steps), rank)
     if ids is not None:
-        steps = transition.cut(steps, np.asarray(step_ids.jumps_after(ids)))
-        kept = kept & (np.asarray(ids) != step_ids.PADDING)
+        steps = transition.cut(steps, np.asarray(_step_ids.jumps_after(ids)))
+        kept = kept & (np.asarray(ids) != _step_ids.PADDING)
     if steps.reward.ndim > rank and data_format != "hdf5":
         raise ValueError(f"{data_format} holds one reward a step. Use data_format='hdf5'.")
     if not re.search(r"-v\d+$", dataset_id):

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from jaxroll import transition
-from jaxroll._core import checks, paths
+from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
+from jaxroll._io import paths
 from jaxroll.datasets import _boundaries, _sources
 from jaxroll.transition import Transition
 

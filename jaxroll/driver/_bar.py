@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxroll.driver import _chunk
+from jaxroll.driver._chunks import _chunk
 
 
 class Bar:

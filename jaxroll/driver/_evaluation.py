@@ -9,13 +9,14 @@ import chex
 import jax
 import numpy as np
 
-from jaxroll.driver import _chunk, _inputs
-from jaxroll.driver._chunk import Chunk
+from jaxroll.driver import _inputs
+from jaxroll.driver._chunks import _chunk
+from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._schedule import Schedule
 from jaxroll.driver._signals import Signals
 from jaxroll.driver._team import Team
 from jaxroll.logs import _flatten
-from jaxroll.logs._evaluations import STEPS
+from jaxroll.logs._read._evaluations import STEPS
 
 Evaluate = Callable[[Any, chex.PRNGKey], Mapping[str, Any]]
 

@@ -15,15 +15,17 @@ import chex
 import jax
 
 import jaxroll
-from jaxroll._core import buckets, checks, paths
+from jaxroll._core import checks
+from jaxroll._io import buckets, paths
 from jaxroll.checkpoint import _background
-from jaxroll.driver import _afresh, _chunk, _compiled, _eager, _inputs
+from jaxroll.driver import _host_resume, _inputs
 from jaxroll.driver._bar import Bar
-from jaxroll.driver._bucket_out import BucketOut
+from jaxroll.driver._chunks import _chunk, _compiled, _eager
 from jaxroll.driver._evaluation import Evaluate, Evaluations
-from jaxroll.driver._out import Out
-from jaxroll.driver._report import Logs, monitor_folders
-from jaxroll.driver._resume import Checkpoints
+from jaxroll.driver._out._bucket_out import BucketOut
+from jaxroll.driver._out._checkpoints import Checkpoints
+from jaxroll.driver._out._disk import Out
+from jaxroll.driver._out._logs import Logs, monitor_folders
 from jaxroll.driver._schedule import Schedule, next_length
 from jaxroll.driver._signals import Signals
 from jaxroll.driver._team import Team
@@ -165,8 +167,8 @@ def run(
             folder.take(stack, overwrite=overwrite, saving=saving)
         done = checkpoints.updates_done()  # Read again: a replaced job may have saved meanwhile.
         state = _inputs.own(state, key, donate=donate)
-        if checkpoints.log_position is not None and not compile and _afresh.is_needed(state):
-            state = stack.enter_context(_afresh.restored(checkpoints.restore, state, done))
+        if checkpoints.log_position is not None and not compile and _host_resume.is_needed(state):
+            state = stack.enter_context(_host_resume.restored(checkpoints.restore, state, done))
         else:
             state = checkpoints.restore(state)
         run_chunk = runner(update, state, key, schedule.log_every, drain=out is not None)

@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 from jaxroll._core import checks
-from jaxroll.driver._chunk import MAX_ROWS, Chunk
+from jaxroll.driver._chunks._chunk import MAX_ROWS, Chunk
 
 # Long enough to make the host's work between chunks negligible, short enough to look live.
 _CHUNK_SECONDS = 0.5

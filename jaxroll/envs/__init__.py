@@ -1,23 +1,23 @@
 """Environments of any suite behind one interface, with termination and truncation told apart."""
 
-from jaxroll.envs._actions import map_action, repeat_action, rescale_action
-from jaxroll.envs._brax import from_brax
-from jaxroll.envs._craftax import from_craftax
 from jaxroll.envs._env import Env, per_env
 from jaxroll.envs._functions import from_functions
-from jaxroll.envs._gymnasium import from_gymnasium
-from jaxroll.envs._gymnax import from_gymnax, make
-from jaxroll.envs._jaxmarl import from_jaxmarl
-from jaxroll.envs._jumanji import from_jumanji
-from jaxroll.envs._navix import from_navix
-from jaxroll.envs._observations import map_obs, stack_frames, with_previous, with_state
-from jaxroll.envs._pgx import from_pgx
-from jaxroll.envs._randomize import randomize
+from jaxroll.envs._host._gymnasium import from_gymnasium
 from jaxroll.envs._spaces import Box, Discrete
 from jaxroll.envs._stepping import EnvState, reset, step
-from jaxroll.envs._time_limit import time_limit
-from jaxroll.envs._trials import trials
-from jaxroll.envs._xminigrid import from_xminigrid
+from jaxroll.envs._suites._brax import from_brax
+from jaxroll.envs._suites._craftax import from_craftax
+from jaxroll.envs._suites._gymnax import from_gymnax, make
+from jaxroll.envs._suites._jaxmarl import from_jaxmarl
+from jaxroll.envs._suites._jumanji import from_jumanji
+from jaxroll.envs._suites._navix import from_navix
+from jaxroll.envs._suites._pgx import from_pgx
+from jaxroll.envs._suites._xminigrid import from_xminigrid
+from jaxroll.envs._transforms._actions import map_action, repeat_action, rescale_action
+from jaxroll.envs._transforms._observations import map_obs, stack_frames, with_previous, with_state
+from jaxroll.envs._transforms._randomize import randomize
+from jaxroll.envs._transforms._time_limit import time_limit
+from jaxroll.envs._transforms._trials import trials
 
 __all__ = [
     "Box",

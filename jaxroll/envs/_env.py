@@ -22,7 +22,7 @@ from jaxroll.envs._dynamics import (
     conform,
     numpy_promotion,
 )
-from jaxroll.envs._vectors import Vector
+from jaxroll.envs._host._vectors import Vector
 from jaxroll.envs._wrapper import Wrapper
 
 

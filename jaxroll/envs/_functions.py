@@ -10,11 +10,12 @@ import numpy as np
 
 from jaxroll._core import checks, closures, trees
 from jaxroll._core.trees import PyTree
-from jaxroll.envs import _env, _spaces, _transforms
+from jaxroll.envs import _env, _spaces
 from jaxroll.envs._dynamics import Dynamics, Outcome
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Discrete
-from jaxroll.envs._time_limit import TimeLimit, time_limit
+from jaxroll.envs._transforms import _shared
+from jaxroll.envs._transforms._time_limit import TimeLimit, time_limit
 
 _RESET_RESULTS = [("state", "obs")]
 _STEP_RESULTS = [
@@ -57,7 +58,7 @@ class _Functions(Dynamics):
     def action_mask(self, obs: PyTree) -> PyTree:
         if self.mask_function is None:
             return None
-        return _transforms.call("from_functions: action_mask(obs)", self.mask_function, obs)
+        return _shared.call("from_functions: action_mask(obs)", self.mask_function, obs)
 
 
 def from_functions(
@@ -101,7 +102,7 @@ def from_functions(
         raise TypeError(f"reset and step must be functions, got {reset!r} and {step!r}.")
     space = _spaces.Static.of("action_space", action_space)
     if action_mask is not None:
-        _transforms.check_function("action_mask", action_mask)
+        _shared.check_function("action_mask", action_mask)
         if not any(isinstance(part, Discrete) for part in space.parts):
             raise ValueError(f"action_mask needs a Discrete action_space, got {action_space}.")
     dynamics = _Functions(reset, step, space, action_mask, name=name, casts_dtypes=False)

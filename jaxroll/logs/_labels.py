@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxroll._core import buckets, files, paths
-from jaxroll.logs import _cells, _flatten, _records
+from jaxroll._io import buckets, files, paths
+from jaxroll.logs import _cells, _flatten
+from jaxroll.logs._write import _records
 
 FILE = "labels.json"
 LOCK = ".lock"  # which `driver.run` leaves in its folder

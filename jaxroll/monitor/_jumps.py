@@ -5,7 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import recurrence, step_ids, trees
+from jaxroll import _step_ids
+from jaxroll._core import trees
+from jaxroll._math import recurrence
 
 # A new collector's ids are random, and may land near the old ones. So a near jump counts only if
 # a neighbouring environment makes the same one. A lone environment needs a narrower window.
@@ -24,21 +26,21 @@ class Jumps(NamedTuple):
 
 def find(last_id: jax.Array, ids: jax.Array, mask: jax.Array | None, shards: int) -> Jumps:
     """Compares ids with those before them. Any step may follow one that `mask` leaves out."""
-    seen = ids if mask is None else trees.keep(mask | (ids == step_ids.PADDING), ids)
-    first = step_ids.jumps(last_id, ids[0])
-    distance = step_ids.distance(last_id, seen[0]).reshape(shards, -1)
+    seen = ids if mask is None else trees.keep(mask | (ids == _step_ids.PADDING), ids)
+    first = _step_ids.jumps(last_id, ids[0])
+    distance = _step_ids.distance(last_id, seen[0]).reshape(shards, -1)
     window = max(_NEAR if distance.shape[1] > 1 else _NEAR_ALONE, len(ids))
     neighbour = (jnp.arange(distance.shape[1]) + 1) % distance.shape[1]  # `roll` takes a kernel
     is_near = (jnp.abs(distance) <= window) & (distance == distance[:, neighbour])
     distance = jnp.where(is_near, distance, 0).ravel()
 
     # Within a call, only a jump of at most its length counts as near, which chance hardly gives.
-    within = step_ids.distance(seen, recurrence.shift(seen))
+    within = _step_ids.distance(seen, recurrence.shift(seen))
     misplaced = (within != 0) & (jnp.abs(within) <= len(ids))
     return Jumps(
         first=first,
         skipped=distance > 0,
-        after=step_ids.jumps(seen, recurrence.shift(ids)),
+        after=_step_ids.jumps(seen, recurrence.shift(ids)),
         misplaced=misplaced | (distance < 0)[None],
-        last_id=step_ids.last(last_id, seen),
+        last_id=_step_ids.last(last_id, seen),
     )

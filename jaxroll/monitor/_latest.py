@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll._core import trees
-from jaxroll._core.records import Records
+from jaxroll.monitor._records import Records
 
 EPISODES = 100  # over all environments, rounded up to an equal number for each
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxroll import transition
-from jaxroll._core import checks, count, records, state, step_ids, trees
+from jaxroll import _step_ids, transition
+from jaxroll._core import checks, count, state, trees
 from jaxroll._core.count import Count
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
-from jaxroll.monitor import _latest, _reduce, _window
+from jaxroll.monitor import _latest, _records, _reduce, _window
 from jaxroll.monitor._latest import Latest
 from jaxroll.monitor._reduce import RunningInfo
 from jaxroll.monitor._window import Windows
@@ -45,7 +45,7 @@ class Monitor(state.State):
     _latest: Latest = state.newer(0, env_axis=0)
     # With several agents and no `logged_return`, `_best` is each one's, and this is their sum's.
     _best_sum: jax.Array | None = state.newer(jnp.nan, env_axis=0)
-    _last_id: jax.Array = state.newer(step_ids.UNKNOWN, env_axis=0)
+    _last_id: jax.Array = state.newer(_step_ids.UNKNOWN, env_axis=0)
     _repeated: jax.Array = state.newer(0, env_axis=0)
     _strays: jax.Array = state.newer(0, env_axis=0)
     _bad_rewards: jax.Array = state.newer(0, env_axis=0)
@@ -102,7 +102,7 @@ class Monitor(state.State):
         new = self.replace(_latest=_latest.from_records(self._latest, rows))
         if self._best_sum is None:
             return new
-        sums = jnp.where(rows.valid, records.single_return(rows.episode_return, 1, "sum"), jnp.nan)
+        sums = jnp.where(rows.valid, _records.single_return(rows.episode_return, 1, "sum"), jnp.nan)
         return new.replace(_best_sum=jnp.full_like(self._best_sum, jnp.nanmax(sums)))
 
     def _for_devices(self, devices: int) -> "Monitor":
@@ -231,7 +231,7 @@ def init(
         reward = reward.astype(trees.wide_float(reward))
     per_env = checks.size("per_env", per_env, minimum=0)
     running_info, info = _reduce.init(reduce, info, size)
-    logged_return = records.check_logged_return(logged_return, reward.shape)
+    logged_return = _records.check_logged_return(logged_return, reward.shape)
     best_shape = reward.shape if logged_return is None else ()
     return Monitor(
         _return=trees.zeros(reward, (size,)),

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jaxroll import stats
 from jaxroll._core import checks, count, shards, trees
 from jaxroll._core.jit import jit
-from jaxroll._core.records import Records, single_return
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName
 from jaxroll.monitor import _latest, _window
 from jaxroll.monitor._monitor import Monitor, env_shape
+from jaxroll.monitor._records import Records, single_return
 
 
 @jit("last", "axis_name")

@@ -7,11 +7,12 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll import transition
-from jaxroll._core import checks, count, records, recurrence, step_ids, trees
+from jaxroll import _step_ids, transition
+from jaxroll._core import checks, count, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
-from jaxroll.monitor import _jumps, _latest, _window
+from jaxroll._math import recurrence
+from jaxroll.monitor import _jumps, _latest, _records, _window
 from jaxroll.monitor._latest import Latest
 from jaxroll.monitor._monitor import BROKEN, ONE_ARRAY, Monitor, env_shape, restart
 from jaxroll.transition import Transition
@@ -85,7 +86,7 @@ def _extend(
     else:
         jumps = _jumps.find(mon._last_id, ids, mask, mon._episodes.shape[-1])
         mon, cuts, misplaced = _follow(mon, jumps, ids, done), jumps.after, jumps.misplaced
-        real = ids != step_ids.PADDING
+        real = ids != _step_ids.PADDING
         mask = real if mask is None else mask & real
     if mask is not None:
         done &= mask
@@ -99,7 +100,7 @@ def _extend(
     values = (returns, lengths, ~terminated, info)
     chex.assert_tree_shape_prefix(values, done.shape)
     recent, ended = _window.push(mon._recent, values, done, mon._time_steps)
-    logged = records.single_return(returns, 2, mon._logged_return)
+    logged = _records.single_return(returns, 2, mon._logged_return)
     by_agent = mon._best_sum is not None
     return mon.replace(
         _return=running[0],
@@ -120,7 +121,7 @@ def _follow(mon: Monitor, jumps: _jumps.Jumps, ids: jax.Array, done: jax.Array) 
     """Forgets the running episodes that new steps do not continue."""
     strays = mon._strays
     if not mon._batched:
-        found = step_ids.count_strays(mon._last_id, ids, done)
+        found = _step_ids.count_strays(mon._last_id, ids, done)
         strays = count.saturating_add(strays, found)
     mon = restart(mon, jumps.first)
     length = jnp.where(jumps.skipped, BROKEN, mon._length)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxroll._core import checks, recurrence, trees
+from jaxroll._core import checks, trees
 from jaxroll._core.trees import PyTree
+from jaxroll._math import recurrence
 
 _RULES = ("last", "max", "sum")
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from jaxroll._core import count, platforms, state, trees
 from jaxroll._core.count import Count
-from jaxroll._core.records import Records
 from jaxroll._core.ring import Cursor
 from jaxroll._core.trees import AxisName, PyTree
+from jaxroll.monitor._records import Records
 
 
 class Row(NamedTuple):

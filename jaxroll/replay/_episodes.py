@@ -5,16 +5,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxroll._core import bits, checks, shards, step_ids, trees
+from jaxroll import _step_ids
+from jaxroll._core import checks, shards, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.ring import Cursor
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName
+from jaxroll._math import bits
 from jaxroll.replay import _expand, _index
-from jaxroll.replay._fields import Fields
 from jaxroll.replay._result import Sample
-from jaxroll.replay._sampler import Request, Starts, one_in, uniform
+from jaxroll.replay._samplers._sampler import Request, Starts, one_in, uniform
 from jaxroll.replay._state import Replay, check_buffer
+from jaxroll.replay._storage._fields import Fields
 from jaxroll.replay._tracker import Span, Tracker
 
 _STRATEGIES = ("future", "final", "episode")
@@ -173,7 +175,7 @@ def sample_episodes(
     sample = _expand.sequences(buf, starts, max_steps, fields, last=span.last, whole=True)
     if fields is None:
         sample = sample.replace(
-            data=sample.data.replace(step_id=step_ids.of_episodes(sample.valid))
+            data=sample.data.replace(step_id=_step_ids.of_episodes(sample.valid))
         )
     return sample.replace(index=jnp.where(sample.valid[0], sample.index, _index.NOTHING))
 

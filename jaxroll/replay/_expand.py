@@ -10,10 +10,10 @@ from jaxroll import transition
 from jaxroll._core import checks
 from jaxroll._core.trees import align, keep, wide_float
 from jaxroll.replay import _index
-from jaxroll.replay._fields import FLAGS, Fields, choose, named_children
 from jaxroll.replay._result import Sample, result
-from jaxroll.replay._sampler import Starts
+from jaxroll.replay._samplers._sampler import Starts
 from jaxroll.replay._state import Replay
+from jaxroll.replay._storage._fields import FLAGS, Fields, choose, named_children
 from jaxroll.transition import Transition
 
 

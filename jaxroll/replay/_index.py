@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll.replay._sampler import Starts
+from jaxroll.replay._samplers._sampler import Starts
 from jaxroll.replay._state import Replay
 
 NOTHING = np.int32(-(2**31))  # the index of a draw that found no step

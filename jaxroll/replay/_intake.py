@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxroll import transition
-from jaxroll._core import count, step_ids, trees
+from jaxroll import _step_ids, transition
+from jaxroll._core import count, trees
 from jaxroll._core.state import State, newer
 from jaxroll.transition import Transition
 
@@ -41,13 +41,13 @@ class Intake(State):
         before, new_id = previous(last_id, transition.open_ids(ids, ~steps.done), wanted)
         if ids is None:
             return self._updated(new_id, bad_rewards, None), steps, None
-        padding = ids == step_ids.PADDING
+        padding = ids == _step_ids.PADDING
         padding = (padding if stored is None else padding & stored).sum(0, dtype=jnp.uint32)
         # Backwards in time, the previous stored step is the next one.
         backwards = None if wanted is None else jnp.flip(wanted)
         after, first = previous(jnp.zeros_like(last_id), ids[::-1], backwards)
-        steps = transition.cut(steps, step_ids.jumps(ids, after[::-1]))
-        joints = Joints(step_ids.jumps(last_id, first), step_ids.follows(before, ids))
+        steps = transition.cut(steps, _step_ids.jumps(ids, after[::-1]))
+        joints = Joints(_step_ids.jumps(last_id, first), _step_ids.follows(before, ids))
         return self._updated(new_id, bad_rewards, padding), steps, joints
 
     def with_rewards(self, reward: Any, mask: jax.Array) -> Self:

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from jaxroll import transition
-from jaxroll._core import casts, checks, faults, meshes, step_ids, trees
+from jaxroll import _step_ids, transition
+from jaxroll._core import casts, checks, faults, meshes, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._init import init
@@ -126,7 +126,7 @@ def _stretches(steps: PyTree, num_envs: int = 1) -> PyTree:
     ids = transition.ids_of("steps", steps, (len(leaves[0]),))
     if ids is not None:
         steps = steps.replace(step_id=np.asarray(ids))
-        real = steps.step_id != step_ids.PADDING
+        real = steps.step_id != _step_ids.PADDING
         steps = steps if real.all() else jax.tree.map(lambda x: x[real], steps)
     total = len(jax.tree.leaves(steps)[0])
     length, rest = divmod(total, num_envs)

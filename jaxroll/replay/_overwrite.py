@@ -9,8 +9,8 @@ from jaxroll._core import casts, checks, ring, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import _index
-from jaxroll.replay._fields import FLAGS, as_dicts, part_like
 from jaxroll.replay._state import Replay, check_buffer
+from jaxroll.replay._storage._fields import FLAGS, as_dicts, part_like
 
 
 def overwrite(

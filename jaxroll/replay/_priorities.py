@@ -8,7 +8,7 @@ from jaxroll._core import ring, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import _index
-from jaxroll.replay._prioritized import PrioritizedSampler
+from jaxroll.replay._samplers._proportional import PrioritizedSampler
 from jaxroll.replay._state import Replay, check_buffer
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxroll._core import trees
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._result import Sample, result
-from jaxroll.replay._sampler import Starts
+from jaxroll.replay._samplers._sampler import Starts
 from jaxroll.replay._state import Replay
 
 

@@ -13,7 +13,7 @@ from jaxroll._core.codecs import ABSENT
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import _index
-from jaxroll.replay._sampler import Starts
+from jaxroll.replay._samplers._sampler import Starts
 from jaxroll.replay._state import Replay
 
 _PER_STEP = ("data", "valid", "same_episode", "step_index")  # the others are per sequence

@@ -10,10 +10,10 @@ from jaxroll._core.jit import jit
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName
 from jaxroll.replay import _episodes, _expand, _index
-from jaxroll.replay._fields import Fields
 from jaxroll.replay._result import Sample
-from jaxroll.replay._sampler import Request, Sampler, Starts, Windows
+from jaxroll.replay._samplers._sampler import Request, Sampler, Starts, Windows
 from jaxroll.replay._state import Replay, check_buffer
+from jaxroll.replay._storage._fields import Fields
 from jaxroll.transition import Transition
 
 

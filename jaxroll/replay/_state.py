@@ -17,8 +17,8 @@ from jaxroll._core.ring import Cursor
 from jaxroll._core.state import State, field
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._intake import Intake
-from jaxroll.replay._sampler import Sampler
-from jaxroll.replay._storage import Storage
+from jaxroll.replay._samplers._sampler import Sampler
+from jaxroll.replay._storage._plain import Storage
 from jaxroll.replay._tracker import Tracker
 from jaxroll.transition import Transition
 

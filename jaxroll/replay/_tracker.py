@@ -14,8 +14,8 @@ from jaxroll._core.ring import Cursor
 from jaxroll._core.state import State, field, newer
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._intake import previous
-from jaxroll.replay._layout import Layout
-from jaxroll.replay._stacking import check_alike
+from jaxroll.replay._storage._layout import Layout
+from jaxroll.replay._storage._stacking import check_alike
 from jaxroll.transition import Transition
 
 

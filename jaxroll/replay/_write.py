@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxroll import transition
-from jaxroll._core import checks, loops, ring, step_ids, trees
+from jaxroll import _step_ids, transition
+from jaxroll._core import checks, loops, ring, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
-from jaxroll.replay._fields import merge
-from jaxroll.replay._layout import Layout
 from jaxroll.replay._priorities import admit
 from jaxroll.replay._state import Replay, check_buffer
+from jaxroll.replay._storage._fields import merge
+from jaxroll.replay._storage._layout import Layout
 from jaxroll.transition import Transition
 
 
@@ -66,14 +66,14 @@ def _conform(
     ids = transition.ids_of(name, steps, axes)
     if not buf._batched:
         checked, ids = jax.tree.map(lambda x: jnp.expand_dims(x, len(time)), (checked, ids))
-    if ids is not None and step_ids.is_padded(steps.step_id):
+    if ids is not None and _step_ids.is_padded(steps.step_id):
         if buf._batched:
             raise ValueError(
                 f"{name} holds padded episodes, which differ in length, and this buffer stores the "
                 "same number of steps for each environment. Give them to extend, with a buffer "
                 "made with num_envs=None, which stores one episode after another."
             )
-        real = ids[..., 0] != step_ids.PADDING
+        real = ids[..., 0] != _step_ids.PADDING
         wanted = real if wanted is None else wanted & real
     return checked, ids, wanted
 
@@ -231,7 +231,7 @@ def _repack(buf: Replay, layout: Layout) -> Replay:
 def _end_to_end(steps: PyTree, mask: Any, priority: Any) -> tuple[PyTree, Any, Any]:
     """Lays `[T, N]` padded episodes end to end, with what is given for each of their steps."""
     ids = steps.step_id if isinstance(steps, Transition) else None
-    if ids is None or not step_ids.is_padded(ids) or ids.ndim != 2:
+    if ids is None or not _step_ids.is_padded(ids) or ids.ndim != 2:
         return steps, mask, priority
     transition.batch_shape("steps", steps, (2,))
 

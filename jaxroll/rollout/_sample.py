@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxroll._core import checks, platforms, shards, shuffle, trees
+from jaxroll._core import checks, platforms, shards, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
+from jaxroll._math import shuffle
 from jaxroll.rollout._state import Rollout, checked_shape, pooled
 from jaxroll.transition import Transition
 

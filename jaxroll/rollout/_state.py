@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxroll import transition
-from jaxroll._core import casts, checks, count, ring, state, step_ids, trees
+from jaxroll import _step_ids, transition
+from jaxroll._core import casts, checks, count, ring, state, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.transition import Transition
@@ -24,7 +24,7 @@ class Rollout(state.State):
     _estimates: dict[str, PyTree] | None = state.field(env_axis=1)
     _size: jax.Array
     _dropped: jax.Array
-    _last_id: jax.Array = state.newer(step_ids.UNKNOWN, env_axis=0)
+    _last_id: jax.Array = state.newer(_step_ids.UNKNOWN, env_axis=0)
     _bad_rewards: jax.Array = state.newer(0, env_axis=0)
     _batched: bool = state.field(static=True)
 
@@ -147,7 +147,7 @@ def from_steps(steps: Transition, *, mask: jax.Array | None = None) -> Rollout:
     """
     steps = casts.storable("steps", steps, lambda: checks.spec(steps, name="steps"))
     buf = _from_steps(steps, mask)
-    if mask is not None or step_ids.is_padded(steps.step_id):
+    if mask is not None or _step_ids.is_padded(steps.step_id):
         return buf
 
     def original(given: Any, stored: jax.Array) -> jax.Array:
@@ -163,7 +163,7 @@ def from_steps(steps: Transition, *, mask: jax.Array | None = None) -> Rollout:
 def _from_steps(steps: Transition, mask: jax.Array | None) -> Rollout:
     shape = transition.batch_shape("steps", steps, (1, 2))
     ids = transition.ids_of("steps", steps, shape)
-    has_gaps = mask is not None or step_ids.is_padded(steps.step_id)
+    has_gaps = mask is not None or _step_ids.is_padded(steps.step_id)
     if mask is None:
         mask = jnp.ones_like(steps.terminated)
     else:
@@ -305,8 +305,8 @@ def _marked(
     """Returns the steps truncated before each jump of their ids, and the mask without padding."""
     if ids is None:
         return steps, mask
-    real = trees.align(ids != step_ids.PADDING, mask.ndim)
-    return transition.cut(steps, step_ids.jumps_after(ids)), mask & real
+    real = trees.align(ids != _step_ids.PADDING, mask.ndim)
+    return transition.cut(steps, _step_ids.jumps_after(ids)), mask & real
 
 
 def _admit(
@@ -315,7 +315,7 @@ def _admit(
     """`_marked`, which also truncates the newest stored step unless the new ones follow it."""
     steps, mask = _marked(steps, ids, mask)
     if ids is not None:
-        jumped = step_ids.jumps(buf._last_id, ids[0]) & (buf._size < buf.capacity)
+        jumped = _step_ids.jumps(buf._last_id, ids[0]) & (buf._size < buf.capacity)
         newest = jnp.maximum(buf._size - 1, 0)
         truncated = ring.write(buf._steps.truncated, jumped, newest, jumped)
         buf = buf.replace(_steps=buf._steps.replace(truncated=truncated))

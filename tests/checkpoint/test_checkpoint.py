@@ -16,7 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxroll import Transition, checkpoint, monitor, normalizer, replay, rollout, sharding
 from jaxroll.checkpoint import _folder, _orbax, _parts
-from jaxroll.replay import _layout
+from jaxroll.replay._storage import _layout
 
 MANIFEST = "jaxroll-checkpoint.json"
 STEP = Transition(0.0, 0, 0.0, False, False, 0.0)

@@ -9,10 +9,10 @@ import pytest
 
 from jaxroll import checkpoint, logs
 from jaxroll._cli import main
-from jaxroll._core import buckets
+from jaxroll._io import buckets
 from jaxroll.checkpoint import _background, _folder
-from tests import resumable, test_sweeps
-from tests.test_resume import Crash, assert_same_logs, count, crash_at, run
+from tests.driver import resumable, test_sweeps
+from tests.driver.test_resume import Crash, assert_same_logs, count, crash_at, run
 
 pytestmark = pytest.mark.cloud
 
@@ -32,7 +32,7 @@ def saved(url):
 
 def test_a_run_resumes_from_whatever_a_kill_can_leave(emulator, url, tmp_path, monkeypatch):
     """Each request is atomic, so a kill leaves the bucket as it was after one of them."""
-    monkeypatch.setattr("jaxroll.driver._report.Logs.plot", lambda self: None)
+    monkeypatch.setattr("jaxroll.driver._out._logs.Logs.plot", lambda self: None)
     options = {"num_updates": 12, "evaluate": resumable.evaluate, "evaluate_every": 4}
     options |= {"labels": {"lr": 0.5}}
     whole = run(tmp_path / "whole", **options)
@@ -60,8 +60,8 @@ def test_logs_are_uploaded_as_the_run_goes(url, monkeypatch, scratch):
         seen.append(len(logs.load_progress(url)))
 
     seen = []
-    monkeypatch.setattr("jaxroll.driver._bucket_out._UPLOAD_SECONDS", 0)
-    monkeypatch.setattr("jaxroll.driver._bucket_out._UPLOAD_SHARE", 1e9)
+    monkeypatch.setattr("jaxroll.driver._out._bucket_out._UPLOAD_SECONDS", 0)
+    monkeypatch.setattr("jaxroll.driver._out._bucket_out._UPLOAD_SHARE", 1e9)
     run(url, count, {"n": 0}, chunk_size=10, callback=rows)
     assert seen == [10, 20, 30]
     assert not list(scratch.iterdir())

@@ -8,8 +8,9 @@ import pytest
 
 from jaxroll import checkpoint, logs
 from jaxroll.checkpoint import _folder
-from tests import resumable, test_examples
-from tests.test_resume import assert_same_logs, finish, run, start, wait_for
+from tests.driver import resumable
+from tests.driver.test_resume import assert_same_logs, finish, run, start, wait_for
+from tests.examples import test_examples
 
 __all__ = ["start"]
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from jaxroll import collector, envs, monitor, replay, sharding
+from tests.envs.host.test_gymnasium import counting, remembering
 from tests.envs.support import SUITE_MARKS, always
-from tests.envs.test_gymnasium import counting, remembering
 from tests.support import assert_trees_close, at, stop_with_chance, walk
 
 KEY, OTHER = jax.random.split(jax.random.key(0))

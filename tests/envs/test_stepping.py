@@ -12,8 +12,8 @@ from gymnax.wrappers.purerl import LogWrapper
 
 import jaxroll
 from jaxroll import checkpoint, envs, sharding
+from tests.envs.suites.test_gymnax import Shifted
 from tests.envs.support import always, numpy_rules, run
-from tests.envs.test_gymnax import Shifted
 from tests.support import assert_trees_close, walk
 
 KEY = jax.random.key(0)

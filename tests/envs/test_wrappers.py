@@ -16,7 +16,7 @@ from jaxroll import checkpoint, collector, envs, sharding
 from jaxroll.envs import _env
 from jaxroll.envs._dynamics import Dynamics, Outcome
 from jaxroll.envs._params import Layer
-from jaxroll.envs._time_limit import TimeLimit
+from jaxroll.envs._transforms._time_limit import TimeLimit
 from jaxroll.envs._wrapper import Wrapper
 from tests.envs.support import run
 from tests.support import assert_trees_close, at

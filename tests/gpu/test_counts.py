@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import _compilers
 from jaxroll import collector, envs, monitor, replay, returns, reward_scaler, rollout
-from jaxroll.driver import _compiled
+from jaxroll.driver._chunks import _compiled
 from tests.counting import cost, example_cost, row_cost
 from tests.support import at, random_steps, stop_with_chance, walk
 

@@ -9,7 +9,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from jaxroll import logs
-from jaxroll.logs._files import CsvFile
+from jaxroll.logs._write._files import CsvFile
 
 LIMIT = 2**20
 

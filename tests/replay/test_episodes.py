@@ -7,8 +7,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from jaxroll import Transition, replay
+from tests.replay.samplers.test_draws import DRAWS, KEY, assert_frequencies
 from tests.replay.test_compiled import mesh_and_specs
-from tests.replay.test_draws import DRAWS, KEY, assert_frequencies
 from tests.support import at
 
 # The ring holds times 4 to 23. Both environments have lost the start of their oldest episode.

@@ -16,7 +16,8 @@ from hypothesis.stateful import (
 )
 
 from jaxroll import Transition, replay
-from jaxroll._core import platforms, priority_tree
+from jaxroll._core import platforms
+from jaxroll.replay._samplers import _sum_tree
 
 LENGTH, BATCH, WINDOW, GAMMA, BETA = 6, 16, 3, 0.5, 0.5
 NOTHING = -(2**31)
@@ -411,7 +412,7 @@ class Machine(RuleBasedStateMachine):
         for index, record in self.starts().items():
             leaves[index // self.width % LENGTH, index % self.width] = record.priority
         self.oldest = oldest
-        expected = jax.jit(priority_tree.build)(leaves)
+        expected = jax.jit(_sum_tree.build)(leaves)
         jax.tree.map(np.testing.assert_allclose, self.buf._sampler.forest, expected)
 
 

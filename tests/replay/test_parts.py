@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import jaxroll
 from jaxroll import Transition, checkpoint, replay, sharding
 from jaxroll._core import state
-from jaxroll.replay._sampler import Sampler, Starts
+from jaxroll.replay._samplers._sampler import Sampler, Starts
 
 KEY = jax.random.key(0)
 EXAMPLE = Transition(np.zeros(4, np.float32), 0, 0.0, False, False, np.zeros(4, np.float32))

@@ -1,0 +1,1 @@
+"""Paths, files and buckets, and agreement between the processes that share them."""

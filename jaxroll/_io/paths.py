@@ -1,0 +1,38 @@
+"""Turns a path that a user gives into a `Path`."""
+
+import os
+import re
+from pathlib import Path
+
+from jaxroll._io import buckets
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # one slash, since Path drops the second
+
+
+def local(path: str | os.PathLike[str]) -> Path:
+    """Expands `~`, and refuses a URL, which would otherwise become a folder named `gs:`."""
+    if _URL.match(os.fspath(path)):
+        raise ValueError(
+            f"{path} is a URL. Mount the storage, and give a path on the mount. Only driver.run, "
+            "checkpoint, and what reads or plots logs take URLs, and only gs://."
+        )
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{path} starts with a home folder that is not known") from None
+
+
+def locate(path: str | os.PathLike[str]) -> Path:
+    """As `local`, but a `gs://` URL becomes an `epath.Path`. Use that in `buckets.accessing`."""
+    return buckets.locate(url) if (url := os.fspath(path)).startswith("gs:/") else local(path)
+
+
+def read(path: Path) -> bytes:
+    """Returns a whole file."""
+    return buckets.read(path) if buckets.holds(path) else path.read_bytes()
+
+
+def size(path: Path) -> int:
+    """Returns a file's number of bytes."""
+    status = path.stat()
+    return status.length if buckets.holds(path) else status.st_size  # type: ignore[attr-defined]

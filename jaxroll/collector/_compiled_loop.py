@@ -1,0 +1,103 @@
+"""The loop over a rollout's steps, in the form that suits each platform. All give the same steps.
+
+With many environments, a CPU resets only those that ended. A GPU pays for each kernel, so it draws
+cheap resets before the loop and packs small arrays. A TPU gains most from unrolling.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+from jax.extend.core import jaxprs_in_params
+
+from jaxroll._core import fragile, loops, platforms, trees
+from jaxroll._core.trees import PyTree
+from jaxroll.collector import _packing, _resets
+from jaxroll.envs import Env, _env
+
+# `reset(source, done, now)` resets `now`, a batch of `(state, obs)`, where `done`. `source` is a
+# key, or resets that were drawn before the loop.
+Reset = Callable[[PyTree, jax.Array, PyTree], PyTree]
+
+# Array elements computed by one reset. Above this a loop pays at any batch size and on any device.
+_COSTLY = 50_000
+# Below this many environments, finding those that ended costs more than a cheap reset.
+_FEW_ENVS = 32
+# Resets that are drawn ahead take at most this much, and at most twice what the steps take.
+_AHEAD_BYTES = 32 * 2**20
+# A step of more operations gains little from unrolling, and takes long to compile.
+_SHORT_STEP = 1000
+
+
+def run(
+    step: Callable, init: PyTree, xs: PyTree, env: Env, index: jax.Array, mode: str, traced: Any
+) -> tuple[PyTree, PyTree]:
+    """Scans `step(reset, carry, x)` over `xs`: the keys to act with, and the keys to reset with.
+
+    The carry, which starts with the environments' state, and the outputs are `[N, ...]` arrays.
+    `traced` is one step with no reset, which returns a Transition and an Outcome first.
+    """
+    act_keys, reset_keys = xs
+    length, kept = len(reset_keys), _env.keep(env, init[0])
+    transition, outcome, *_ = traced.out_info
+    resets_itself = outcome.obs is not None
+
+    def one_reset() -> PyTree:
+        one_env, one_kept = _env.take(env, index[:1] * 0), jax.tree.map(lambda x: x[:1], kept)
+        return _resets.draw(one_env, reset_keys[0], index[:1], one_kept)
+
+    reset = jax.make_jaxpr((lambda: None) if resets_itself else one_reset)()
+    costly = _work(reset.jaxpr) > _COSTLY
+    lazy = mode == "lazy" or (mode == "auto" and costly)
+    chunk = max(1, len(index) // (128 if costly else 16))
+    # Jitted, so that the reset is not traced again for each platform.
+    draw = jax.jit(lambda key, kept: _resets.draw(env, key, index, kept))
+    reset_lazily = jax.jit(lambda key, *args: _resets.lazy(chunk, env, key, index, *args))
+
+    def reset_always(key: chex.PRNGKey, done: jax.Array, now: PyTree) -> PyTree:
+        return trees.select(done, draw(key, _env.keep(env, now[0])), now)
+
+    lazily, always = functools.partial(step, reset_lazily), functools.partial(step, reset_always)
+    body = lazily if lazy else always
+    if fragile.has_effects(traced.jaxpr.jaxpr, reset.jaxpr):
+        return loops.scan(body, init, xs)
+    operations = sum(1 for program in (traced.jaxpr, reset) for _ in loops.equations(program.jaxpr))
+    # A remainder would be compiled apart, and joined to the other steps in a copy.
+    unroll = next(n for n in (4, 5, 3, 2, 1) if length % n == 0)
+    unroll = 1 if lazy or operations > _SHORT_STEP else unroll
+
+    def on_cpu() -> Any:
+        many = mode == "auto" and len(index) >= _FEW_ENVS
+        return loops.scan(lazily if many else body, init, xs)
+
+    def on_gpu() -> Any:
+        # Unrolling pays where steps can share kernels: in what only the extras need, as a critic.
+        shared = unroll if trees.nbytes(transition.extras) else 1
+        computed = (v.aval for x in loops.equations(reset.jaxpr) for v in x.outvars)
+        largest = max((trees.nbytes(x) for x in computed if hasattr(x, "dtype")), default=0)
+        needed = length * len(index) * (trees.nbytes(reset.out_avals) + largest)
+        allowed = min(_AHEAD_BYTES, 2 * length * trees.nbytes(transition))
+        # A reset that needs the last episode's state cannot be drawn ahead.
+        if lazy or resets_itself or jax.tree.leaves(kept) or needed > allowed:
+            return _packing.scan(body, init, xs, unroll=shared)
+        drawn = functools.partial(step, lambda fresh, done, now: trees.select(done, fresh, now))
+        fresh = jax.vmap(draw)(reset_keys, kept)
+        return _packing.scan(drawn, init, (act_keys, fresh), unroll=shared)
+
+    def on_tpu() -> Any:
+        return loops.scan(body, init, xs, unroll=unroll)
+
+    return platforms.choose(cpu=on_cpu, tpu=on_tpu, default=on_gpu)
+
+
+def _work(jaxpr: Any) -> int:
+    """Counts the array elements that a program computes: a rough measure of its cost."""
+    total = 0
+    for equation in jaxpr.eqns:
+        inner = sum(map(_work, jaxprs_in_params(equation.params)))
+        own = sum(math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
+        total += inner * equation.params.get("length", 1) or own
+    return total

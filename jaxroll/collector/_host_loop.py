@@ -1,0 +1,72 @@
+"""The loop on the host that steps a vector environment with a policy."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxroll import _step_ids
+from jaxroll._core import trees
+from jaxroll._core.trees import PyTree
+from jaxroll.collector._host_policy import Acting
+from jaxroll.collector._host_rows import Row, Stack
+from jaxroll.envs import _spaces
+from jaxroll.envs._host._vectors import Progress, Vector, put
+from jaxroll.transition import Transition
+
+
+class Actor:
+    """A vector environment and a policy, where they have got to."""
+
+    def __init__(
+        self, vector: Vector, progress: Progress, obs: PyTree, acting: Acting, step_id: jax.Array
+    ) -> None:
+        self.vector, self.progress, self.obs, self.acting = vector, progress, obs, acting
+        self.step_id = np.asarray(step_id)  # of the next step that `collect` returns
+        self.starting = np.zeros(vector.num_envs, bool)  # whose carry is yet to be reset
+
+    def step(self, moving: np.ndarray | None = None) -> Row:
+        """Steps every environment, or only those of `moving` if the vector `catches_up`."""
+        obs, carry, starting = self.obs, self.acting.carry, self.starting
+        output, layout = self.acting(obs, starting)
+        out, real = self.vector.advance(self.progress, layout.action(output), moving)
+        self.obs = out.obs
+        if carry is not None:
+            self.starting = self.progress.ended | ~real
+        if moving is not None:
+            self.obs = put(obs, moving, jax.tree.map(lambda x: x[moving], out.obs))
+            if carry is not None:
+                self.starting = np.where(moving, self.starting, starting)
+                self.acting.carry = _select(moving, self.acting.carry, carry)
+        flags = out.terminated, out.truncated
+        return Row(obs, out.next_obs, output, out.reward, *flags, out.info, layout, real)
+
+    def collect(self, num_steps: int, check: Callable[[], None] = lambda: None) -> Transition:
+        """Returns `[T, N]` real steps in NumPy. `check` is called before each step, to raise."""
+        progress = self.progress
+        stack = Stack(self.obs, num_steps, self.vector.num_envs, progress.spare)
+        for row in progress.pending:
+            stack.add(row)
+        for _ in range(num_steps - len(stack.rows)):
+            check()
+            stack.add(self.step())
+        counts = np.sum([row.real for row in stack.rows], 0)
+        while (behind := counts < num_steps).any():
+            check()
+            stack.add(self.step(behind | progress.ended if self.vector.catches_up else None))
+            counts += stack.rows[-1].real
+        self.obs = self.vector.pause(progress, self.obs)
+        steps, progress.pending = stack.finish()
+        progress.invalidate()
+        self.check_actions(steps.action, 2)
+        ids, self.step_id = _step_ids.stamp(self.step_id, num_steps)
+        return steps.replace(step_id=ids)
+
+    def check_actions(self, actions: PyTree, rank: int) -> None:
+        """Refuses actions that the environments took though they are outside their space."""
+        space = self.vector.action_space(None)
+        if np.any(_spaces.outside(space, actions, rank)):
+            raise ValueError(f"The policy chose an action outside {self.vector.name}'s {space}.")
+
+
+_select = jax.jit(trees.select)

@@ -1,0 +1,110 @@
+"""Stacking the steps that a loop on the host takes, without the dummy steps among them."""
+
+import math
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxroll._core import trees
+from jaxroll._core.trees import PyTree
+from jaxroll.collector._host_policy import Layout
+from jaxroll.transition import Transition
+
+_ALIGNMENT = 64  # JAX takes over a CPU array that is aligned to this, and copies any other
+_LARGE = 2**14  # bytes of one step's observations, from which copies cost more than calls
+
+Spare = dict[Hashable, np.ndarray]
+
+
+class Row(NamedTuple):
+    """One step of all environments, `[N, ...]`."""
+
+    obs: PyTree
+    next_obs: PyTree
+    output: np.ndarray  # the policy's, as bytes
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    info: PyTree
+    layout: Layout
+    real: np.ndarray  # false where an environment was only reset, or stood still
+
+    def transition(self) -> Transition:
+        """Returns the step, or the stack of steps, in NumPy."""
+        action, extras = self.layout.unpack(self.output)
+        flags: tuple[Any, Any] = self.terminated, self.truncated
+        return Transition(self.obs, action, self.reward, *flags, self.next_obs, extras, self.info)
+
+
+class Stack:
+    """Each environment's first `num_steps` real steps.
+
+    Large observations go to their place as they come. All else is gathered once, at the end.
+    """
+
+    def __init__(self, obs: PyTree, num_steps: int, num_envs: int, spare: Spare) -> None:
+        self.rows: list[Row] = []
+        self._num_steps, self._envs = num_steps, np.arange(num_envs)
+        self._placed, self._time = None, np.zeros(num_envs, np.intp)
+        if trees.nbytes(obs) >= _LARGE:  # The extra time step takes whatever is not kept.
+            self._placed = jax.tree.map_with_path(
+                lambda path, x: empty((num_steps + 1, *x.shape), x.dtype, spare, path), (obs, obs)
+            )
+
+    def add(self, row: Row) -> None:
+        """Appends a row."""
+        if self._placed is not None:
+            time = np.where(row.real, np.minimum(self._time, self._num_steps), self._num_steps)
+            for target, x in zip(*map(jax.tree.leaves, (self._placed, row[:2])), strict=True):
+                target[time, self._envs] = x
+            self._time += row.real
+            if not (row.real & (time == self._num_steps)).any():
+                row = row._replace(obs=None, next_obs=None)
+        self.rows.append(row)
+
+    def finish(self) -> tuple[Transition, list[Row]]:
+        """Returns the `[T, N]` steps, and the rows that hold later ones."""
+        rows, num_steps = self.rows, self._num_steps
+        if rows[0].layout != rows[-1].layout:
+            raise ValueError(
+                "Steps left from the last collect have other extras than this policy returns. Keep "
+                "the extras alike, or call collector.init again."
+            )
+        real = np.array([row.real for row in rows])
+        left = real & (real.cumsum(0) > num_steps)
+        later = [rows[i]._replace(real=left[i]) for i in left.any(1).nonzero()[0]]
+        order = np.argsort(~real, axis=0, kind="stable")[:num_steps] * len(self._envs) + self._envs
+
+        def gather(*column: np.ndarray) -> np.ndarray:
+            return np.concatenate(column).take(order, axis=0)
+
+        if self._placed is None:
+            return jax.tree.map(gather, *rows).transition(), later
+        obs = jax.tree.map(lambda x: x[:-1], self._placed)
+        return Row(*obs, *jax.tree.map(gather, *(row[2:] for row in rows))).transition(), later
+
+
+def empty(shape: tuple[int, ...], dtype: Any, spare: Spare, name: Hashable) -> np.ndarray:
+    """`np.empty`, for an array that goes to JAX.
+
+    When nothing uses the array any more, `spare` keeps its memory for the next one of that name.
+    The first write to new memory costs several times as much as the copy itself.
+    """
+    size, memory = math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, spare.pop(name, None)
+    if memory is None or len(memory) != size:
+        memory = np.empty(size, np.uint8)
+    lent = np.frombuffer(memory.data, np.uint8)  # Every view keeps this alive, not just `memory`.
+    weakref.finalize(lent, spare.__setitem__, name, memory).atexit = False
+    return np.ndarray(shape, dtype, lent, offset=-memory.ctypes.data % _ALIGNMENT)
+
+
+def to_device(tree: PyTree) -> PyTree:
+    """`jax.device_put`. Passing small arrays through a compiled function is quicker."""
+    return _identity(tree) if trees.nbytes(tree) < 32 * _LARGE else jax.device_put(tree)
+
+
+_identity = jax.jit(lambda tree: jax.tree.map(jnp.asarray, tree))  # also under `disable_jit`

@@ -1,0 +1,1 @@
+"""Running several updates in a row, compiled or from Python."""

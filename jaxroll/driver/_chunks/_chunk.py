@@ -1,0 +1,123 @@
+"""What a chunk of updates shows the host, and what it does with the monitors in a state."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxroll import monitor
+from jaxroll.driver import _inputs
+from jaxroll.monitor import Monitor, _draining
+from jaxroll.monitor._records import Records
+
+# A chunk holds at most this many rows of metrics.
+MAX_ROWS = 64
+
+
+class Start(NamedTuple):
+    """What a monitor that is to be drained was like as a chunk began."""
+
+    backlog: Any
+    overflowed: Any
+    taken: Any  # by earlier drains
+
+
+class Episodes(NamedTuple):
+    """What was drained from one monitor."""
+
+    records: Records
+    overflowed: chex.Array  # It had lost undrained episodes before the chunk.
+    drained_by_update: chex.Array
+
+
+Report = tuple[dict[str, Any], Episodes | None]  # of one monitor
+
+
+class Chunk(NamedTuple):
+    """What the host learns of a chunk, which took the run from `begin` updates to `done`."""
+
+    begin: int
+    done: int
+    seconds: float
+    metrics: dict[int, Any]  # By updates done: at each multiple of `log_every`, and at `done`.
+    reports: list[Report]
+
+    @property
+    def summaries(self) -> list[dict[str, Any]]:
+        """For each monitor."""
+        return [summary for summary, _ in self.reports]
+
+    @property
+    def episodes(self) -> list[Episodes]:
+        """For each monitor, if draining."""
+        return [episodes for _, episodes in self.reports if episodes is not None]
+
+
+def monitor_name(path: jax.tree_util.KeyPath) -> str:
+    """Names the monitor at a path in the state."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def holds_records(tree: Any) -> bool:
+    """Tells whether there are Records in a tree."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Records))
+    return any(isinstance(node, Records) for node in nodes)
+
+
+def check_metrics(metrics: Any) -> None:
+    """Refuses metrics that cannot be logged."""
+    if not isinstance(metrics, Mapping | None):
+        raise TypeError(f"update's metrics must be a dict, got {type(metrics).__name__}")
+    if holds_records(metrics):
+        raise TypeError(
+            "update's metrics hold Records. Keep the Monitor in the state, undrained: with out=, "
+            "the driver drains it and writes every episode."
+        )
+
+
+def monitors(state: Any) -> dict[jax.tree_util.KeyPath, Monitor]:
+    """Returns the monitors in a state, by their path."""
+    nodes = jax.tree.leaves_with_path(state, is_leaf=_is_monitor)
+    return {path: node for path, node in nodes if _is_monitor(node)}
+
+
+def on_monitors(function: Callable[[int, Monitor], Any], state: Any) -> tuple[Any, list[Any]]:
+    """Replaces each monitor by `function(number, mon)[0]`. Also returns the second results."""
+    pairs = [function(i, mon) for i, mon in enumerate(monitors(state).values())]
+    new = (mon for mon, _ in pairs)
+    state = jax.tree.map(lambda x: next(new) if _is_monitor(x) else x, state, is_leaf=_is_monitor)
+    return state, [result for _, result in pairs]
+
+
+def begin(mon: Monitor, drain: bool) -> tuple[Monitor, Start | None]:
+    """Prepares a monitor for a chunk."""
+    if not drain:
+        return mon, None
+    new = _draining.forget_overflow(mon)
+    return new, Start(_draining.backlog(new), _draining.has_overflowed(mon), _draining.taken(new))
+
+
+def can_wait(mon: Monitor, before: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Tells whether draining can wait for another update, and returns the new backlog."""
+    after = _draining.backlog(mon)
+    return _draining.can_wait(mon, before, after), after
+
+
+def end(mon: Monitor, start: Start | None) -> tuple[Monitor, Report]:
+    """Summarizes a monitor and, with a `start`, drains it."""
+    summary = _each_run(monitor.summary, mon)
+    if start is None:
+        return mon, (summary, None)
+    drained_by_update = jnp.any(start.taken != _draining.taken(mon))
+    mon, records = _each_run(monitor.drain, mon)
+    return mon, (summary, Episodes(records, start.overflowed, drained_by_update))
+
+
+def _is_monitor(node: object) -> bool:
+    return isinstance(node, Monitor)
+
+
+def _each_run(function: Callable[[Monitor], Any], mon: Monitor) -> Any:
+    return _inputs.each_run(function, _draining.runs_shape(mon))(mon)

@@ -1,0 +1,91 @@
+"""A chunk as a Python loop, for an update that cannot be compiled."""
+
+import functools
+import time
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxroll.driver import _inputs
+from jaxroll.driver._chunks import _chunk
+from jaxroll.driver._team import Team
+
+
+def prepare(state: Any, team: Team) -> Any:
+    """Returns the state as arrays. They may lie on different devices, and stay there."""
+    state = _inputs.as_arrays(state)
+    return state if team.alone else _inputs.commit(state, _inputs.replicated(state))
+
+
+class Runner:
+    """`run_chunk(state, begin, stop)`, which calls `update` as it is.
+
+    If an update fails, the chunk ends before it, so that what was done is logged and kept. The
+    next call raises the error.
+    """
+
+    def __init__(
+        self, update: _inputs.Update, state: Any, key: chex.PRNGKey, log_every: int, *, drain: bool
+    ) -> None:
+        self._update, self._key, self._log_every = update, key, log_every
+        self._types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
+        self._alone, self._error = Team(state).alone, list[Exception]()
+        # Each monitor has its own programs, since it may have its own devices.
+        self._begins: list[Any] = []
+        self._ends: list[Any] = []
+        for mon in _chunk.monitors(state).values():
+            # On a mesh, it stays as it is, and the first process can read all the rest.
+            kept, rest = _inputs.out_shardings(mon) or (None, None)
+            start = _chunk.Start(None, rest, rest) if drain else None
+            begin = functools.partial(_chunk.begin, drain=drain)
+            self._begins.append(jax.jit(begin, out_shardings=(kept, start)))
+            self._ends.append(jax.jit(_chunk.end, out_shardings=(kept, rest)))
+
+    def __call__(self, state: Any, begin: int, stop: int) -> tuple[Any, _chunk.Chunk]:
+        """Runs at least one update, and stops short of `stop` when a monitor has to be drained."""
+        if self._error:
+            raise self._error.pop()
+        clock, rows, done, can_wait, metrics = time.perf_counter(), {}, begin, True, None
+        state, starts = _chunk.on_monitors(lambda i, mon: self._begins[i](mon), state)
+        backlogs = [start.backlog for start in starts if start]
+        while done < stop and can_wait:
+            try:
+                state, metrics = self._step(state, done)
+            except Exception as error:
+                # Other processes would not know that the chunk has ended.
+                if done == begin or not self._alone or _inputs.is_deleted((state, metrics)):
+                    raise
+                self._error.append(error)
+                break
+            done += 1
+            if done % self._log_every == 0:
+                rows[done] = _inputs.fetch(metrics)
+            for i, mon in enumerate(_chunk.monitors(state).values() if backlogs else ()):
+                waits, backlogs[i] = _can_wait(mon, backlogs[i])
+                can_wait &= bool(waits)
+        rows[done] = _inputs.fetch(metrics)
+        state, reports = _chunk.on_monitors(lambda i, mon: self._ends[i](mon, starts[i]), state)
+        reports = jax.device_get(reports)
+        jax.block_until_ready(state)
+        seconds = time.perf_counter() - clock
+        return state, _chunk.Chunk(begin, done, seconds, rows, reports)
+
+    def _step(self, state: Any, index: int) -> tuple[Any, Any]:
+        own = jax.tree.map(lambda x: x, state)  # An update may change a dict, and then fail.
+        state, metrics = self._update(own, _fold_in(self._key, np.int32(index)))
+        _chunk.check_metrics(metrics)
+        _inputs.check_structure(self._types, state)
+        return jax.tree.map_with_path(_conform, self._types, state), metrics
+
+
+def _conform(path: Any, before: jax.ShapeDtypeStruct, after: Any) -> jax.Array:
+    after = after if isinstance(after, jax.Array) else jnp.array(after)
+    if (after.shape, after.dtype) != (before.shape, before.dtype):
+        raise _inputs.changed_type(path, before, after)
+    return after
+
+
+_fold_in, _can_wait = jax.jit(_inputs.fold_in), jax.jit(_chunk.can_wait)

@@ -1,0 +1,199 @@
+"""What the host does with a chunk's output: the logs and the final plot."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import chex
+import jax
+import numpy as np
+from jax.tree_util import KeyPath, keystr
+
+from jaxroll import logs
+from jaxroll._core import trees
+from jaxroll.driver import _inputs
+from jaxroll.driver._chunks import _chunk
+from jaxroll.driver._out import _disk, _picture
+from jaxroll.logs import _flatten, _labels
+from jaxroll.logs._write import _sink
+from jaxroll.monitor import _draining
+
+Position = dict[str, dict[str, int]]  # The number of rows in each file of each log.
+
+
+class Logs:
+    """A run's Logger, and a MonitorWriter for each monitor in its state."""
+
+    def __init__(
+        self,
+        stack: contextlib.ExitStack,
+        state: Any,
+        key: chex.PRNGKey,
+        *,
+        out: _disk.Out,
+        outputs: Iterable[Any] | None,
+        env_id: str | None,
+        labels: _labels.Labels,
+        evaluates: bool,
+    ) -> None:
+        self._evaluates = evaluates
+        self._out, self._folder, self._labels = out.path, out.folder, labels
+        if outputs is None:
+            outputs = [] if out.folder is None else ["csv"]
+        self._has_outputs, self._runs_shape = bool(outputs), _inputs.key_shape(key)
+        self._logger = stack.enter_context(logs.Logger(out.folder, outputs=outputs))
+        self._sinks: dict[str, logs.Logger | logs.MonitorWriter] = {"progress": self._logger}
+        self._writers: dict[KeyPath, logs.MonitorWriter] = {}
+        self._resumed: Position = {}
+        self._warned: set[str] = set()
+        monitors = _chunk.monitors(state)
+        names = {} if out.folder is None else monitor_folders(state)
+        self._folders = {path: f"{out.folder}/{name}" for path, name in names.items()}
+        constants = {
+            name: np.array(values, object) if self._runs_shape else values[0]
+            for name, values in labels.items()
+        }
+        for path, folder in self._folders.items():
+            num_runs = math.prod(shape) if (shape := _draining.runs_shape(monitors[path])) else None
+            shared = self._runs_shape and num_runs != math.prod(self._runs_shape)
+            writer = logs.MonitorWriter(
+                folder, env_id=env_id, num_runs=num_runs, constants=None if shared else constants
+            )
+            self._writers[path] = stack.enter_context(writer)
+            self._sinks[f"monitor {_chunk.monitor_name(path)}"] = writer
+
+    def sync(self) -> Position:
+        """Returns the position of every log, once the rows up to it would survive a power cut."""
+        for sink in self._sinks.values():
+            _sink.sync(sink)
+        resumed = self._resumed  # It may name files that this call of `run` does not write.
+        return {name: resumed.get(name, {}) | sink.position for name, sink in self._sinks.items()}
+
+    def continue_from(self, position: Position | None, done: int, state: Any) -> None:
+        """Goes back to a checkpoint's position or, without one, checks that no row is ahead."""
+        if position is None:
+            self._refuse_rows_after(done, state)
+        self._record_labels()
+        if position is not None:
+            self.rewind(position)
+
+    def rewind(self, position: Position) -> None:
+        """Rewinds every log. One that is new, or has been removed, starts here."""
+        self._resumed, wanted = position, {}
+        for name, sink in self._sinks.items():
+            wanted[name] = {file: position.get(name, {}).get(file, 0) for file in sink.position}
+            for file, rows in sink.position.items():
+                if rows < (saved := wanted[name][file]):
+                    message = f"{file} in {self._out} had {saved} rows at the checkpoint"
+                    if rows:
+                        raise ValueError(
+                            f"{message}, and has {rows}. Put the whole file back, or move it away "
+                            "to go on without it."
+                        )
+                    self._warn(f"{message}. Without them, it starts from there.")
+                    wanted[name][file] = 0
+        for name, sink in self._sinks.items():
+            sink.rewind(wanted[name])
+
+    def _refuse_rows_after(self, start: int, state: Any) -> None:
+        """Keeps a run from being appended to logs that it does not continue."""
+        rows = {name: sum(sink.position.values()) for name, sink in self._sinks.items()}
+        if start == 0:
+            ahead = any(rows.values())
+        elif table := self._progress_file():
+            ahead = logs.load_progress(table)["step"].max() > start
+        else:
+            ahead = any(
+                rows.get(f"monitor {_chunk.monitor_name(path)}", 0) > finished
+                for path, mon in _chunk.monitors(state).items()
+                if (finished := _draining.num_finished(mon)) is not None
+            )
+        if ahead:
+            raise _disk.earlier_logs(self._out, start)
+
+    def _record_labels(self) -> None:
+        """Notes which columns are labels. Logs that have rows must keep theirs."""
+        if self._folder is None:
+            return
+        if any(any(sink.position.values()) for sink in self._sinks.values()):
+            _disk.refuse_other_labels(self._out, _labels.load(self._folder), self._labels)
+        _labels.store(self._folder, self._labels)
+
+    def _progress_file(self) -> Path | None:
+        names = [name for name, rows in self._logger.position.items() if rows]
+        return self._folder / names[0] if names and self._folder else None
+
+    def write_episodes(self, episodes: list[_chunk.Episodes]) -> None:
+        """Writes what a chunk drained from each monitor, if this process has the writers."""
+        for (path, writer), drained in zip(self._writers.items(), episodes, strict=False):
+            records, lacks = drained.records, f"The monitor log in {self._folders[path]} lacks"
+            if (axes := records.valid.ndim - 1) > 1:
+                records = trees.merge_axes(records, axes)
+            try:
+                writer.write(records)
+            except OSError as error:
+                error.add_note(f"{lacks} this chunk's episodes, unless you resume a checkpoint.")
+                raise
+            if drained.overflowed:
+                self._warn(f"{lacks} episodes from before this call, which the monitor has let go.")
+            if drained.drained_by_update:
+                self._warn(
+                    f"{lacks} the episodes that update drains. Leave draining to the driver."
+                )
+
+    def write_metrics(self, metrics_by_step: dict[int, Any]) -> None:
+        """Writes each update's metrics, as a row for each run."""
+        shape = self._runs_shape
+        for step, metrics in metrics_by_step.items():
+            if not (self._has_outputs and metrics):
+                continue
+            for run, index in enumerate(np.ndindex(shape)):
+                row = jax.tree.map(
+                    lambda x, i=index: x[i] if x.shape[: len(i)] == shape else x, metrics
+                )
+                if labels := [(name, values[run]) for name, values in self._labels.items()]:
+                    row = _flatten.unique([*labels, *row.items()])
+                self._logger.log(row, step, run=run if shape else None)
+
+    def plot(self) -> None:
+        """Saves the picture of the run."""
+        if self._folder is None:
+            return
+        monitors = {
+            _chunk.monitor_name(path) * (len(self._writers) > 1): [
+                self._folders[path] + x for x in w.position
+            ]
+            for path, w in self._writers.items()
+            if any(w.position.values())
+        }
+        progress = self._progress_file() if self._evaluates or self._resumed else None
+        try:
+            _picture.draw(self._folder / _disk.PICTURE, monitors, progress)
+        except (OSError, ValueError) as error:  # Not worth losing the trained state for.
+            self._warn(f"Could not draw the learning curve: {error}")
+
+    def _warn(self, message: str) -> None:
+        """Warns once, at the line that called `driver.run`."""
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=4)
+
+
+def monitor_folders(state: Any) -> dict[KeyPath, str]:
+    """Returns what each monitor's files start with: nothing for one, else a subfolder each."""
+    if len(paths := list(_chunk.monitors(state))) == 1:
+        return {paths[0]: ""}
+    folders, taken = {}, dict.fromkeys(["", ".", ".."], "is no subfolder")
+    for path in paths:
+        folder, place = _chunk.monitor_name(path).replace("/", "_"), "state" + keystr(path)
+        if folder in taken:
+            raise ValueError(
+                f"The monitor at {place} would log to {folder!r}, which {taken[folder]}. "
+                "Give it another name."
+            )
+        taken[folder] = f"the one at {place} logs to"
+        folders[path] = f"{folder}/"
+    return folders

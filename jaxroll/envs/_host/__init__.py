@@ -1,0 +1,1 @@
+"""Adapters for vector environments that run on the host."""

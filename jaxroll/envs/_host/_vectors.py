@@ -1,0 +1,322 @@
+"""Stepping a vector environment on the host, with a class for each way that it resets."""
+
+import dataclasses
+import functools
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import chex
+import jax
+import numpy as np
+
+from jaxroll._core import checks
+from jaxroll._core.trees import PyTree
+from jaxroll.envs._dynamics import Dynamics, Outcome
+from jaxroll.envs._host import _gymnasium_info as infos
+from jaxroll.envs._host import _gymnasium_spaces as spaces
+
+Info = Mapping[str, Any]
+Seed = int | list[int] | None
+
+# How long random actions are taken to find an info key. One Atari game can be six episodes.
+_SEARCH_STEPS, _SEARCH_EPISODES = 5000, 10
+
+
+@dataclasses.dataclass
+class Progress:
+    """Where a vector environment is. It is replaced whenever the environment is reset."""
+
+    version: int  # only a Collector that holds the same may continue
+    ended: np.ndarray  # [N], whose episode ended at the last step
+    reset_info: Info
+    pending: Sequence[Any] = ()  # steps that were taken and not yet returned
+    game_start: Any = None  # [N], for ALE: the frame at which each running game began
+    spare: dict[Any, np.ndarray] = dataclasses.field(default_factory=dict)  # memory for steps
+
+    def invalidate(self) -> None:
+        """Makes every existing Collector out of date."""
+        self.version = (self.version + 1) % 2**32
+
+
+# By unwrapped environment, because several adapters may share one.
+_PROGRESS: weakref.WeakKeyDictionary[Any, Progress] = weakref.WeakKeyDictionary()
+_OWNERS: weakref.WeakKeyDictionary[Any, threading.Thread] = weakref.WeakKeyDictionary()
+
+
+class Vector(Dynamics):
+    """A batch of environments on the host. This class serves next-step autoreset.
+
+    There an environment spends the step after an episode's end on its reset. Subclasses start
+    the next episode at once, so that every step is real and the batch stays together.
+    """
+
+    has_dummy_steps = True
+    catches_up = False  # It can be stepped in part, so those that had dummy steps can catch up.
+    reuses_arrays = True  # It may write again to an observation that it has returned.
+
+    def __init__(self, env: Any, info_keys: tuple[str, ...]) -> None:
+        self.env, self.num_envs = env, int(env.num_envs)
+        self.observations, self.actions = env.single_observation_space, env.single_action_space
+        self.obs_example()  # refuses what arrays cannot hold
+        self.space = spaces.over_parts(spaces.action_part, self.actions)
+        reader = functools.partial(spaces.reader, copy=self.reuses_arrays)
+        self._read_obs = spaces.for_parts(reader, self.observations)
+        self._stack_obs = spaces.for_parts(lambda _: lambda *x: np.array(x), self.observations)
+        self._write_action = spaces.for_parts(spaces.writer, self.actions)
+        self._all = np.ones(self.num_envs, bool)
+        self.info_example: PyTree = self._find_info(info_keys) if info_keys else None
+
+    @functools.cached_property
+    def name(self) -> str:
+        ids = [spec.id for spec in self._specs if isinstance(getattr(spec, "id", None), str)]
+        return ids[0] if ids else type(self.env.unwrapped).__name__
+
+    def has_frame_limit(self) -> bool:
+        """Whether ALE ends episodes at a limit that `max_steps` cannot tell."""
+        options = [getattr(spec, "kwargs", {}) for spec in self._specs]
+        return any(option.get("max_num_frames_per_episode") for option in options)
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether some environments must take more steps than were asked for."""
+        return self.has_dummy_steps and not self.catches_up
+
+    @property
+    def progress(self) -> Progress | None:
+        """Where the environment is, or None if it was never started."""
+        return _PROGRESS.get(self.env.unwrapped)
+
+    def action_space(self, params: PyTree) -> PyTree:
+        return self.space
+
+    def max_steps(self, params: PyTree) -> int | None:
+        holders = self._specs[1:] or [self.env.unwrapped]
+        limits: list[Any] = [getattr(holder, "max_episode_steps", None) for holder in holders]
+        return None if None in limits else max(limits)
+
+    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        raise TypeError(f"{self.name} runs on the host, so it cannot be used in compiled code.")
+
+    def obs_example(self) -> PyTree:
+        """Describes one environment's observation."""
+        zeros = spaces.over_parts(lambda p: np.zeros(p.shape, p.dtype), self.observations)
+        return checks.spec(zeros)
+
+    def check_free(self) -> None:
+        """Raises if the environment is reserved for another thread."""
+        owner = _OWNERS.get(self.env.unwrapped)
+        if owner is not None and owner.is_alive() and owner is not threading.current_thread():
+            raise ValueError(
+                f"This {self.name} is being stepped by an actors.Pool. Close the pool first, or "
+                "make another vector environment."
+            )
+
+    def reserve(self, thread: threading.Thread) -> None:
+        """Keeps all other threads from the environment for as long as this one lives."""
+        _PROGRESS.pop(self.env.unwrapped, None)
+        _OWNERS[self.env.unwrapped] = thread
+
+    def reset_all(self, seed: Seed) -> tuple[PyTree, Progress]:
+        """Resets every environment."""
+        self.check_free()
+        _PROGRESS.pop(self.env.unwrapped, None)
+        obs, info = self.env.reset(seed=seed)
+        progress = Progress(uuid.uuid4().int % 2**32, np.zeros(self.num_envs, bool), info)
+        _PROGRESS[self.env.unwrapped] = progress
+        return jax.tree.map(np.copy, self._read_obs(obs)), progress
+
+    def seeds(self, seed: int, group_size: int) -> list[int]:
+        """Returns a seed for each environment, the same within a group of neighbours."""
+        if not hasattr(self.env.unwrapped, "env_fns"):
+            raise ValueError(
+                f"group_size needs a seed for each environment, which only SyncVectorEnv and "
+                f"AsyncVectorEnv take, and {self.name} is a {type(self.env.unwrapped).__name__}. "
+                "Use gymnasium.make_vec(id, num_envs, vectorization_mode='sync')."
+            )
+        return [seed + i // group_size for i in range(self.num_envs)]
+
+    def restart(self, progress: Progress, obs: PyTree, mask: np.ndarray) -> PyTree:
+        """Cuts off the episodes of `mask`. Returns `obs` with their new starts in it."""
+        raise ValueError(
+            f"{self.name} cannot be reset in part through {type(self.env).__name__}. Leave out "
+            "mask, or use a SyncVectorEnv with no vector wrapper, or with autoreset disabled."
+        )
+
+    def advance(
+        self, progress: Progress, action: PyTree, moving: np.ndarray | None = None
+    ) -> tuple[Outcome, np.ndarray]:
+        """Steps the environments. Also returns which rows are real steps, and not resets.
+
+        Only a vector that `catches_up` takes `moving`, the mask of those to step.
+        """
+        read = self._read_info if self.info_example else None
+        return self._advance(progress, self._write_action(action), read, moving)
+
+    def pause(self, progress: Progress, obs: PyTree) -> PyTree:
+        """Takes the dummy steps that are due, if it can take them alone. Returns the new `obs`."""
+        return obs
+
+    def _advance(
+        self,
+        progress: Progress,
+        action: PyTree,
+        read_info: Callable[[list[infos.Part]], PyTree] | None,
+        moving: np.ndarray | None = None,
+    ) -> tuple[Outcome, np.ndarray]:
+        progress.invalidate()
+        step = self._step(progress, action) if moving is None else self._step_some(action, moving)
+        obs, reward, terminated, truncated, info = step
+        obs, reward = self._read_obs(obs), np.array(reward, jax.dtypes.canonicalize_dtype(float))
+        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        real, done = self._all, terminated | truncated
+        if self.has_dummy_steps:
+            real = ~progress.ended if moving is None else moving & ~progress.ended
+            done &= real
+        progress.ended = done
+        chosen = read_info and read_info(self._info_parts(progress, info, real))
+        out = Outcome(None, obs, reward, terminated, truncated, chosen, obs)
+        if self.has_dummy_steps or not np.count_nonzero(done):
+            return out, real
+        return self._end_episodes(out, info, done), real
+
+    def _step(self, progress: Progress, action: PyTree) -> tuple[Any, ...]:
+        return self.env.step(action)
+
+    def _step_some(self, action: PyTree, moving: np.ndarray) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def _read_info(self, parts: list[infos.Part]) -> PyTree:
+        return infos.read(parts, self.info_example)
+
+    def _info_parts(self, progress: Progress, info: Info, real: np.ndarray) -> list[infos.Part]:
+        return [(info, real)]
+
+    def _end_episodes(self, out: Outcome, info: Info, done: np.ndarray) -> Outcome:
+        raise NotImplementedError
+
+    def _find_info(self, keys: tuple[str, ...]) -> PyTree:
+        """Takes random steps until each key has shown its type. Many come only at an end."""
+        found: dict[str, PyTree] = {}
+        seen: set[str] = set()
+
+        def sample(part: Any) -> np.ndarray:
+            return np.stack([part.sample()] * self.num_envs)
+
+        def note(parts: list[infos.Part]) -> None:
+            for info, rows in parts:
+                seen.update(infos.names(info))
+                found.update(infos.describe(info, rows, set(keys) - set(found)))
+
+        progress, episodes, steps = self.reset_all(None)[1], np.zeros(self.num_envs, int), 0
+        limit = max(_SEARCH_STEPS, self.max_steps(None) or 0)
+        while missing := [key for key in keys if key not in found]:
+            if steps == limit or episodes.max() == _SEARCH_EPISODES:
+                raise ValueError(
+                    f"{self.name} has no info {missing[0]!r}: none came in {steps} steps of random "
+                    f"actions. {checks.near_matches(missing[0], seen - {missing[0]})}"
+                )
+            self._advance(progress, spaces.over_parts(sample, self.actions), note)
+            episodes, steps = episodes + progress.ended, steps + 1
+        return found
+
+    @functools.cached_property
+    def _specs(self) -> list[Any]:
+        """The vector's own spec, and then those of its environments."""
+        inner = self.env.unwrapped
+        singles = inner.get_attr("spec") if hasattr(inner, "get_attr") else ()
+        return [getattr(self.env, "spec", None), *singles]
+
+
+class SameStep(Vector):
+    """The environment has reset itself, and reports the end of the episode in `info`."""
+
+    has_dummy_steps = False
+
+    def _info_parts(self, progress: Progress, info: Info, real: np.ndarray) -> list[infos.Part]:
+        if "final_info" not in info:
+            return [(info, real)]
+        # Beside final_info is what vector wrappers add, and what the single environments gave at
+        # their reset, which comes with a mask.
+        added = {key: info[key] for key in info if f"_{key}" not in progress.reset_info}
+        done = progress.ended
+        return [(info, ~done), ({**added, **info["final_info"]}, done)]
+
+    def _end_episodes(self, out: Outcome, info: Info, done: np.ndarray) -> Outcome:
+        if "final_obs" not in info:
+            raise ValueError(f"{self.name} reset itself and left no 'final_obs' in its info.")
+        finals = self._stack_obs(*info["final_obs"][done])
+        return out._replace(next_obs=put(out.obs, done, self._read_obs(finals)))
+
+
+class Masked(Vector):
+    """Environments that ended are reset on request, before they would do it themselves."""
+
+    has_dummy_steps = False
+
+    def restart(self, progress: Progress, obs: PyTree, mask: np.ndarray) -> PyTree:
+        progress.invalidate()
+        return put(obs, mask, self._reset_running(mask)) if mask.any() else obs
+
+    def _end_episodes(self, out: Outcome, info: Info, done: np.ndarray) -> Outcome:
+        return out._replace(obs=put(out.obs, done, self._reset_some(done)))
+
+    def _reset_running(self, mask: np.ndarray) -> PyTree:
+        """`_reset_some`, for environments whose episodes have not ended."""
+        return self._reset_some(mask)
+
+    def _reset_some(self, done: np.ndarray) -> PyTree:
+        """Resets the environments of `done`, and returns their observations only."""
+        obs = self._read_obs(self.env.reset(options={"reset_mask": done.copy()})[0])
+        return jax.tree.map(lambda x: x[done], obs)
+
+
+class Sync(Masked):
+    """A bare `SyncVectorEnv`, whose environments are called directly.
+
+    That spares gathering an `info` which nobody reads, and all observations again after each
+    reset. Its own same-step reset would overwrite `final_obs` if an environment reuses its array.
+    """
+
+    reuses_arrays = False  # `_stack_obs` has copied them
+
+    def __init__(self, env: Any, info_keys: tuple[str, ...]) -> None:
+        from gymnasium.vector.utils import iterate
+
+        self._each_action = functools.partial(iterate, env.action_space)
+        self._reads_info = bool(info_keys)
+        super().__init__(env, info_keys)
+
+    def _step(self, progress: Progress, action: PyTree) -> tuple[Any, ...]:
+        pairs = zip(self.env.envs, self._each_action(action), strict=True)
+        obs, reward, *flags, each_info = zip(*[one.step(x) for one, x in pairs], strict=True)
+        info: Info = {}
+        for i, own in enumerate(each_info if self._reads_info else ()):
+            info = self.env._add_info(info, own, i)
+        ends = (np.fromiter(flag, bool) for flag in flags)
+        return self._stack_obs(*obs), np.fromiter(reward, float), *ends, info
+
+    def _reset_some(self, done: np.ndarray) -> PyTree:
+        starts = (self.env.envs[i].reset()[0] for i in done.nonzero()[0])
+        return self._read_obs(self._stack_obs(*starts))
+
+
+class CartPole(Masked):
+    """What `make_vec("CartPole-v1")` returns. It ignores `reset_mask` and resets every row."""
+
+    def _reset_some(self, done: np.ndarray) -> PyTree:
+        env = self.env
+        env.state[:, done] = env.np_random.uniform(env.low, env.high, (4, done.sum()))
+        env.steps[done], env.prev_done[done] = 0, False
+        return self._read_obs(env.state.T[done])
+
+
+def put(batch: PyTree, rows: np.ndarray, values: PyTree) -> PyTree:
+    """Returns a copy of `batch` with `values` in some rows."""
+    if not isinstance(batch, np.ndarray):
+        return jax.tree.map(lambda x, new: put(x, rows, new), batch, values)
+    batch = batch.copy()
+    batch[rows] = values
+    return batch

@@ -1,0 +1,1 @@
+"""Adapters for the suites that are written in JAX."""

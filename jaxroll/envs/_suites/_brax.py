@@ -1,0 +1,135 @@
+"""Brax and MuJoCo Playground environments."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxroll._core import checks
+from jaxroll._core.trees import PyTree
+from jaxroll.envs import _env
+from jaxroll.envs._dynamics import Outcome
+from jaxroll.envs._env import Env
+from jaxroll.envs._spaces import Box
+from jaxroll.envs._suites import _adapter, _physics, _warp
+from jaxroll.envs._transforms._time_limit import TimeLimit
+
+_DEFAULT_LIMIT = 1000  # what brax.envs.create and brax's trainers apply
+_DROPPED = {"AutoResetWrapper", "BraxAutoResetWrapper", "VmapWrapper"}
+_RANDOMIZING = {"DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Brax(_adapter.Adapter):
+    own_limit: int | None  # of an EpisodeWrapper, which reports it as info["truncation"]
+    repeat: int  # Playground's action_repeat, if no EpisodeWrapper applies one
+    pooled: dict[str, Any] = dataclasses.field(compare=False)  # see _warp
+    physics: dict[str, Any] = dataclasses.field(compare=False)  # the model's own values
+
+    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        with _physics.replaced(self.env, params):
+            state = self.env.reset(_adapter.raw_key(key))
+        return _warp.remove(state, self.pooled), state.obs
+
+    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
+        def once(state: PyTree, _: None) -> tuple[PyTree, jax.Array]:
+            # Steps write into the dicts of the state that they are given.
+            state = _warp.restore(jax.tree.map(lambda x: x, state), self.pooled)
+            with _physics.replaced(self.env, params):
+                state = self.env.step(state, action)
+            return _warp.remove(state, self.pooled), state.reward
+
+        if self.repeat == 1:
+            state, reward = once(state, None)
+        else:
+            state, rewards = jax.lax.scan(once, state, length=self.repeat)
+            reward = rewards.sum(0)
+        truncated = _adapter.flag(state.info["truncation"] if self.own_limit else False)
+        terminated = jnp.logical_and(state.done, ~truncated)
+        info = {**state.info, **state.metrics}
+        return self.convert(Outcome(state, state.obs, reward, terminated, truncated, info))
+
+    def action_space(self, params: PyTree) -> Box:
+        return Box(-1.0, 1.0, (int(self.env.action_size),))
+
+    def max_steps(self, params: PyTree) -> int | None:
+        return self.own_limit
+
+    def built_in_params(self) -> PyTree:
+        return dict(self.physics) or None
+
+
+def from_brax(
+    env: Any, *, max_steps: int | None = None, info_keys: Iterable[str] = (), **options: Any
+) -> Env:
+    """Adapts a Brax or MuJoCo Playground environment.
+
+    Every episode gets a fresh start, the final observation is kept, and the time limit is a
+    truncation. The suites' own auto-reset and vmap wrappers do neither, and are taken off.
+
+    `env.params` lists the arrays of the physical model, by paths such as `"link.inertia.mass"`.
+    `randomize` and `per_env` can set them.
+
+    Args:
+        env: A Brax id such as `"ant"`, or an environment of either suite.
+        max_steps: The time limit, in actions. Defaults to that of an `EpisodeWrapper`, then to
+            Playground's `episode_length / action_repeat`, then to 1000.
+        info_keys: The entries of the state's `metrics` or `info` to keep in each Transition.
+        **options: With an id, arguments of the environment's constructor, such as `backend`.
+    """
+    if isinstance(env, str):
+        brax, name = _adapter.load("brax.envs", "brax"), env
+        hint = "For MuJoCo Playground, pass what mujoco_playground.registry.load returns."
+        _adapter.require_id("brax", name, brax._envs, hint)
+        with _adapter.constructing():
+            env = brax.get_environment(name, **options)
+        identity = _adapter.identity(name, options, env)
+    else:
+        _adapter.refuse_options(options)
+        if not all(hasattr(env, member) for member in ("reset", "step", "action_size")):
+            raise TypeError(
+                f"env must be a Brax id, or a Brax or MuJoCo Playground environment, got "
+                f"{type(env).__name__}."
+            )
+        identity, name = env, type(_adapter.layers(env, "env")[-1]).__name__
+        env = _unbatched(env)
+
+    own_limit = None
+    for layer in _adapter.layers(env, "env"):
+        kinds = _adapter.class_names(layer)
+        if kinds & _RANDOMIZING:
+            raise ValueError(
+                f"{name} is wrapped in {type(layer).__name__}, which batches it. Pass the "
+                "environment without it, and draw its parameters with envs.randomize."
+            )
+        if kinds & _DROPPED:
+            _adapter.refuse_wrapper(name, layer)
+        if "EpisodeWrapper" in kinds:
+            own_limit = -(-layer.episode_length // layer.action_repeat)
+
+    config = getattr(env, "_config", None)
+    repeat = 1 if own_limit else checks.size("action_repeat", getattr(config, "action_repeat", 1))
+    pooled = _warp.pooled(env) if getattr(config, "impl", None) == "warp" else {}
+    keys, physics = checks.info_keys(info_keys), _physics.arrays(env)
+    adapted = _env.new(_Brax(env, identity, keys, own_limit, repeat, pooled, physics, name=name))
+    if max_steps is None:
+        if own_limit is not None:
+            return adapted
+        max_steps = -(-getattr(config, "episode_length", _DEFAULT_LIMIT) // repeat)
+    max_steps = checks.int32_size("max_steps", max_steps)
+    if own_limit is not None and max_steps > own_limit:
+        raise ValueError(
+            f"max_steps is {max_steps}, but {name}'s EpisodeWrapper ends episodes after "
+            f"{own_limit} steps. Raise its episode_length, or pass the environment without it."
+        )
+    return _env.wrap(adapted, TimeLimit, limit=max_steps)
+
+
+def _unbatched(env: Any) -> Any:
+    """Takes off the wrappers that batch and reset, down to the first that is the user's."""
+    if type(env).__name__ == "EpisodeWrapper":
+        return type(env)(_unbatched(env.env), env.episode_length, env.action_repeat)
+    return _unbatched(env.env) if type(env).__name__ in _DROPPED else env

@@ -1,0 +1,255 @@
+"""gymnax environments, bare or wrapped."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxroll._core import checks, closures, trees
+from jaxroll._core.trees import PyTree
+from jaxroll.envs import _env, _params
+from jaxroll.envs._dynamics import Outcome, conform, mismatched
+from jaxroll.envs._env import Env
+from jaxroll.envs._spaces import Box, Discrete
+from jaxroll.envs._suites import _adapter, _five_values
+
+_EXACT_INFO = ("terminated", "truncated", "final_observation")
+
+
+class _NoReset:
+    """Stands between a gymnax environment and its wrappers, and leaves the reset out of `step`."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree = None) -> Any:
+        params = self.default_params if params is None else params
+        key = jax.random.split(key)[0]  # as in gymnax, so that the steps are the same
+        obs, state, reward, terminated, info = self.step_env(key, state, action, params)
+        flags = terminated, self.is_truncated(state, params)
+        info = {**info, **dict(zip(_EXACT_INFO, (*flags, obs), strict=True))}
+        return obs, state, reward, *flags, info
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gymnax(_adapter.Adapter):
+    bare: bool  # no wrapper or override adds to `step_env` and `reset_env`, so those are called
+    auto_reset: bool = True  # False under a wrapper of ours, which needs `reset` for each episode
+
+    @property
+    def _done_includes_limit(self) -> bool:
+        """Whether `step_env` was written for gymnax 0.0.9, so its flag includes the time limit."""
+        from gymnax.environments.environment import Environment
+
+        if not isinstance(self.env, Environment):
+            return True
+        owners = [_owner(self.env, name) for name in ("is_terminal", "is_terminated")]
+        return owners[0] is not Environment and owners[1] is Environment
+
+    def _call(self, method: Any, *args: Any) -> Any:
+        """Calls a method of the environment. A user's own class may read attributes that change."""
+        modules = (type(layer).__module__ for layer in _adapter.layers(self.env, "_env"))
+        if all(module.startswith(("gymnax.", "craftax.", "jaxroll.")) for module in modules):
+            return method(*args)
+        return closures.call(method, *args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        layers = _adapter.layers(self.env, "_env")
+        parts = [(type(layer), {**vars(layer), "_env": None}) for layer in layers[:-1]]
+        identity = self.identity if isinstance(self.identity, tuple) else None
+        return _unpickle, (parts, layers[-1], identity, self.info_keys, self.auto_reset)
+
+    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        obs, state = self._call(self.env.reset_env if self.bare else self.env.reset, key, params)
+        if not type(self.env).__module__.startswith("gymnax.environments"):
+            state = self._promoted(key, state, obs, params)
+        return state, obs
+
+    def _promoted(self, key: chex.PRNGKey, state: PyTree, obs: PyTree, params: PyTree) -> PyTree:
+        """Turns a Python `0` that a step makes a float into a float, as `lax.scan` does."""
+
+        def is_python_int(x: Any) -> bool:
+            return jax.typeof(x).weak_type and jnp.issubdtype(jax.typeof(x).dtype, jnp.integer)
+
+        def promote(x: Any, later: Any) -> Any:
+            floating = is_python_int(x) and jax.dtypes.issubdtype(later.dtype, jnp.floating)
+            return jnp.asarray(x).astype(later.dtype) if floating else x
+
+        if not any(map(is_python_int, jax.tree.leaves(state))):
+            return state
+        step = self.env.step_env if self.bare else self.env.step
+        try:
+            after = jax.eval_shape(
+                lambda: step(key, state, self.random_action(key, obs, params), params)[1]
+            )
+        except Exception:  # a wrapper's action space need not describe its actions
+            return state
+        same = trees.structure(state) == trees.structure(after)
+        return jax.tree.map(promote, state, after) if same else state
+
+    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
+        bare = self.bare
+        step = functools.partial(
+            self._call, self.env.step_env if bare else self.env.step, key, state, action
+        )
+        result = step(params)
+        if len(result) not in (5, 6):
+            raise TypeError(f"{self.name}: step must return 5 or 6 values, got {len(result)}.")
+        next_obs, after, reward, *flags, info = result
+        obs = None
+        if bare and not self._done_includes_limit:
+            flags.append(self._call(self.env.is_truncated, after, params))
+        elif not bare and (len(flags) == 2 or all(name in info for name in _EXACT_INFO)):
+            if "final_observation" not in info:
+                raise ValueError(
+                    f"{self.name}: info has no 'final_observation', so the last observation of an "
+                    "episode is lost. A wrapper must pass that entry on."
+                )
+            obs, next_obs = next_obs, info["final_observation"]
+            flags = flags if len(flags) == 2 else [info["terminated"], info["truncated"]]
+        else:
+            next_obs, *flags = _five_values.split_done(
+                self.name, step, params, result, may_reset=not bare
+            )
+            if bare and hasattr(self.env, "is_truncated"):
+                flags[1] |= self.env.is_truncated(after, params) & ~flags[0]
+        out = self.convert(Outcome(after, next_obs, reward, flags[0], flags[1], info, obs))
+        if obs is None or self.auto_reset:
+            return out
+        next_obs = trees.strong(next_obs)
+        obs = conform(self, "obs beside info['final_observation']", obs, next_obs)
+        mismatch = mismatched(out._replace(obs=obs, next_obs=next_obs))
+        return out._replace(obs=None, mismatch=mismatch)
+
+    def without_auto_reset(self) -> "_Gymnax":
+        from gymnax.environments.environment import Environment
+
+        if self.bare or not self.auto_reset:
+            return self
+        layers = _adapter.layers(self.env, "_env")
+        depth = next((i for i, x in enumerate(layers) if isinstance(x, Environment)), -1)
+        if _owner(layers[depth], "step") is not Environment:  # its own code resets, and that stays
+            return dataclasses.replace(self, auto_reset=False)
+        env = _adapter.rebuild(
+            [(type(x), vars(x)) for x in layers[:depth]], _NoReset(layers[depth])
+        )
+        return dataclasses.replace(self, env=env, auto_reset=False, has_final_state=True)
+
+    def action_space(self, params: PyTree) -> PyTree:
+        if not hasattr(self.env, "action_space"):
+            return None
+        try:
+            return _convert_space(self.env.action_space(params))
+        except NotImplementedError:
+            return None
+
+    def max_steps(self, params: PyTree) -> Any:
+        name = _five_values.limit_name(params)
+        return None if name is None else _params.by_name(params)[name]
+
+
+def make(name: str, *, info_keys: Iterable[str] = (), **params: Any) -> Env:
+    """Makes a registered gymnax environment.
+
+    Args:
+        name: A gymnax id, such as `"CartPole-v1"`.
+        info_keys: The entries of the environment's `info` to keep in each Transition.
+        **params: Override the default parameters, and may be traced. Arguments of the
+            environment's constructor, such as DeepSea's `size`, are accepted too.
+
+    Example:
+        >>> from jaxroll import envs
+        >>> envs.make("CartPole-v1", max_steps_in_episode=200).max_steps
+        200
+    """
+    import gymnax
+
+    checks.instance("name", name, str, "For an environment object, use envs.from_gymnax.")
+    _adapter.require_id("gymnax", name, gymnax.registered_envs)
+    accepted = [
+        p.name
+        for p in inspect.signature(gymnax.registration._registry[name]).parameters.values()
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    options = {key: params.pop(key) for key in accepted if key in params}
+    with _adapter.constructing():
+        env, defaults = gymnax.make(name, **options)
+    dynamics = _adapt(env, _adapter.identity(name, options, env), info_keys)
+    return _env.new(dynamics, _adapter.override(name, defaults, params, *accepted))
+
+
+def from_gymnax(env: Any, params: PyTree = None, *, info_keys: Iterable[str] = ()) -> Env:
+    """Adapts a gymnax environment object.
+
+    A wrapped environment is stepped through its wrappers and resets itself, as they expect.
+
+    Environments in the style of gymnax 0.0.9, whose `step` returns five values, are accepted.
+    Their time limit is told apart if it is a parameter, and collecting warns of what is lost.
+
+    Args:
+        env: The environment, bare or wrapped.
+        params: Its parameters. Defaults to `env.default_params`.
+        info_keys: The entries of the environment's `info` to keep in each Transition.
+
+    Example:
+        >>> import gymnax
+        >>> from gymnax.wrappers.purerl import FlattenObservationWrapper
+        >>> from jaxroll import envs
+        >>> catch, params = gymnax.make("Catch-bsuite")
+        >>> envs.from_gymnax(FlattenObservationWrapper(catch), params).action_space
+        Discrete(n=3)
+    """
+    if not all(callable(getattr(env, name, None)) for name in ("reset", "step")):
+        raise TypeError(
+            f"env must be a gymnax environment, got {type(env).__name__}. gymnax.make returns "
+            "(env, params); for an id, use envs.make."
+        )
+    params = getattr(env, "default_params", None) if params is None else params
+    return _env.new(_adapt(env, env, info_keys), params)
+
+
+def _adapt(env: Any, identity: Any, info_keys: Iterable[str]) -> _Gymnax:
+    name, layers = str(getattr(env, "name", type(env).__name__)), _adapter.layers(env, "_env")
+    # Wrappers forward `step_env` too, so having one does not make an environment bare.
+    declaring = [kind for kind in type(env).__mro__ if "step_env" in vars(kind)]
+    bare = len(declaring) > 1 and _owner(env, "step") is _owner(env, "reset") is declaring[-1]
+    # Of gymnax's own environments, only bare classic control is sound with x64 on.
+    module = type(layers[-1]).__module__
+    is_32_bit = module.startswith("gymnax.") and not (bare and "classic_control" in module)
+    if is_32_bit:
+        env = _adapter.with_32_bits(env)
+    keys = checks.info_keys(info_keys)
+    traits: dict[str, Any] = {
+        "checks_actions": bare,
+        "is_32_bit": is_32_bit,
+        "has_final_state": bare,
+    }
+    return _Gymnax(env, identity, keys, bare, name=name, **traits)
+
+
+def _owner(env: Any, attribute: str) -> type | None:
+    return next((kind for kind in type(env).__mro__ if attribute in vars(kind)), None)
+
+
+def _unpickle(wrappers: list[Any], inner: Any, identity: Any, keys: Any, auto_reset: bool) -> Any:
+    env = _adapter.rebuild([part for part in wrappers if part[0] is not _NoReset], inner)
+    adapted = _adapt(env, env if identity is None else identity, keys)
+    return adapted if auto_reset else adapted.without_auto_reset()
+
+
+def _convert_space(space: Any) -> PyTree:
+    if hasattr(space, "n"):
+        return Discrete(space.n)
+    if hasattr(space, "low"):
+        return Box(space.low, space.high, tuple(int(n) for n in space.shape))
+    if isinstance(space.spaces, dict):
+        return {key: _convert_space(part) for key, part in space.spaces.items()}
+    return tuple(map(_convert_space, space.spaces))

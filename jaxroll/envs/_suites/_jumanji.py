@@ -1,0 +1,106 @@
+"""Jumanji environments."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxroll._core import checks
+from jaxroll._core.trees import PyTree
+from jaxroll.envs import _env, _spaces
+from jaxroll.envs._dynamics import Outcome
+from jaxroll.envs._env import Env
+from jaxroll.envs._spaces import Box, Discrete
+from jaxroll.envs._suites import _adapter
+
+# Their masks have one axis per component of the action, not one row per agent. The shapes tell
+# the two apart except in a case like Minesweeper on a 2 x 2 board.
+_JOINT_MASKS = {"BinPack", "FlatPack", "Minesweeper", "Sudoku", "Tetris"}
+
+
+class _Jumanji(_adapter.Adapter):
+    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        state, timestep = self.env.reset(_adapter.raw_key(key))
+        return state, timestep.observation
+
+    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
+        spec = self.env.action_spec
+        if np.issubdtype(spec.dtype, np.integer):  # choices are numbered from 0
+            action += spec.minimum
+        action = action.astype(spec.dtype)
+
+        def step_in(env: Any) -> tuple[PyTree, Any, jax.Array]:
+            # Some steps assign to the state that they are given.
+            after, timestep = env.step(jax.tree.map(lambda x: x, state), action)
+            return after, timestep, timestep.last() & jnp.all(timestep.discount == 0)
+
+        after, timestep, terminated = step_in(self.env)
+        if (later := _adapter.with_later_limit(self.env, "time_limit")) is not None:
+            # Most environments report their limit as a termination. A true one also happens with
+            # a later limit. The compiler merges what the two steps have in common.
+            terminated &= step_in(later)[2]
+        truncated = timestep.last() & ~terminated
+        obs, reward, info = timestep.observation, timestep.reward, timestep.extras or {}
+        return self.convert(Outcome(after, obs, reward, terminated, truncated, info))
+
+    def action_space(self, params: PyTree) -> Box | Discrete:
+        spec = self.env.action_spec
+        low, high = (np.broadcast_to(x, spec.shape) for x in (spec.minimum, spec.maximum))
+        if not np.issubdtype(spec.dtype, np.integer):
+            return Box(low, high, spec.shape)
+        choices = high.astype(np.int32) - low.astype(np.int32) + 1
+        return Discrete(choices if spec.shape else int(choices))
+
+    def max_steps(self, params: PyTree) -> int | None:
+        return getattr(self.env, "time_limit", None)
+
+    def random_action(self, key: chex.PRNGKey, obs: PyTree, params: PyTree) -> PyTree:
+        space, mask = self.action_space(params), getattr(obs, "action_mask", None)
+        if mask is None or isinstance(space, Box):
+            return _spaces.sample(space, key)
+        joint = type(self.env.unwrapped).__name__ in _JOINT_MASKS
+        if mask.shape[:-1] == space.shape and not joint:
+            return _spaces.draw_allowed(key, mask)
+        if mask.shape != tuple(np.ravel(space.n)):
+            raise ValueError(f"{self.name}: an action_mask of {mask.shape} does not fit {space}.")
+        return jnp.stack(jnp.unravel_index(_spaces.draw_allowed(key, mask.ravel()), mask.shape))
+
+
+def from_jumanji(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> Env:
+    """Adapts a Jumanji environment.
+
+    Observations keep their structure, `action_mask` included, and `collector.random_policy`
+    draws only the actions that it allows. Reaching `time_limit` is a truncation, unless the
+    episode would have ended on that step anyway. Per-agent rewards keep their axis.
+
+    Args:
+        env: A Jumanji id such as `"Snake-v1"`, or an environment. Jumanji's auto-reset and vmap
+            wrappers are taken off, and other wrappers are honoured.
+        info_keys: The entries of the timestep's `extras` to keep in each Transition.
+        **options: With an id, arguments of the environment's constructor, such as `time_limit`.
+    """
+    jumanji = _adapter.load("jumanji", "jumanji")
+    wrappers = _adapter.load("jumanji.wrappers", "jumanji")
+    batching = (wrappers.AutoResetWrapper, wrappers.VmapWrapper, wrappers.VmapAutoResetWrapper)
+    if isinstance(env, str):
+        name = env
+        _adapter.require_id("jumanji", name, jumanji.registered_environments())
+        with _adapter.constructing(), jax.enable_x64(False):
+            env = jumanji.make(name, **options)
+        identity = _adapter.identity(name, options, env)
+    else:
+        _adapter.refuse_options(options)
+        if not isinstance(env, jumanji.Environment):
+            raise TypeError(f"env must be a Jumanji id or environment, got {type(env).__name__}.")
+        while type(env) in batching:
+            env = env._env
+        identity, name = env, type(env.unwrapped).__name__
+    for layer in _adapter.layers(env, "_env"):
+        if isinstance(layer, batching):
+            _adapter.refuse_wrapper(name, layer)
+    keys = checks.info_keys(info_keys)
+    is_32_bit = _adapter.comes_from(env.unwrapped, "jumanji")
+    return _env.new(_Jumanji(env, identity, keys, name=name, is_32_bit=is_32_bit))

@@ -1,0 +1,72 @@
+"""Pgx's games."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxroll._core.trees import PyTree
+from jaxroll.envs import _env
+from jaxroll.envs._dynamics import Outcome
+from jaxroll.envs._env import Env
+from jaxroll.envs._spaces import Discrete
+from jaxroll.envs._suites import _adapter
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pgx(_adapter.Adapter):
+    num_actions: int
+
+    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        state = self.env.init(key)
+        return state, _observe(state)
+
+    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
+        state = self.env.step(state, action.astype(jnp.int32), key)
+        reward = state.rewards[0] if self.env.num_players == 1 else state.rewards
+        out = Outcome(state, _observe(state), reward, state.terminated, state.truncated)
+        return self.convert(out)
+
+    def action_space(self, params: PyTree) -> Discrete:
+        return Discrete(self.num_actions)
+
+    def action_mask(self, obs: PyTree) -> jax.Array:
+        return obs["action_mask"]
+
+
+def from_pgx(env: Any) -> Env:
+    """Adapts a Pgx game. A step is one move, by whichever player's turn it is.
+
+    An observation is a dict: `"player"` is who moves, `"obs"` is that player's view, and
+    `"action_mask"` holds the legal moves, from which `collector.random_policy` draws. Rewards
+    are `[players]`, by player, or a scalar in a game for one. A cap on the number of moves is a
+    rule that decides the game, so it terminates.
+
+    Args:
+        env: A Pgx id such as `"tic_tac_toe"`, or a game such as `pgx.go.Go(size=5)`.
+    """
+    pgx, identity = _adapter.load("pgx", "pgx", is_32_bit=True), env
+    with _adapter.constructing(), jax.enable_x64(False):
+        if isinstance(env, str):
+            _adapter.require_id("pgx", env, pgx.available_envs())
+            env = pgx.make(env)
+        elif not isinstance(env, pgx.Env):
+            raise TypeError(f"env must be a Pgx id or game, got {type(env).__name__}.")
+        if getattr(inspect.unwrap(env.step), "__module__", None) == "pgx.experimental.wrappers":
+            raise ValueError(
+                f"{env.id}'s step is wrapped in auto_reset, which loses the final position. The "
+                "collector resets environments: pass the game without it."
+            )
+        (size,) = jax.eval_shape(lambda: env.init(jax.random.key(0))).legal_action_mask.shape
+    return _env.new(_Pgx(env, identity, (), size, name=env.id, is_32_bit=True))
+
+
+def _observe(state: Any) -> dict[str, jax.Array]:
+    return {
+        "obs": state.observation,
+        "action_mask": state.legal_action_mask,
+        "player": state.current_player,
+    }

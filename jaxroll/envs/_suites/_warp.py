@@ -1,0 +1,44 @@
+"""MuJoCo Warp's arrays that all environments share, and that so have no environment axis.
+
+They are constant tables, and a pool of contacts that every step fills anew. A collector's state
+leaves them out, so that it can be reset in part, sharded and checkpointed like any other.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxroll._core.trees import PyTree
+from jaxroll.envs._suites import _adapter
+
+_CONTACTS = ("contact__", "nacon", "ncollision")
+
+
+def pooled(env: Any) -> dict[str, Any]:
+    """Returns the shared arrays by name: the values of the tables, and the types of the rest."""
+    names = _adapter.load("mujoco.mjx.warp.types", "playground").DATA_NON_VMAP
+    with _adapter.constructing():
+        data = jax.jit(env.reset)(jax.random.PRNGKey(0)).data._impl
+    return {
+        name: jax.ShapeDtypeStruct(x.shape, x.dtype) if name.startswith(_CONTACTS) else x
+        for name, x in vars(data).items()
+        if name in names and isinstance(x, jax.Array)
+    }
+
+
+def remove(state: PyTree, shared: dict[str, Any]) -> PyTree:
+    """Replaces the shared arrays with None."""
+    return _replace(state, dict.fromkeys(shared))
+
+
+def restore(state: PyTree, shared: dict[str, Any]) -> PyTree:
+    """Puts back the tables, and an empty pool of contacts."""
+    empty = {k: jnp.zeros(x.shape, x.dtype) for k, x in shared.items() if k.startswith(_CONTACTS)}
+    return _replace(state, shared | empty)
+
+
+def _replace(state: PyTree, arrays: dict[str, Any]) -> PyTree:
+    if not arrays:
+        return state
+    return state.replace(data=state.data.replace(_impl=state.data._impl.replace(**arrays)))

@@ -1,0 +1,1 @@
+"""Wrappers that change the actions, observations, episodes or parameters of an environment."""

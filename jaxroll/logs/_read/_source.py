@@ -1,0 +1,100 @@
+"""The lines of a log that is being read, and the damaged rows among them."""
+
+import codecs
+import io
+import re
+import warnings
+from pathlib import Path
+
+import charset_normalizer
+
+from jaxroll._io import buckets
+
+MAX_LINE_BYTES = 1 << 20
+_MAX_LINES_NAMED = 10
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_BLANK = re.compile(r'[\s,;|"]*|"?sep=."?[\s,;]*')
+_WORKBOOK_SIGNATURES = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
+
+
+def to_utf8(data: bytes) -> bytes:
+    """Converts UTF-8, UTF-16 or Windows-1252 to UTF-8 without a BOM."""
+    if data.isascii():  # Copying a large log would take a third as long as parsing it.
+        return data
+    data = data.removeprefix(codecs.BOM_UTF8)
+    # A torn last line may end inside a character, so it is left out. UTF-16 needs an even length.
+    whole_lines = data[: (data.rfind(b"\n") + 1) // 2 * 2 or None]
+    # chunk_size=0 turns off the scoring of text, so the first encoding that decodes it is chosen.
+    match = charset_normalizer.from_bytes(
+        whole_lines, cp_isolation=_ENCODINGS, steps=1, chunk_size=0, preemptive_behaviour=False
+    ).best()
+    return data.decode(match.encoding if match else "utf_8", errors="replace").encode()
+
+
+def _read_bytes(path: Path) -> bytes:
+    """Reads a file, but not past the start of a line that is far over the limit."""
+    if buckets.holds(path):
+        return buckets.read(path)
+    with path.open("rb") as file, io.BytesIO() as data:
+        while block := file.read(4 * MAX_LINE_BYTES):
+            data.write(block)
+            if not any(end in block for end in (b"\n", b"\r", b"\0")):
+                break
+        return data.getvalue()
+
+
+class Source:
+    """A file's whole lines in `data`. Reading has reached `offset`, where line `line` starts."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.offset, self.line = path, 0, 1
+        self.damaged: dict[int, str] = {}  # The reason that each row is left out, by line number.
+        data = _read_bytes(path)
+        if data.startswith(_WORKBOOK_SIGNATURES):
+            raise self.error(1, "this is a workbook or an archive; save it as CSV text")
+        data = to_utf8(data)
+        if b"\0" in data:  # A second writer leaves a hole of any size. It is one damaged row.
+            data = re.sub(rb"\0+", b"\0", data)
+        if b"\n" not in data[: MAX_LINE_BYTES + 1] and b"\r" in data.rstrip():
+            data = data.replace(b"\r", b"\n")
+        start = 0
+        while start + MAX_LINE_BYTES < len(data):
+            if (end := data.rfind(b"\n", start, start + MAX_LINE_BYTES + 1)) < 0:
+                line = data.count(b"\n", 0, start) + 1
+                raise self.error(line, f"longer than the limit of {MAX_LINE_BYTES} bytes")
+            start = end + 1
+        self.data = data[: data.rfind(b"\n") + 1]
+        self._torn = data[len(self.data) :].decode().strip()
+
+    def next_line(self) -> str | None:
+        """Consumes and returns the next line that is not blank, or None at the end."""
+        while end := self.data.find(b"\n", self.offset) + 1:
+            text = self.data[self.offset : end].decode().rstrip("\r\n")
+            self.offset, self.line = end, self.line + 1
+            if not _BLANK.fullmatch(text):
+                return text
+        return None
+
+    def lines(self) -> list[str]:
+        """Returns the lines not yet consumed, without their line ends."""
+        return [line.rstrip("\r") for line in self.data[self.offset :].decode().split("\n")[:-1]]
+
+    def error(self, line: int, reason: str) -> ValueError:
+        """Returns the error for a file that cannot be read at all."""
+        return ValueError(f"{self.path}, line {line}: {reason}")
+
+    def report(self, *, strict: bool) -> None:
+        """Warns of the damaged rows, or raises ValueError if `strict`."""
+        if self._torn:
+            self.damaged[self.data.count(b"\n") + 1] = (
+                f"{self._torn[:40]!r} has no line end, so may be cut short (add one if it is not)"
+            )
+        count = len(self.damaged)
+        named = [str(self.error(*row)) for row in list(self.damaged.items())[:_MAX_LINES_NAMED]]
+        if count > len(named):
+            named.append(f"and {count - len(named)} more")
+        if count and strict:
+            raise ValueError("\n".join(named))
+        if count:
+            message = "\n".join([f"Left out {count} damaged row(s):", *named])
+            warnings.warn(message, stacklevel=4)

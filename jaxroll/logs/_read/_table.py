@@ -1,0 +1,289 @@
+"""Parses the rows of a log into a DataFrame, leaving out the damaged ones.
+
+A clean CSV file goes straight through pandas. Any other is checked line by line and rewritten as
+a clean one first, so both get the same dtypes.
+"""
+
+import csv
+import functools
+import io
+import json
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxroll.logs import _cells
+from jaxroll.logs._read._source import Source
+
+_MISSING = ["", "nan", "NaN", "-nan"]
+_FINITE = r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?"
+_DECIMAL = re.compile(r"[+-]?[0-9]*([.,])[0-9]+(?:[eE][+-]?[0-9]+)?")
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_NUMBER_LIKE = re.compile(rf"{_FINITE}|-?[0-9]+(?:[,\xa0\u202f][0-9]{{3}})+(?:[.,][0-9]+)?")
+_WITH_UNIT = re.compile(rf"[$€£]{_FINITE}|{_FINITE}\s?(?:[%$€£]|[^\W\d]+(?:/[^\W\d]+)?)")
+
+
+class ColumnType(NamedTuple):
+    """What every cell of a required column has to be."""
+
+    description: str
+    pattern: re.Pattern[str]
+    dtype: type
+
+
+NUMBER = ColumnType("a number", re.compile(rf"{_FINITE}|[+-]?(?i:nan|inf|infinity)"), np.float64)
+FINITE = ColumnType("a finite number", re.compile(_FINITE), np.float64)
+# Not 1.000 or 1,000: those may be a thousand.
+WHOLE = ColumnType("a whole number", re.compile(r"\+?[0-9]{1,15}([.,](00?|0{4,}))?"), np.int64)
+
+
+def empty(columns: Mapping[str, ColumnType]) -> pd.DataFrame:
+    """Returns a table with no rows."""
+    return pd.DataFrame({name: np.empty(0, kind.dtype) for name, kind in columns.items()})
+
+
+def read_json_lines(
+    source: Source, required: Mapping[str, ColumnType], *, having: str | None = None
+) -> pd.DataFrame:
+    """Reads a JSON object from each line. `having` is as for `read_csv`."""
+    rows = []
+    for number, line in enumerate(source.lines(), source.line):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            row = None
+        if not isinstance(row, dict):
+            source.damaged[number] = "not a JSON object"
+        elif reason := _invalid_cell(row, required):
+            source.damaged[number] = reason
+        else:
+            rows.append(row | {name: float(str(row[name]).replace(",", ".")) for name in required})
+    rows = [row for row in rows if having in row] or rows
+    dtypes = {name: kind.dtype for name, kind in required.items()}
+    return pd.DataFrame(rows).astype(dtypes) if rows else empty(required)
+
+
+def read_csv(
+    source: Source,
+    required: Mapping[str, ColumnType],
+    *,
+    labels: Sequence[str] = (),
+    having: str | None = None,
+) -> pd.DataFrame:
+    """Reads a line of column names and the rows under it.
+
+    `labels` may mix numbers and text. If there is a column `having`, rows that do not give it are
+    left out: in the frame, they would look like those that give NaN.
+    """
+    header = source.next_line()
+    if header is None:
+        return empty(required)
+    reader = _CsvReader(source, header, required)
+    if (frame := reader.read_clean()) is None:
+        frame = reader.read_line_by_line(having)
+    if frame.empty:
+        return empty({name: required.get(name, NUMBER) for name in reader.names})
+    frame.columns = pd.Index(reader.names)
+    for name in reader.names:
+        if name in required:
+            frame[name] = frame[name].astype(required[name].dtype)
+        elif is_text(frame[name]):
+            texts = frame[name].dropna().unique().tolist()
+            if name not in labels and (cell := _malformed_number(texts)) is not None:
+                warnings.warn(
+                    f"{source.path}, line {(frame[name] == cell).idxmax()}: "
+                    f"{cell[:40]!r} is not a plain number, so all of {name!r} is read as text",
+                    stacklevel=4,
+                )
+            frame[name] = frame[name].map({text: _cells.decode(text) for text in texts})
+    return frame.reset_index(drop=True)
+
+
+def is_text(column: pd.Series) -> bool:
+    """Tells whether a column holds text. Its dtype does not say, in pandas 2."""
+    return pd.api.types.infer_dtype(column) == "string"
+
+
+class _CsvReader:
+    """Reads the rows under a line of column names, into a frame indexed by line number."""
+
+    def __init__(self, source: Source, header: str, required: Mapping[str, ColumnType]) -> None:
+        self._source, self._header, self._required = source, header, required
+        self._error = functools.partial(source.error, source.line - 1)
+        unquoted = _cells.QUOTED.sub("", header)
+        self._delimiter = delimiter = max(",;\t|", key=unquoted.count)
+        self._padded = delimiter + " " in unquoted or " " + delimiter in unquoted
+        try:
+            cells = _cells.split(header, delimiter)
+        except csv.Error as error:
+            raise self._error(f"expected column names, but {error}") from None
+        names = [_cells.decode(cell.strip() if self._padded else cell) for cell in cells]
+        absent = required.keys() - set(names)  # These may be in capitals, or have spaces around.
+        names = [n.strip().lower() if n.strip().lower() in absent else n for n in names]
+        while names and not names[-1]:
+            names.pop()
+        self.names = [name or f"Unnamed: {i}" for i, name in enumerate(names)]
+        if len(set(self.names)) < len(names):
+            raise self._error(f"a column name is repeated in {header[:80]!r}")
+        if not required.keys() <= set(names):
+            raise self._error(f"expected the columns {', '.join(required)}, found {header[:80]!r}")
+        if "\0" in header or all(map(NUMBER.pattern.fullmatch, cells)):
+            raise self._error(f"expected column names, found {header[:80]!r}")
+
+    def read_clean(self) -> pd.DataFrame | None:
+        """Returns the rows if every line is a valid row in plain CSV, or else None."""
+        data, offset = self._source.data, self._source.offset
+        if self._delimiter != "," or self._padded or not self._required or b"\0" in data:
+            return None
+        if data.endswith(b"\r\r\n"):
+            data, offset = data[offset:].replace(b"\r\r\n", b"\n"), 0
+        file = io.BytesIO(data)
+        file.seek(offset)
+        try:
+            frame = _parse(file)
+        except ValueError:
+            return None
+        # pandas raises on a long row, fills a short one with NaN, starts a row at a stray CR, and
+        # joins lines at a stray quote. NumPy counts the lines faster than bytes.count does.
+        blocks = np.array_split(np.frombuffer(data, np.uint8, offset=offset), 1 + (len(data) >> 18))
+        lines = sum(np.count_nonzero(block == ord("\n")) for block in blocks)
+        if frame.shape != (lines, len(self.names)) or frame.iloc[:, -1].hasnans:
+            return None
+        for name, kind in self._required.items():
+            column = frame.iloc[:, self.names.index(name)].to_numpy()
+            if column.dtype.kind not in ("i" if kind is WHOLE else "if"):
+                return None
+            if not (column >= 0 if kind is WHOLE else np.isfinite(column)).all():
+                return None
+        return frame.set_axis(frame.index + self._source.line)
+
+    def read_line_by_line(self, having: str | None) -> pd.DataFrame:
+        """Returns the valid rows, and tells the source which are damaged."""
+        rows = dict(self._valid_rows())
+        self._use_decimal_points(rows)
+        if having in self.names:
+            column = self.names.index(having)
+            rows = {number: cells for number, cells in rows.items() if cells[column].strip()}
+        csv.writer(text := io.StringIO(), quoting=csv.QUOTE_ALL).writerows(rows.values())
+        if len(self.names) == 1 and (  # Then the one name may be a title above the real ones.
+            len(self._source.damaged) > len(rows) or re.search("[;\t|]", text.getvalue())
+        ):
+            raise self._error(
+                f"expected column names, found {self._header[:80]!r}; remove what stands above them"
+            )
+        text.seek(0)
+        return _parse(text).set_axis(list(rows)) if rows else pd.DataFrame()
+
+    def _valid_rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Yields each valid row's line number and cells."""
+        lines, index = self._source.lines(), 0
+        while index < len(lines):
+            line, number = lines[index], self._source.line + index
+            index += 1
+            if not line.strip(self._delimiter + ' \t\r"'):
+                continue
+            if line.count('"') % 2:
+                # A quoted cell may span lines, but a stray quote must not swallow valid rows.
+                for end in range(index, len(lines)):
+                    if lines[end].count('"') % 2:
+                        if self._is_row(joined := "\n".join(lines[index - 1 : end + 1])):
+                            line, index = joined, end + 1
+                        break
+                    if self._is_row(lines[end]):
+                        break
+            try:
+                yield number, self._split_row(line)
+            except csv.Error as error:
+                self._source.damaged[number] = str(error)
+
+    def _is_row(self, line: str) -> bool:
+        try:
+            return bool(self._split_row(line))
+        except csv.Error:
+            return False
+
+    def _split_row(self, line: str) -> list[str]:
+        """Returns the cells of a valid row, or raises csv.Error saying what is wrong with it."""
+        if "\0" in line:
+            raise csv.Error("it holds NUL bytes, as when two programs write one file")
+        if "\r" in line and "\r" in _cells.QUOTED.sub("", line):
+            raise csv.Error("rows run together, as when two programs write one file")
+        cells, count = _cells.split(line, self._delimiter), len(self.names)
+        if len(cells) < count or "".join(cells[count:]).strip():
+            raise csv.Error(f"{len(cells)} cell(s) for {count} columns in {line[:40]!r}")
+        cells = [cell.strip() for cell in cells[:count]] if self._padded else cells[:count]
+        if reason := _invalid_cell(dict(zip(self.names, cells, strict=True)), self._required):
+            raise csv.Error(reason)
+        if cells == self.names:
+            raise csv.Error("it repeats the column names")
+        return cells
+
+    def _use_decimal_points(self, rows: Mapping[int, list[str]]) -> None:
+        """Turns decimal commas into points. Raises if a mark may be a thousands separator."""
+        required = [i for i, name in enumerate(self.names) if name in self._required]
+        # Elsewhere in a comma-separated file, "1,5" in quotes is more likely text than a number.
+        columns = required if self._delimiter == "," else range(len(self.names))
+        first: dict[str, tuple[int, str]] = {}  # The line and the cell where each mark first is.
+        is_decimal = False
+        for number, cells in rows.items():
+            for i in columns:
+                if match := _DECIMAL.fullmatch(cell := cells[i].strip()):
+                    first.setdefault(match[1], (number, cell))
+                    ambiguous = match[1] == "," or self._delimiter == ";"
+                    is_decimal = is_decimal or not (ambiguous and _MAYBE_THOUSANDS.fullmatch(cell))
+                    cells[i] = cell.replace(",", ".") if match[1] == "," else cells[i]
+            for i in required:
+                cells[i] = cells[i].strip().lower().replace(",", ".").removeprefix("+")
+        if len(first) > 1:
+            raise self._source.error(
+                first[","][0],
+                f"{first[','][1]!r} has a comma but {first['.'][1]!r} on line {first['.'][0]} has "
+                "a point, so either may separate thousands; save the file with one decimal mark "
+                "and no thousands separators",
+            )
+        if first and not is_decimal:
+            [(number, cell)] = first.values()
+            raise self._source.error(
+                number,
+                f"{cell!r} may have a decimal mark or a thousands separator, and no other cell "
+                "tells which; save the file without thousands separators, or with other than 3 "
+                "decimals",
+            )
+
+
+def _parse(file: IO[Any]) -> pd.DataFrame:
+    start = file.tell()
+    read: Any = functools.partial(
+        pd.read_csv, header=None, skip_blank_lines=False, keep_default_na=False, na_values=_MISSING
+    )
+    # Parsing in chunks is much faster, but is only right if they agree on each column's type.
+    with warnings.catch_warnings(action="error", category=pd.errors.DtypeWarning):
+        try:
+            return read(file)
+        except pd.errors.DtypeWarning:
+            file.seek(start)
+            return read(file, low_memory=False)
+
+
+def _invalid_cell(row: Mapping[str, Any], required: Mapping[str, ColumnType]) -> str | None:
+    """Says which required cell is not of its type, if any."""
+    for name, kind in required.items():
+        if not kind.pattern.fullmatch((cell := str(row.get(name, ""))).strip()):
+            return f"{name} is {cell[:40]!r}, not {kind.description}"
+    return None
+
+
+def _malformed_number(texts: Sequence[str]) -> str | None:
+    """Returns the cell that kept a column of numbers from being read as one, if that happened."""
+    # Whole numbers with letters right after them are more likely labels, such as "7B" or "3m".
+    if all(map(_WITH_UNIT.fullmatch, texts)) and not all(map(str.isalnum, texts)):
+        return texts[0]
+    if not any(map(_NUMBER_LIKE.fullmatch, texts)):
+        return None
+    return next((t for t in texts if "," in t or not NUMBER.pattern.fullmatch(t.strip())), None)

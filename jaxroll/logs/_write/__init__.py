@@ -1,0 +1,1 @@
+"""Writing progress tables and monitor logs."""

@@ -1,0 +1,212 @@
+"""Collects metrics into rows and sends each row to several outputs."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxroll._core import checks
+from jaxroll._core.count import Count
+from jaxroll._io import paths
+from jaxroll.logs import _cells, _flatten
+from jaxroll.logs._write import _files, _outputs
+from jaxroll.logs._write._files import CsvFile, LineFile
+from jaxroll.logs._write._sink import Sink
+
+Output = Callable[[dict[str, Any], int], object]
+
+_BUILT_IN = ("stdout", "csv", "jsonl", "tensorboard")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Statistics:
+    """Running statistics of the values accumulated under one name."""
+
+    count: int = 0
+    mean: float = 0.0
+    squared_deviations: float = 0.0
+    low: float = np.inf
+    high: float = -np.inf
+
+    def merged_with(self, values: np.ndarray) -> "_Statistics":
+        if not values.size:
+            return self
+        values = values.astype(np.float64)
+        count = self.count + values.size
+        share = values.size / count
+        with np.errstate(invalid="ignore", over="ignore"):
+            mean = values.mean()
+            between = (mean - self.mean) ** 2 * self.count * share
+            return _Statistics(
+                count,
+                self.mean * (1 - share) + mean * share,
+                self.squared_deviations + values.var() * values.size + between,
+                np.minimum(self.low, values.min()),
+                np.maximum(self.high, values.max()),
+            )
+
+    def cells(self, name: str) -> list[tuple[str, float]]:
+        std = (self.squared_deviations / max(self.count, 1)) ** 0.5
+        values = {"mean": self.mean, "std": std, "min": self.low, "max": self.high}
+        cells = [(f"{name}/{key}", float(x) if self.count else np.nan) for key, x in values.items()]
+        return [*cells, (f"{name}/count", self.count)]
+
+
+class Logger(Sink):
+    """Writes rows of metrics to the terminal, to files and to any function.
+
+    Metrics are nested dicts of arrays, counts, numbers and text. Names are joined with slashes,
+    and an array takes a column per element. Every row is flushed, and existing files are continued.
+
+    Args:
+        directory: Where the files go. It may be None if no output is a file.
+        outputs: Any of `"stdout"`, `"csv"` (`progress.csv`), `"jsonl"` (`progress.jsonl`),
+            `"tensorboard"`, and functions `output(row, step)` such as `wandb.log` and
+            `mlflow.log_metrics`, where `row` is a flat dict of Python scalars.
+
+    Raises:
+        FileExistsError: If another logger has the files open.
+
+    Examples:
+        >>> from jaxroll import logs
+        >>> with logs.Logger(None, outputs=["stdout"]) as logger:
+        ...     logger.log({"loss": {"value": 0.25}}, 10)
+        ---------------------
+        | step       |   10 |
+        | loss/value | 0.25 |
+        ---------------------
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None,
+        *,
+        outputs: Iterable[str | Output] = ("stdout", "csv"),
+    ) -> None:
+        super().__init__()
+        outputs = [outputs] if isinstance(outputs, str) or callable(outputs) else list(outputs)
+        for output in outputs:
+            if not callable(output) and output not in _BUILT_IN:
+                raise ValueError(f"Expected a function or one of {_BUILT_IN}, got {output!r}")
+            if directory is None and output in _BUILT_IN[1:]:
+                raise ValueError(f"The output {output!r} needs a directory")
+        self._clear_row()
+        self._functions = [output for output in outputs if callable(output)]
+        self._encoders: dict[LineFile, Callable[..., bytes]] = {}
+        self._csv = "csv" in outputs
+        folder = paths.local(directory or "") if len(outputs) > len(self._functions) else Path()
+        self._events = _outputs.TensorBoard(folder) if "tensorboard" in outputs else None
+        if "stdout" in outputs:
+            self._functions.insert(0, _outputs.to_terminal)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.close)
+            if "jsonl" in outputs:
+                self._add_file(lines := LineFile(folder / "progress.jsonl"))
+                lines.repair()
+                self._encoders[lines] = _outputs.to_json_lines
+            if self._csv:
+                self._add_file(table := CsvFile(folder / "progress.csv"))
+                table.start(["step"])
+                self._encoders[table] = _outputs.to_csv
+            on_error.pop_all()
+
+    def _clear_row(self) -> None:
+        self._row: dict[str, Any] = {}
+        self._statistics: dict[str, _Statistics] = {}
+        self._names_in_row: set[str] = set()
+
+    def _check_cells(self, cells: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        """Returns the cells as a dict, or raises if they cannot be added to the next row."""
+        row = _flatten.unique(cells, self._names_in_row)
+        for name in ("step", "run", ""):
+            if name in row:
+                raise ValueError(f"A metric cannot be named {name!r}. Give it another name.")
+        for text in (*row, *map(_cells.escape_surrogates, row.values())) if self._csv else ():
+            if isinstance(text, str):
+                _cells.check(text)
+        return row
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        """Sets values in the next row. Setting one name twice in a row raises ValueError."""
+        with self._writing():
+            cells = self._check_cells(_flatten.scalars(metrics))
+            self._row |= cells
+            self._names_in_row.update(cells)
+
+    def accumulate(self, metrics: Mapping[str, Any]) -> None:
+        """Adds every element of each value to statistics that go into the next row.
+
+        The name `x` becomes `x/mean`, `x/std`, `x/min`, `x/max` and `x/count`.
+        """
+        if not isinstance(metrics, Mapping):
+            raise TypeError(f"Expected a dict of values by name, got {type(metrics).__name__}")
+        with self._writing():
+            updated = {}
+            for name, values in _flatten.unique(_flatten.arrays(metrics)).items():
+                if values.dtype.kind not in "biuf":
+                    raise TypeError(f"Cannot accumulate {name!r}, which is text")
+                updated[name] = self._statistics.get(name, _Statistics()).merged_with(values)
+            new = {name: x for name, x in updated.items() if name not in self._statistics}
+            self._names_in_row.update(self._check_cells(_cells_of(new)))
+            self._statistics |= updated
+
+    def log(self, metrics: Mapping[str, Any], step: Any, *, run: Any = None) -> None:
+        """Writes a row: `metrics`, and whatever was recorded or accumulated since the last row.
+
+        After an `OSError` from a file, no file has the row, and the call can be repeated.
+
+        Args:
+            metrics: A nested dict, which may be empty.
+            step: An integer or a Count.
+            run: An integer that tells seeds apart. It becomes the column `run`, and a subfolder
+                for TensorBoard.
+        """
+        step = _integer("step", step)
+        run_cell = {} if run is None else {"run": _integer("run", run)}
+        with self._writing():
+            row = run_cell | self._row | self._check_cells(_flatten.scalars(metrics))
+            row.update(_cells_of(self._statistics))
+            try:
+                lines = {file: encode(file, row, step) for file, encode in self._encoders.items()}
+                _files.append(lines, then=lambda: self._events and self._events(row, step))
+            except ValueError:  # Drop the values, or every later row would be refused too.
+                self._clear_row()
+                raise
+            self._clear_row()
+            self._row_in_files = True
+            # These come last, so that the files have the row even if one of them raises.
+            for function in self._functions:
+                function(dict(row), step)
+
+    def rewind(self, position: Mapping[str, int]) -> None:
+        """Goes back to an earlier `position`, to resume from a checkpoint.
+
+        The rows written since then move to `<name>.set-aside`. TensorBoard's events stay in their
+        file, and are hidden from the next logged step on. Functions are not told.
+        """
+        super().rewind(position)
+        self._clear_row()
+        if self._events is not None:
+            self._events.rewind()
+
+    def close(self) -> None:
+        """Waits for streamed rows, then closes the files. Warns of values never logged."""
+        super().close()
+        unwritten = [*self._row, *self._statistics]
+        self._clear_row()
+        if unwritten:
+            warnings.warn(f"{unwritten} never written: call log({{}}, step) first", stacklevel=2)
+
+
+def _cells_of(statistics: Mapping[str, _Statistics]) -> list[tuple[str, float]]:
+    return [cell for name, value in statistics.items() for cell in value.cells(name)]
+
+
+def _integer(name: str, value: Any) -> int:
+    value = np.asarray(value) if isinstance(value, Count) else value
+    return checks.integer(name, value, "one integer", ". Inside jit, use logs.stream.")

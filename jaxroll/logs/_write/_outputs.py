@@ -1,0 +1,91 @@
+"""The built-in outputs of a `Logger`. Each takes a flat row of Python scalars and its step."""
+
+import json
+import math
+import socket
+import struct
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from jaxroll.logs import _cells
+from jaxroll.logs._write._files import CsvFile, LineFile, append_bytes
+
+Row = dict[str, Any]
+
+
+def to_terminal(row: Row, step: int) -> None:
+    """Prints an aligned table, above any progress bar."""
+    cells = [(_format(name), _format(value)) for name, value in {"step": step, **row}.items()]
+    left, right = (max(map(len, column)) for column in zip(*cells, strict=True))
+    lines = [f"| {name:<{left}} | {value:>{right}} |" for name, value in cells]
+    tqdm.write("\n".join(["-" * len(lines[0]), *lines, "-" * len(lines[0])]), file=sys.stdout)
+    sys.stdout.flush()
+
+
+def _format(value: object) -> str:
+    text = f"{value:.5g}" if isinstance(value, float) else str(value)
+    return text if text.isprintable() else repr(text)
+
+
+def to_csv(file: CsvFile, row: Row, step: int) -> bytes:
+    """Returns the line to append to a CSV table."""
+    row = {"step": step, **row}
+    return file.prepare(
+        {name: [_cells.encode(_cells.escape_surrogates(x))] for name, x in row.items()}
+    )
+
+
+def to_json_lines(file: LineFile, row: Row, step: int) -> bytes:
+    """Returns a JSON object to append. JSON has no NaN or infinity, so those become null."""
+    row = {k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in row.items()}
+    return file.encode([json.dumps({"step": step, **row})])
+
+
+class TensorBoard:
+    """Writes event files, in a subfolder for each run."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory.absolute()
+        self._paths: dict[int | None, Path] = {}
+        self._rewound = False
+
+    def __call__(self, row: Row, step: int) -> None:
+        from tensorboardX import summary
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        event = Event(wall_time=time.time(), step=step)
+        for name, value in row.items():
+            if isinstance(value, str):
+                event.summary.MergeFrom(summary.text(name, value))
+            elif name != "run":
+                event.summary.value.add(tag=name, simple_value=value)
+        events, run = [event], row.get("run")
+        if (path := self._paths.get(run)) is None:
+            folder = self._directory / ("" if run is None else f"run_{run}")
+            folder.mkdir(parents=True, exist_ok=True)
+            # At every START but the first, TensorBoard hides what it has from that step on.
+            if self._rewound or not any(folder.glob("*.tfevents.*")):
+                start = SessionLog(status=SessionLog.START)
+                events.insert(0, Event(wall_time=event.wall_time, step=step, session_log=start))
+            events.insert(0, Event(wall_time=event.wall_time, file_version="brain.Event:2"))
+            now = time.time_ns()
+            path = folder / f"events.out.tfevents.{now // 10**9}.{socket.gethostname()}.{now}"
+        # Not tensorboardX's writers, which hold a descriptor for each run and keep a torn record.
+        append_bytes(path, [_tfrecord(event.SerializeToString()) for event in events])
+        self._paths[run] = path
+
+    def rewind(self) -> None:
+        """Lets the rows that follow replace those already written for their steps."""
+        self._paths, self._rewound = {}, True
+
+
+def _tfrecord(data: bytes) -> bytes:
+    """Frames data as a TFRecord: its length and itself, each followed by a checksum."""
+    from tensorboardX.record_writer import masked_crc32c
+
+    parts = struct.pack("<Q", len(data)), data
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)

@@ -1,0 +1,1 @@
+"""How a buffer chooses the steps that samples start at."""

@@ -1,0 +1,1 @@
+"""How a buffer lays its steps out in memory."""

@@ -1,0 +1,171 @@
+"""Plain storage: each step is packed into a row. Other kinds of storage subclass it."""
+
+from typing import Any, ClassVar, Self
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxroll._core import platforms, ring, trees
+from jaxroll._core.ring import Cursor
+from jaxroll._core.state import State, field
+from jaxroll._core.trees import PyTree
+from jaxroll.replay._storage._fields import Fields, choose
+from jaxroll.replay._storage._layout import Blocks, Layout
+
+
+class Storage(State):
+    """`[T, N]` steps, of any pytree."""
+
+    blocks: Blocks = field(env_axis=-2)
+    layout: Layout = field(static=True)
+
+    time_axis: ClassVar[int] = 0  # of a block; the other of the first two runs over environments
+    can_write_many: ClassVar[bool] = True  # if not, `extend` writes one step at a time
+    can_lose_steps: ClassVar[bool] = False  # whether `readable` ever drops one
+    shared_fields: ClassVar[tuple[str, ...]] = ()  # those that `overwrite` cannot change
+
+    @property
+    def num_envs(self) -> int:
+        """`N`, which is 1 in a buffer made with `num_envs=None`."""
+        return self.blocks[0].shape[-2 - self.time_axis]
+
+    def example(self, axes: chex.Shape = ()) -> PyTree:
+        """Describes a step, with these leading axes."""
+        return self.layout.example(axes)
+
+    def at(self, slot: jax.Array, env: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The index of steps in a block."""
+        return (env, slot) if self.time_axis else (slot, env)
+
+    def write(
+        self, slot: jax.Array, step: PyTree, mask: Any, zero: jax.Array, follows: Any = None
+    ) -> Self:
+        """Writes an `[N]` step, unless the scalar `mask` is false.
+
+        `follows` marks the steps whose ids say that they follow the newest one.
+
+        Adding `zero`, from `ring.zero_after`, to an index orders its write after earlier reads.
+        `slot` includes it already.
+        """
+
+        def in_pieces() -> Blocks:
+            blocks = list(self.blocks)
+            for i, column, piece in self.layout.pieces(step):
+                at = (*self.at(slot, jnp.zeros_like(slot)), jnp.full_like(slot, column))
+                new = jnp.expand_dims(piece, self.time_axis)
+                if mask is not None:
+                    new = trees.select(mask, new, jax.lax.dynamic_slice(blocks[i], at, new.shape))
+                blocks[i] = jax.lax.dynamic_update_slice(blocks[i], new, at)
+            return tuple(blocks)
+
+        blocks = platforms.choose(cpu=in_pieces, default=lambda: self._whole_row(slot, step, mask))
+        return self.replace(blocks=blocks)
+
+    def _whole_row(self, slot: jax.Array, step: PyTree, mask: jax.Array | None) -> Blocks:
+        return ring.write(self.blocks, self.layout.pack(step), slot, mask)
+
+    def write_many(self, steps: PyTree, slots: jax.Array) -> Self:
+        """Writes `[K, N]` steps into `[K]` slots. A slot past the end drops its step."""
+        rows = self.layout.pack(steps)
+
+        def by_env() -> Blocks:  # given whole rows, a TPU may pad N to 128 in a copy of it all
+            put = jax.vmap(trees.put, in_axes=1, out_axes=1)
+            return put(self.blocks, jnp.broadcast_to(slots[:, None], rows[0].shape[:2]), rows)
+
+        blocks = platforms.choose(tpu=by_env, default=lambda: trees.put(self.blocks, slots, rows))
+        return self.replace(blocks=blocks)
+
+    def overwrite(
+        self, slot: jax.Array, env: jax.Array, mask: jax.Array, leaves: dict[int, jax.Array]
+    ) -> Self:
+        """Replaces leaves, by number, in the `[B]` steps where `mask` is true, which differ."""
+        old = jax.tree.leaves(self.layout.unpack(self.blocks, self.at(slot, env)))
+        steps = self.layout.structure.unflatten(leaves.get(i, x) for i, x in enumerate(old))
+        blocks, rows = list(self.blocks), self.layout.pack(steps)
+        past = blocks[0].shape[self.time_axis]
+        at = self.at(trees.apart(jnp.where(mask, slot, past), past), env)
+        for i in self.layout.holders(leaves):
+            blocks[i] = blocks[i].at[at].set(rows[i], **trees.UNIQUE)
+        return self.replace(blocks=tuple(blocks))
+
+    def truncate(self, slot: jax.Array, mask: jax.Array) -> Self:
+        """Sets the `truncated` flags in one slot, where the `[N]` mask is true."""
+        i, column, bit = self.layout.find_flag(self.layout.numbered().truncated)
+        block, env_axis = self.blocks[i], 1 - self.time_axis
+
+        def of_env(rows: jax.Array, at: jax.Array) -> jax.Array:
+            return rows.at[at, column].apply(lambda x: jnp.bitwise_or(x, 1 << bit), **trees.UNIQUE)
+
+        def scatter() -> jax.Array:
+            at = jnp.where(mask, slot, block.shape[self.time_axis])  # past the end is dropped
+            return jax.vmap(of_env, (env_axis, 0), env_axis)(block, at)
+
+        def whole_row() -> jax.Array:  # as a TPU's other writes are, which keeps the layout
+            old = jax.lax.dynamic_index_in_dim(block, slot, self.time_axis, keepdims=False)
+            chosen = mask[:, None] & (jnp.arange(old.shape[1]) == column)[None]
+            row = old | (chosen.astype(old.dtype) << bit)
+            return jax.lax.dynamic_update_index_in_dim(block, row, slot, self.time_axis)
+
+        def one_column() -> jax.Array:  # A CPU would copy the whole block for that scatter.
+            at = *self.at(slot, jnp.zeros_like(slot)), jnp.full_like(slot, column)
+            bits = jnp.expand_dims(mask.astype(block.dtype) << bit, (self.time_axis, 2))
+            old = jax.lax.dynamic_slice(block, at, bits.shape)
+            return jax.lax.dynamic_update_slice(block, old | bits, at)
+
+        new = platforms.choose(cpu=one_column, tpu=whole_row, default=scatter)
+        return self.replace(blocks=(*self.blocks[:i], new, *self.blocks[i + 1 :]))
+
+    def repack(self, example: PyTree) -> Self:
+        """Packs the steps anew for an example with more fields, which are zero."""
+        layout, axes = Layout.of(example), self.blocks[0].shape[:2]
+        old = dict(jax.tree.leaves_with_path(self.layout.unpack(self.blocks)))
+        steps = jax.tree.map_with_path(
+            lambda path, x: old[path] if path in old else trees.zeros(x, axes), example
+        )
+        return self.replace(blocks=layout.pack(steps), layout=layout)
+
+    def read(self, cursor: Cursor, age: jax.Array, env: jax.Array, fields: Fields) -> PyTree:
+        """Gathers these fields of the steps at `age` and `env`."""
+        chex.assert_equal_shape((age, env))
+        only = jax.tree.leaves(choose(self.layout.numbered(), fields))
+        return choose(self.layout.unpack(self.blocks, self.at(cursor.slot(age), env), only), fields)
+
+    def read_sequences(
+        self, cursor: Cursor, ages: jax.Array, envs: jax.Array, fields: Fields, valid: jax.Array
+    ) -> PyTree:
+        """`read`, for `[L, B]` steps, with zeros where they are not `valid`."""
+        return trees.keep(valid, self.read(cursor, ages, envs, fields))
+
+    def read_many(self, slots: jax.Array) -> PyTree:
+        """Gathers the `[K, N]` steps in `[K]` slots."""
+
+        def by_env() -> Blocks:  # as in `write_many`
+            at = jnp.broadcast_to(slots[:, None], (len(slots), self.num_envs))
+            return jax.vmap(trees.take, in_axes=1, out_axes=1)(self.blocks, at)
+
+        rows = platforms.choose(tpu=by_env, default=lambda: trees.take(self.blocks, slots))
+        return self.layout.unpack(rows)
+
+    def held(self, size: jax.Array) -> jax.Array:
+        """How many of the newest `size` time steps are still whole in every environment."""
+        return size
+
+    def readable(self, age: jax.Array, env: jax.Array, stored: jax.Array) -> jax.Array:
+        """Narrows `stored` to the steps that have not been lost."""
+        return stored
+
+    def precedes_seam(self, age: jax.Array, env: jax.Array) -> jax.Array:
+        """Whether the step after each stored one is seen not to continue its episode."""
+        return jnp.zeros(age.shape, bool)
+
+    def fault_counts(self) -> dict[str, jax.Array]:
+        """What the buffer reports in its `faults`."""
+        return {}
+
+    def large_arrays(self) -> list[jax.Array]:
+        """The arrays that grow with the capacity, and must never be copied."""
+        return list(self.blocks)
+
+    def _stored(self) -> dict[str, PyTree]:
+        return {"steps": self.layout.stored(self.blocks)}
