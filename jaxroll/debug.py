@@ -48,7 +48,7 @@ def assert_in_place(fn: Callable[..., Any], *args: PyTree) -> None:
     Raises:
         AssertionError: Says what is copied, and what to do about it.
 
-    Example:
+    Examples:
         >>> from jaxroll import debug, replay
         >>> buf = replay.init(0.0, capacity=10_000)
         >>> debug.assert_in_place(lambda buf: replay.add(buf, 1.0), buf)

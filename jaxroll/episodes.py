@@ -161,7 +161,7 @@ def init(example: Transition, *, max_steps: int, num_envs: int | None = None) ->
         max_steps: The longest episode that fits.
         num_envs: The number of episodes, or None for one, with no environment axis.
 
-    Example:
+    Examples:
         >>> from jaxroll import Transition, episodes
         >>> step = Transition(1.0, 0, 5.0, terminated=True, truncated=False, next_obs=2.0)
         >>> batch = episodes.add(episodes.init(step, max_steps=2), step)
@@ -232,7 +232,7 @@ def to_steps(batch: Episodes) -> tuple[Transition, jax.Array]:
     Every episode ends with a flag: one that was cut off, or is still running, ends truncated.
     The steps' `step_id` marks the padding, so states leave it out without being given the mask.
 
-    Example:
+    Examples:
         >>> from jaxroll import Transition, episodes
         >>> step = Transition(1.0, 0, 5.0, terminated=False, truncated=False, next_obs=2.0)
         >>> steps, mask = episodes.to_steps(episodes.add(episodes.init(step, max_steps=2), step))
@@ -256,7 +256,7 @@ def to_steps(batch: Episodes) -> tuple[Transition, jax.Array]:
 def unpad(batch: Episodes) -> list[Transition]:
     """Returns each episode as a Transition of NumPy arrays `[length, ...]`. Call it on the host.
 
-    Example:
+    Examples:
         >>> from jaxroll import Transition, episodes
         >>> step = Transition(1.0, 0, 5.0, terminated=True, truncated=False, next_obs=2.0)
         >>> [episode] = episodes.unpad(episodes.add(episodes.init(step, max_steps=9), step))

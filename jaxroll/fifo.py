@@ -76,7 +76,7 @@ def init(example: PyTree, *, capacity: int, num_envs: int | None = None) -> Fifo
         capacity: Steps held over all environments, rounded down to a multiple of `num_envs`.
         num_envs: The size of the environment axis of steps, or None if they have none.
 
-    Example:
+    Examples:
         >>> from jaxroll import fifo
         >>> q = fifo.init({"x": 0.0}, capacity=64, num_envs=4)
         >>> int(q.size), q.capacity
@@ -101,7 +101,7 @@ def push(q: Fifo, steps: PyTree, *, mask: ArrayLike | None = None) -> Fifo:
         steps: Like the example, with leading axes `[T, num_envs]`, or `[T]` if that is None.
         mask: A bool scalar; false skips the push, which is then no fault.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import fifo
         >>> int(fifo.push(fifo.init(0, capacity=4), jnp.arange(3)).size)
@@ -136,7 +136,7 @@ def pop(q: Fifo, *, length: int, mask: ArrayLike | None = None) -> tuple[Fifo, r
         The queue, and a sample whose fields are all `[length, num_envs]`, or `[length]` if that is
         None. If nothing was taken, its steps are zeros and not `valid`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import fifo
         >>> q, taken = fifo.pop(fifo.push(fifo.init(0, capacity=4), jnp.arange(3)), length=2)

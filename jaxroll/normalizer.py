@@ -60,7 +60,7 @@ def init(example: PyTree) -> Normalizer:
     Put None in the example for a part to leave alone. Bool leaves, such as action masks, are always
     left alone.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import normalizer
         >>> state = normalizer.update(normalizer.init(0.0), jnp.array([1.0, 5.0]))

@@ -56,7 +56,7 @@ def gae(
         lam: From 0, the one-step TD error, to 1, the whole return less `value`.
         stop_gradient: The result carries no gradient.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import returns
         >>> reward, value, next_value = jnp.ones(2), jnp.zeros(2), jnp.full(2, 10.0)

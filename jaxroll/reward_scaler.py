@@ -106,7 +106,7 @@ def apply(
             sets it.
         clip: Limits the scaled rewards to `[-clip, clip]`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import Transition, reward_scaler
         >>> no = jnp.zeros(2, bool)

@@ -36,7 +36,7 @@ def moments(
         axis_name: Also reduce across this `shard_map` or `vmap` axis, or with None across none.
             Under `sharding.data_parallel`, it is all devices by default.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import stats
         >>> stats.moments(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False]))
@@ -67,7 +67,7 @@ def standardize(
 
     The other arguments are those of `moments`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import stats
         >>> stats.standardize(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False]))

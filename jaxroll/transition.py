@@ -47,7 +47,7 @@ class Transition(struct.PyTreeNode):
             rises by one at each step of an environment, jumps at a reset by hand, and is 1 in
             padding. Leave it None, or 0, in steps of your own.
 
-    Example:
+    Examples:
         >>> from jaxroll import Transition
         >>> bool(Transition(0.0, 1, 1.0, terminated=False, truncated=True, next_obs=1.0).done)
         True

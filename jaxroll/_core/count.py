@@ -21,7 +21,7 @@ class Count(struct.PyTreeNode):
     compiled code, `count.to_float()` gives a rounded value for schedules. Sums and comparisons
     with Counts and integers are exact in both places.
 
-    Example:
+    Examples:
         >>> from jaxroll import Count
         >>> int(Count.of(2_000_683_008) + 3_666_894_336)
         5667577344

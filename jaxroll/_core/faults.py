@@ -24,7 +24,7 @@ def check(tree: PyTree) -> None:
     Raises:
         FaultError: Names every fault, its count and the place of its state in `tree`.
 
-    Example:
+    Examples:
         >>> import jaxroll
         >>> jaxroll.check({"monitor": jaxroll.monitor.init(num_envs=4)})
     """

@@ -58,7 +58,7 @@ class State(struct.PyTreeNode, repr=False):
     may hold other states. Read the number of environments from an array's shape and never store
     it: under `sharding.data_parallel`, each device sees only its own environments.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, jaxroll
         >>> class Visits(jaxroll.State):
         ...     counts: jax.Array = jaxroll.field(env_axis=0)

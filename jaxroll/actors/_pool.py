@@ -66,7 +66,7 @@ class Pool:
             By default it is the mesh of `params`, if they are on one.
         axis_name: The axis, or axes, of the mesh to split the environments over.
 
-    Example:
+    Examples:
         >>> import gymnasium, jax
         >>> from jaxroll import actors, collector, envs
         >>> both = [envs.from_gymnasium(gymnasium.make_vec("CartPole-v1", 4)) for _ in range(2)]

@@ -31,7 +31,7 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
         TypeError: If a leaf is of another type.
         OSError: If a write fails, as on a full disk, or the processes do not share `path`.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> from jaxroll import checkpoint, replay
         >>> empty = replay.init(0.0, capacity=8)

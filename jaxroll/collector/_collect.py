@@ -47,7 +47,7 @@ def init(
         axis_name: When called inside `shard_map`, the mesh axis, so that shards differ.
             `sharding.data_parallel` sets it.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import collector, envs
         >>> collector.init(envs.make("CartPole-v1"), jax.random.key(0), num_envs=8).obs.shape
@@ -87,7 +87,7 @@ def collect(
     Returns:
         The collector after the steps, and the steps `[T, N, ...]`.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import collector, envs
         >>> env, key = envs.make("CartPole-v1"), jax.random.key(0)
@@ -121,7 +121,7 @@ def reset(
             from its own generators instead.
         mask: Which environments: `[N]` bools, or one for all. Defaults to all of them.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from jaxroll import collector, envs
         >>> env = envs.make("CartPole-v1")
@@ -146,7 +146,7 @@ def example(
     The environment and the policy are only traced, not run. Give `num_envs` if the policy works
     with only one size of batch.
 
-    Example:
+    Examples:
         >>> from jaxroll import collector, envs
         >>> env = envs.make("CartPole-v1")
         >>> collector.example(env, collector.random_policy(env), None).obs.shape

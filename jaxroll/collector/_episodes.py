@@ -47,7 +47,7 @@ def collect_episodes(
         axis_name: Inside `shard_map`, makes each shard run other episodes.
             `sharding.data_parallel` sets it.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import collector, envs
         >>> env = envs.make("CartPole-v1")
@@ -114,7 +114,7 @@ def evaluate(
         `Records` of `[num_episodes]`, all valid. `step` is the running total of the lengths. An
         episode with an action outside its `Discrete` space has a NaN return.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import collector, envs
         >>> env = envs.make("CartPole-v1")

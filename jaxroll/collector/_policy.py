@@ -101,7 +101,7 @@ def random_policy(env: Env) -> Policy:
     It draws only what an action mask allows. It ignores `params`, has no extras, and passes a
     carry through if it is given one.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from jaxroll import collector, envs
         >>> policy = collector.random_policy(envs.make("Pendulum-v1"))

@@ -42,7 +42,7 @@ def unroll(
         The outputs `[L, B, ...]`, and the carry `[B, ...]` for the step after the last. With
         `next_inputs`, the outputs are a pair: those for `inputs`, and those for `next_inputs`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import collector
         >>> count = lambda params, x, carry: (carry, carry + x)

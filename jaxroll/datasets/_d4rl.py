@@ -36,7 +36,7 @@ def from_d4rl(
             the reward.
         info_keys: The arrays under `infos/` to put in `info`, such as `("goal",)`.
 
-    Example:
+    Examples:
         >>> from jaxroll import datasets
         >>> arrays = {
         ...     "observations": [10, 11, 12, 20, 21],

@@ -20,7 +20,7 @@ def from_ogbench(arrays_or_path: _sources.Source, *, info_keys: Iterable[str] = 
             `ogbench.make_env_and_datasets`, compact or not.
         info_keys: More arrays to put in `info`, such as `("qpos", "qvel")`. They describe `obs`.
 
-    Example:
+    Examples:
         >>> from jaxroll import datasets
         >>> arrays = {
         ...     "observations": [10, 11, 12, 20, 21],

@@ -100,7 +100,7 @@ def per_env(env: Env, **params: Any) -> Env:
         env: An environment whose parameters are a dataclass or a dict.
         **params: `[N, ...]` values, for a collector of `N` environments.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import envs
         >>> envs.per_env(envs.make("CartPole-v1"), gravity=jnp.linspace(5.0, 15.0, 8))

@@ -88,7 +88,7 @@ def from_functions(
             the legal actions, which `collector.random_policy` keeps to. For a pytree of spaces
             it returns that tree, with None for the parts that are not masked.
 
-    Example:
+    Examples:
         >>> from jaxroll import envs
         >>> def reset(key):
         ...     return 0, 0.0

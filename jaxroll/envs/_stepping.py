@@ -91,7 +91,7 @@ def reset(
         axis_name: Inside `shard_map`, makes each shard draw other starts from the same key.
             `sharding.data_parallel` sets it.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import envs
         >>> state = envs.reset(envs.make("CartPole-v1"), jax.random.key(0))
@@ -117,7 +117,7 @@ def step(
     Returns:
         The state after the step, whose `obs` is the step's `next_obs`, and the step.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import envs
         >>> env, key = envs.make("CartPole-v1", max_steps_in_episode=1), jax.random.key(0)

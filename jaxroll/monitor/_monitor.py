@@ -213,7 +213,7 @@ def init(
             plots show: the agents' `"sum"`, their `"mean"`, or one agent's, by its index. By
             default it is the sum, and `summary` also has each agent's mean and best.
 
-    Example:
+    Examples:
         >>> from jaxroll import Transition, monitor
         >>> step = Transition(None, None, 10.0, terminated=False, truncated=True, next_obs=None)
         >>> summary = monitor.summary(monitor.add(monitor.add(monitor.init(), step), step))
@@ -285,7 +285,7 @@ def clear(
         recent: Empties what `summary` and `recent` read. It may be traced.
         per_env: Empties the windows that `per_env` reads: all, or with `[N]` bools, some.
 
-    Example:
+    Examples:
         >>> from jaxroll import Transition, monitor
         >>> step = Transition(None, None, 10.0, terminated=True, truncated=False, next_obs=None)
         >>> mon = monitor.clear(monitor.add(monitor.init(), step))

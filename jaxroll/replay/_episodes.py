@@ -35,7 +35,7 @@ def episode_bounds(buf: Replay, index: ArrayLike) -> tuple[jax.Array, jax.Array,
         step, and whether the episode has ended. An index that names no stored step gets
         `(0, 0, False)`.
 
-    Example:
+    Examples:
         >>> from jaxroll import Transition, replay
         >>> step = Transition(0.0, 0, 1.0, terminated=False, truncated=False, next_obs=0.0)
         >>> buf = replay.init(step, capacity=8, track_episodes=True)
@@ -75,7 +75,7 @@ def sample_goals(
         fields: As for `sample`.
         axis_name: As for `sample`.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import Transition, replay
         >>> steps = [Transition(t, 0, 0.0, False, t == 2, t + 1) for t in range(3)]
@@ -148,7 +148,7 @@ def sample_episodes(
             for their different numbers.
         stratified: As for `sample`.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import Transition, replay
         >>> steps = [Transition(t, 0, 1.0, t == 1, False, t + 1) for t in range(3)]

@@ -68,7 +68,7 @@ def init(
         device: Keeps the buffer there, as with `jax.devices("cpu")[0]` for the host's memory. This
             module's functions then bring their arguments there, and leave their results there.
 
-    Example:
+    Examples:
         >>> from jaxroll import replay
         >>> buf = replay.init({"x": 0.0}, capacity=1000, num_envs=4)
         >>> int(buf.size), buf.capacity

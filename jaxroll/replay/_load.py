@@ -52,7 +52,7 @@ def from_steps(
             does not fit in 32 bits.
         FaultError: If a compact buffer would lose steps.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from jaxroll import replay
         >>> replay.contents(replay.from_steps(np.arange(6), num_envs=2)).data.tolist()

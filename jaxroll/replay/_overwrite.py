@@ -38,7 +38,7 @@ def overwrite(
         ValueError: For the observations of a compact buffer, which steps share, and for the flags
             of one that tracks episodes.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import replay
         >>> steps = {"x": jnp.arange(3), "y": jnp.arange(3)}

@@ -28,7 +28,7 @@ def update_priorities(
         priority: Numbers of the same shape, such as TD errors. A step of priority 0 is not drawn.
         after: What `priorities` read earlier in the same program, as for `add`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from jaxroll import replay
         >>> buf = replay.init(0, capacity=4, priority_exponent=0.6)
@@ -58,7 +58,7 @@ def priorities(buf: Replay, index: ArrayLike) -> jax.Array:
         buf: A buffer made with `priority_exponent`.
         index: Integers of any shape.
 
-    Example:
+    Examples:
         >>> from jaxroll import replay
         >>> buf = replay.add(replay.init(0, capacity=4, priority_exponent=0.5), 7, priority=-4.0)
         >>> float(replay.priorities(buf, 0))

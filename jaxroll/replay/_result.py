@@ -66,7 +66,7 @@ def concatenate(samples: Sequence[Sample]) -> Sample:
         samples: Samples of one kind, with the same fields. `fields=` leaves out those that only
             some buffers have.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import replay
         >>> online, offline = (replay.add(replay.init(0, capacity=4), x) for x in (1, 2))

@@ -47,7 +47,7 @@ def sample(
         stratified: Split all that can be drawn into `B` parts of equal probability, and draw once
             from each. Steps keep their chances, and the batch varies less. Its order is random.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from jaxroll import replay
         >>> buf = replay.extend(replay.init(0, capacity=8), jnp.arange(3))
@@ -82,7 +82,7 @@ def sample_epoch(
         fields: As for `sample`.
         axis_name: As for `sample`. Each shard goes through its own steps.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from jaxroll import replay
         >>> buf = replay.extend(replay.init(0, capacity=8), jnp.arange(4))
@@ -121,7 +121,7 @@ def sample_n_step(
     `next_obs`, `terminated` and `truncated` are the last step's, and the other fields the first's.
     See `sample` for the other arguments.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import Transition, replay
         >>> step = Transition(0.0, 0, 1.0, terminated=False, truncated=True, next_obs=1.0)
@@ -168,7 +168,7 @@ def sample_sequences(
 
     See `sample` for the other arguments.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from jaxroll import replay
         >>> buf = replay.extend(replay.init(0, capacity=3), jnp.arange(5))
@@ -225,7 +225,7 @@ def get(buf: Replay, index: ArrayLike, *, fields: Fields = None) -> Sample:
             counting from the first add; indices start again from 0 after at least 2**30 steps.
         fields: As for `sample`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import replay
         >>> buf = replay.extend(replay.init(0, capacity=2), jnp.array([10, 11, 12]))
@@ -244,7 +244,7 @@ def contents(buf: Replay, *, fields: Fields = None) -> Sample:
     Until the buffer is full, the last rows are not `valid`. The Transition before them comes back
     `truncated`, as does one before a seam, so returns bootstrap there.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import replay
         >>> held = replay.contents(replay.extend(replay.init(0, capacity=3), jnp.array([7, 8])))

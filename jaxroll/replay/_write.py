@@ -39,7 +39,7 @@ def add(
         priority: One number, or one for each environment, as for `update_priorities`. By default,
             and in place of one that is not finite, a step gets the largest so far.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import replay
         >>> buf = replay.init({"x": 0.0}, capacity=8, num_envs=2)
@@ -128,7 +128,7 @@ def extend(
         after: As for `add`.
         priority: As for `add`: one number, or one for each step.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import replay
         >>> x = jnp.arange(6)
@@ -186,7 +186,7 @@ def truncate(buf: Replay, mask: ArrayLike | None = True, *, after: PyTree = None
         mask: Which environments: `[num_envs]` bools, or one bool or None for all.
         after: As for `add`.
 
-    Example:
+    Examples:
         >>> from jaxroll import Transition, replay
         >>> step = Transition(0.0, 0, 1.0, terminated=False, truncated=False, next_obs=1.0)
         >>> buf = replay.truncate(replay.add(replay.init(step, capacity=8), step))
@@ -208,7 +208,7 @@ def add_fields(buf: Replay, example: PyTree) -> Replay:
         example: One step with new fields: new keys of a dict, or values where there was None.
             It may repeat the old fields or leave them out, and a dict may stand for a `Transition`.
 
-    Example:
+    Examples:
         >>> from jaxroll import replay
         >>> buf = replay.add(replay.init({"x": 0}, capacity=2), {"x": 5})
         >>> buf = replay.add_fields(buf, {"y": 0.0})

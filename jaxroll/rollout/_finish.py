@@ -45,7 +45,7 @@ def finish(
         terminated: `[T, N, A]`, where single agents terminate, or `[T, N]`. These count beside
             the steps' own flags.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import Transition, rollout
         >>> step = Transition(0.0, 0, 1.0, terminated=False, truncated=True, next_obs=10.0)

@@ -98,7 +98,7 @@ def minibatches(
         pool_envs: `buf` is a batch of rollouts with `num_envs=None`, from a `vmap` across
             environments. Shuffles them together, as one `[T, N]` rollout.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from jaxroll import Transition, rollout
         >>> x, no = jnp.zeros((8, 4)), jnp.zeros((8, 4), bool)
@@ -143,7 +143,7 @@ def scan(
     Returns:
         The last carry, and the outputs stacked as `[num_epochs * num_minibatches, ...]`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from jaxroll import Transition, rollout
         >>> x, no = jnp.ones((8, 4)), jnp.zeros((8, 4), bool)

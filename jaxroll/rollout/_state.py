@@ -206,7 +206,7 @@ def extend(buf: Rollout, steps: Transition, *, mask: jax.Array | None = None) ->
         steps: Those that do not fit are dropped and counted.
         mask: `[K, N]`, or `[K, N, A]` for a rollout with `num_agents`. See `add`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import Transition, rollout
         >>> buf = rollout.init(Transition(0.0, 0.0, 0.0, False, False, 0.0), num_steps=3)

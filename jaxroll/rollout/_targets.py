@@ -22,7 +22,7 @@ def with_targets(
         target: Becomes `batch.target`.
         value: Becomes `batch.value`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from jaxroll import Transition, rollout
         >>> x, no = jnp.zeros((8, 4)), jnp.zeros((8, 4), bool)

@@ -23,7 +23,7 @@ def specs(tree: PyTree, *, axis_name: Axes = "env") -> PyTree:
         tree: States, parameters and anything else, as arrays or `ShapeDtypeStruct`s.
         axis_name: The mesh axis, or axes, to split environments over.
 
-    Example:
+    Examples:
         >>> from jaxroll import monitor, sharding
         >>> specs = sharding.specs({"monitor": monitor.init(num_envs=8), "weight": 1.0})
         >>> tuple(specs["monitor"].running_return), tuple(specs["weight"])
@@ -49,7 +49,7 @@ def create(fn: Callable[..., Any], *args: Any, mesh: Mesh, axis_name: Axes = "en
         ValueError: If the number of devices does not divide a state's `num_envs`, or a
             NumPy argument or result does not fit in 32 bits while x64 is off.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import replay, sharding
         >>> mesh = jax.sharding.Mesh(jax.devices(), ("env",))
@@ -76,7 +76,7 @@ def data_parallel(
         mesh: The mesh that the state is on.
         axis_name: The mesh axis, or axes, that environments are split over.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import monitor, sharding
         >>> mesh = jax.sharding.Mesh(jax.devices(), ("env",))

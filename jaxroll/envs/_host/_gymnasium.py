@@ -31,7 +31,7 @@ def from_gymnasium(vector_env: Any, *, info_keys: Iterable[str] = ()) -> Env:
             them. To learn their types, the environments are reset now, and take random steps
             until each entry has come. An EnvPool is not touched.
 
-    Example:
+    Examples:
         >>> import gymnasium
         >>> from jaxroll import envs
         >>> envs.from_gymnasium(gymnasium.make_vec("CartPole-v1", num_envs=4))

@@ -165,7 +165,7 @@ def make(name: str, *, info_keys: Iterable[str] = (), **params: Any) -> Env:
         **params: Override the default parameters, and may be traced. Arguments of the
             environment's constructor, such as DeepSea's `size`, are accepted too.
 
-    Example:
+    Examples:
         >>> from jaxroll import envs
         >>> envs.make("CartPole-v1", max_steps_in_episode=200).max_steps
         200
@@ -199,7 +199,7 @@ def from_gymnax(env: Any, params: PyTree = None, *, info_keys: Iterable[str] = (
         params: Its parameters. Defaults to `env.default_params`.
         info_keys: The entries of the environment's `info` to keep in each Transition.
 
-    Example:
+    Examples:
         >>> import gymnax
         >>> from gymnax.wrappers.purerl import FlattenObservationWrapper
         >>> from jaxroll import envs

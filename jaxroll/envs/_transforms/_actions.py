@@ -69,7 +69,7 @@ def map_action(
         action_mask: `action_mask(obs)` tells which new actions are legal, as in `from_functions`.
             `collector.random_policy` needs it if `env` has a mask.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jaxroll import envs
         >>> torques, pendulum = jnp.array([[-2.0], [0.0], [2.0]]), envs.make("Pendulum-v1")
@@ -122,7 +122,7 @@ def rescale_action(env: Env) -> Env:
         env: A compiled environment with a bounded `Box`, whose bounds may be parameters.
             `Discrete` parts of its actions stay as they are.
 
-    Example:
+    Examples:
         >>> from jaxroll import envs
         >>> envs.rescale_action(envs.make("Pendulum-v1")).action_space
         Box(low=-1.0, high=1.0, shape=(1,))
@@ -194,7 +194,7 @@ def repeat_action(env: Env, n: int) -> Env:
         env: A compiled environment. Its time limit goes on counting single steps.
         n: The number of steps for each action.
 
-    Example:
+    Examples:
         >>> from jaxroll import envs
         >>> envs.repeat_action(envs.make("CartPole-v1", max_steps_in_episode=10), 4).max_steps
         3

@@ -60,7 +60,7 @@ def map_obs(env: Env, fn: Callable[[PyTree], PyTree]) -> Env:
         fn: A pure function of one environment's observation, which returns any pytree of arrays.
             `collector.random_policy` needs it to pass on an action mask as it is, under any name.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from jaxroll import envs
         >>> env = envs.map_obs(envs.make("Catch-bsuite"), jnp.ravel)
@@ -100,7 +100,7 @@ def with_state(env: Env, fn: Callable[[PyTree], PyTree]) -> Env:
         env: A compiled environment.
         fn: A pure function of the suite's own state, `EnvState.raw`, which returns arrays.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import envs
         >>> env = envs.with_state(envs.make("CartPole-v1"), lambda raw: raw.time)
@@ -182,7 +182,7 @@ def stack_frames(env: Env, n: int, *, axis: PyTree = -1) -> Env:
         axis: The axis of one observation that grows `n` times as long; a scalar becomes `(n,)`.
             An int, or a tree like `obs` with None for the leaves that are not stacked.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import envs
         >>> env = envs.stack_frames(envs.make("Breakout-MinAtar"), 3)
@@ -227,7 +227,7 @@ def with_previous(env: Env) -> Env:
     Args:
         env: A compiled environment with an action space.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import envs
         >>> env, key = envs.with_previous(envs.make("CartPole-v1")), jax.random.key(0)

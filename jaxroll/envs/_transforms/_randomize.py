@@ -102,7 +102,7 @@ def randomize(
         settings: Any pytree of arrays. It is traced, and `per_env` can vary it as `settings`.
         info_keys: Which drawn values to add to each step's `info`. Defaults to all of them.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from jaxroll import collector, envs
         >>> def sample(key, highest):

@@ -52,7 +52,7 @@ def time_limit(env: Env, max_steps: chex.Numeric) -> Env:
         max_steps: It may be traced, and `per_env` can vary it. Its name there is `max_steps`,
             with `outer_` in front if `env` has a parameter of that name.
 
-    Example:
+    Examples:
         >>> from jaxroll import envs
         >>> envs.time_limit(envs.make("CartPole-v1"), 100).max_steps
         100

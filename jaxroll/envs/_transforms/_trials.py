@@ -81,7 +81,7 @@ def trials(env: Env, *, num_episodes: int, same_start: bool = True) -> Env:
             reset or `randomize` drew. If false, each is reset anew, so the task must lie in the
             parameters: apply `randomize` after `trials`.
 
-    Example:
+    Examples:
         >>> from jaxroll import envs
         >>> envs.trials(envs.make("CartPole-v1", max_steps_in_episode=50), num_episodes=4).max_steps
         200
