@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import pandas as pd
 
-from jaxroll._io import buckets, paths
+from jaxroll._io import paths, stores
 from jaxroll.logs import _labels
 from jaxroll.logs._read import _experiments, _groups, _progress
 
@@ -166,10 +166,7 @@ def _plot(args: argparse.Namespace) -> None:
             raise ValueError(f"{folder}: {error}") from None
     known = Path(args.out).suffix[1:].lower() in figure.canvas.get_supported_filetypes()
     out = paths.locate(args.out if known else args.out + ".png")
-    if buckets.holds(out):
-        figure.savefig(picture := io.BytesIO(), dpi=150, format=out.suffix[1:].lower())
-        buckets.write(out, picture.getvalue())
-    else:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(out, dpi=150)
+    picture = io.BytesIO()
+    figure.savefig(picture, dpi=150, format=out.suffix[1:].lower())
+    stores.at(out).write(picture.getvalue())
     print(f"Wrote {out}")

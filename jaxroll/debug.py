@@ -2,14 +2,13 @@
 
 import functools
 import math
-import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jaxroll._core import state
+from jaxroll._core import fragile, state
 from jaxroll._core.checks import describe
 from jaxroll._core.display import format_bytes
 from jaxroll._core.jit import unwrap
@@ -18,9 +17,6 @@ from jaxroll._core.trees import PyTree
 __all__ = ["assert_in_place"]
 
 _SHARE = 0.01  # arrays smaller than this share of the largest are not worth reporting
-_INSTRUCTION = re.compile(r"= (\(.*?\)|\S+) (copy|select|transpose|all-gather)(-start)?\(")
-_ARRAY = re.compile(r"[a-z]+(\d*)\w*\[([\d,]*)\](\{[^}]*\})?")
-_FAST_MEMORY = "S(1)"  # in a TPU's layouts
 
 _DONATE = (
     "Donate the argument that holds it, with jax.jit(fn, donate_argnums=...), and return the "
@@ -81,7 +77,7 @@ def assert_in_place(fn: Callable[..., Any], *args: PyTree) -> None:
         name, x = max(kept or updated, key=lambda item: _bytes(item[1]))
         raise AssertionError(f"{_label(name, x)} is copied on every call. {_DONATE}")
 
-    made = set(_copies(program))
+    made = set(fragile.copies(program))
     # An instruction within a fusion takes no memory, and large temporaries may be the network's.
     spare = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     for name, x in buffers:
@@ -94,19 +90,6 @@ def assert_in_place(fn: Callable[..., Any], *args: PyTree) -> None:
                 f"{_label(name, x)} is copied within the step, whose temporaries take "
                 f"{format_bytes(memory.temp_size_in_bytes)}. {advice if whole else _REORDER}"
             )
-
-
-def _copies(program: str) -> Iterator[tuple[int, int, str]]:
-    """Yields the size, bits per element and operation of each array that may be a copy.
-
-    An asynchronous instruction's type is a tuple of its sources and its results.
-    """
-    for types, operation, start in _INSTRUCTION.findall(program):
-        arrays = _ARRAY.findall(types)
-        if operation == "copy" and start and sum(_FAST_MEMORY in x[2] for x in arrays[:2]) == 1:
-            continue  # a prefetch or its way back, which only what fits on the chip gets
-        for bits, sizes, _ in arrays:
-            yield math.prod(int(n) for n in sizes.split(",") if n), int(bits or 8), operation
 
 
 def _buffers(args: PyTree) -> list[tuple[str, Any]]:

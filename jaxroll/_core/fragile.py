@@ -1,6 +1,9 @@
-"""Every use of JAX that rests on more than its documented behaviour. Each has a test of its own."""
+"""Every use of JAX or Orbax that rests on more than documented behaviour. Each has its own test."""
 
-from collections.abc import Callable
+import contextlib
+import math
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,6 +13,11 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxroll._core import platforms
 from jaxroll._core.trees import PyTree
+
+# The text of a compiled program.
+_INSTRUCTION = re.compile(r"= (\(.*?\)|\S+) (copy|select|transpose|all-gather)(-start)?\(")
+_ARRAY = re.compile(r"[a-z]+(\d*)\w*\[([\d,]*)\](\{[^}]*\})?")
+_FAST_MEMORY = "S(1)"  # in a TPU's layouts
 
 
 def weaken(x: jax.Array) -> jax.Array:
@@ -81,3 +89,39 @@ def following_axes(
     except (TypeError, ValueError):  # as when two inputs must match, and only one was doubled
         larger = result
     return jax.tree.map(following, result, larger)
+
+
+def buffer_address(x: jax.Array) -> int:
+    """Returns the address of an array's first local shard, which arrays that alias it share."""
+    return x.addressable_data(0).unsafe_buffer_pointer()
+
+
+def outside_traces() -> contextlib.AbstractContextManager[Any]:
+    """In the block, operations give real arrays even while a function is being traced."""
+    return jax.core.eval_context()
+
+
+def copies(program: str) -> Iterator[tuple[int, int, str]]:
+    """Yields the size, bits per element and operation of each possible copy in HLO text.
+
+    An asynchronous instruction's type is a tuple of its sources and its results.
+    """
+    for types, operation, start in _INSTRUCTION.findall(program):
+        arrays = _ARRAY.findall(types)
+        if operation == "copy" and start and sum(_FAST_MEMORY in x[2] for x in arrays[:2]) == 1:
+            continue  # a prefetch or its way back, which only what fits on the chip gets
+        for bits, sizes, _ in arrays:
+            yield math.prod(int(n) for n in sizes.split(",") if n), int(bits or 8), operation
+
+
+@contextlib.contextmanager
+def orbax_without_syncs() -> Iterator[None]:
+    """Keeps TensorStore from syncing what Orbax writes in the block. There is no public way."""
+    from orbax.checkpoint._src.serialization import tensorstore_utils
+
+    settings: dict[str, Any] = tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT  # noqa: SLF001
+    try:
+        settings["file_io_sync"] = False
+        yield
+    finally:
+        settings.pop("file_io_sync", None)

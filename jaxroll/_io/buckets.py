@@ -10,7 +10,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxroll._core import extras
@@ -37,28 +37,10 @@ def locate(url: str) -> Path:
     return path
 
 
-def parent(path: Path) -> Path:
-    """Returns the folder above any path. That of a bucket itself is the bucket."""
-    if holds(path):
-        return path.parent if "/" in str(path).removeprefix("gs://").rstrip("/") else path
-    return path.resolve().parent
-
-
-def holds(path: PurePath) -> bool:
-    """Tells whether a path from `paths.locate` is in a bucket."""
-    return not isinstance(path, Path)
-
-
 @contextlib.contextmanager
 def accessing(path: Path) -> Iterator[None]:
-    """Gives `epath` a fresh view of a bucket, and turns the clients' errors into `OSError`.
-
-    For a local path it does nothing.
-    """
-    if not holds(path):
-        yield
-        return
-    forget_listings(path)
+    """Gives `epath` a fresh view of a bucket, and turns the clients' errors into `OSError`."""
+    _forget_listings(path)
     try:
         yield
     except Exception as error:
@@ -66,14 +48,14 @@ def accessing(path: Path) -> Iterator[None]:
         if is_raw or type(error).__module__.startswith(_CLIENTS):
             raise failure(path, error) from error
         raise
+    _forget_listings(path)  # The block may have written through another client.
 
 
-def forget_listings(path: Path) -> None:
+def _forget_listings(path: Path) -> None:
     """Empties the cache of `epath`'s client, which would keep a bucket's listings for ever."""
-    if holds(path):
-        from etils import epath
+    from etils import epath
 
-        epath.backend.fsspec_backend.fs(path).invalidate_cache()
+    epath.backend.fsspec_backend.fs(path).invalidate_cache()
 
 
 def failure(path: Path, error: BaseException) -> OSError:
@@ -90,16 +72,7 @@ def failure(path: Path, error: BaseException) -> OSError:
 def check_access(path: Path) -> None:
     """Raises if a path in a bucket may not be listed, where `epath` would call it absent."""
     with accessing(path), contextlib.suppress(FileNotFoundError):
-        if holds(path):
-            _client().ls(str(path))
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """`accessing`, after `check_access`: for a reader's first look at a path that a user gave."""
-    check_access(path)
-    with accessing(path):
-        yield
+        _client().ls(str(path))
 
 
 def listing(folder: Path) -> dict[str, dict[str, Any]]:

@@ -23,16 +23,6 @@ def local(path: str | os.PathLike[str]) -> Path:
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
-    """As `local`, but a `gs://` URL becomes an `epath.Path`. Use that in `buckets.accessing`."""
-    return buckets.locate(url) if (url := os.fspath(path)).startswith("gs:/") else local(path)
-
-
-def read(path: Path) -> bytes:
-    """Returns a whole file."""
-    return buckets.read(path) if buckets.holds(path) else path.read_bytes()
-
-
-def size(path: Path) -> int:
-    """Returns a file's number of bytes."""
-    status = path.stat()
-    return status.length if buckets.holds(path) else status.st_size  # type: ignore[attr-defined]
+    """As `local`, but a `gs://` URL becomes an `epath.Path`. Use the result through `stores.at`."""
+    name = os.fspath(path)
+    return buckets.locate(name) if name.startswith("gs:/") else local(path)

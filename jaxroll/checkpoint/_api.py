@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxroll._core.trees import PyTree
-from jaxroll._io import buckets, processes
+from jaxroll._io import processes, stores
 from jaxroll.checkpoint import _background, _bucket, _folder, _older, _parts, _plan
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ def save_with_notes(
             before()
         with (
             _bucket.replacing(root, manifest, guard)
-            if buckets.holds(root)
+            if isinstance(stores.at(root), stores.Bucket)
             else _folder.replacing(root, manifest)
         ) as folder:
             _parts.write(folder, parts)
@@ -121,7 +121,7 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
             heading = f"The checkpoint at {folder} differs from the tree given as like=."
             raise ValueError("\n".join([heading, *differences]))
     with _bad_entries(folder):
-        if buckets.holds(folder):
+        if isinstance(stores.at(folder), stores.Bucket):
             processes.from_first(lambda: _bucket.verify(folder, manifest))
         else:
             _folder.verify(folder, manifest)

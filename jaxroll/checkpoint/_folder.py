@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 
-from jaxroll._io import buckets, files, paths, processes
+from jaxroll._io import files, paths, processes, stores
 from jaxroll.checkpoint import _hosts
 
 FORMAT = 1
@@ -32,13 +32,12 @@ _NESTED = (dict, list, tuple)
 
 def locate(path: str | os.PathLike[str]) -> Path:
     """Returns the absolute path, which Orbax needs."""
-    path = paths.locate(path)
-    return path if buckets.holds(path) else path.resolve()
+    return stores.at(paths.locate(path)).absolute()
 
 
 def exists(path: Path) -> bool:
     """Tells whether a save to `path` has ever finished, as this host sees it."""
-    with buckets.accessing(path):
+    with stores.at(path).accessing():
         return (path / MANIFEST).exists() and _load(path).get("folder") is not None
 
 
@@ -136,7 +135,7 @@ def _verify(path: Path, listed: dict[Path, Any]) -> None:
 
 def current(path: Path) -> dict[str, Any]:
     """Returns the manifest, or nothing for a new or empty folder."""
-    with buckets.accessing(path):
+    with stores.at(path).accessing():
         if (path / MANIFEST).exists():
             return _load(path)
         _refuse_foreign(path)
@@ -154,8 +153,8 @@ def _load(path: Path) -> dict[str, Any]:
     file = path / MANIFEST
     if not file.is_file():
         raise damaged(path, f"{MANIFEST} is not a file")
-    _check_size(file, paths.size(file))
-    data = paths.read(file)
+    _check_size(file, stores.at(file).size())
+    data = stores.at(file).read()
     try:
         manifest = json.loads(data)
     except ValueError as error:

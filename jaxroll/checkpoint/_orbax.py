@@ -5,10 +5,7 @@ cannot, and leaves the other processes waiting when one fails. The manifest does
 """
 
 import contextlib
-import errno
 import logging
-import os
-import re
 import signal
 import sys
 import tempfile
@@ -21,11 +18,9 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxroll._io import buckets, files, processes
+from jaxroll._core import fragile
+from jaxroll._io import processes, stores
 from jaxroll.checkpoint import _folder, _hosts
-
-_ERRNO = re.compile(r"os_error_code='(\d+)'")  # TensorStore reports these in a ValueError
-_HTTP_FAILURE = re.compile(r"^(?:UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|ABORTED)|CURL error")
 
 
 def save(path: Path, arrays: dict[str, Any]) -> None:
@@ -37,17 +32,14 @@ def save(path: Path, arrays: dict[str, Any]) -> None:
     alone = ocp.options.MultiprocessingOptions(None, active_processes={jax.process_index()})
     checkpointer = ocp.Checkpointer(_handler(), multiprocessing_options=alone)
     checkpointer.synchronize_next_awaitable_signal_operation_id()
-    with processes.together(), buckets.accessing(path):
+    with processes.together(), stores.at(path).accessing():
         # Orbax has the first process make this, and the others wait even if it fails.
-        if not buckets.holds(path):
-            (path / "array_metadatas").mkdir(parents=True, exist_ok=True)
-        elif jax.process_count() > 1:  # A folder exists only while it has an object.
-            buckets.write(path / "array_metadatas" / f"made_by_{jax.process_index()}", b"\n")
+        stores.at(path / "array_metadatas").make_folder()
         with _syncing(path), _calling(path) as plain:
             _handler().save(plain, args=ocp.args.PyTreeSave(arrays))
         has_written = (path / f"ocdbt.process_{jax.process_index()}").exists()
     writers = processes.where(has_written)
-    with processes.together(), buckets.accessing(path):
+    with processes.together(), stores.at(path).accessing():
         if processes.is_first():
             # Orbax indexes the shards that it finds, and only logs it if there are none.
             shards = {path / f"ocdbt.process_{i}" for i in writers}
@@ -75,9 +67,7 @@ def load(path: Path, shardings: dict[str, Sharding | None]) -> dict[str, Any]:
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax raises many types, plain Exception among them
-        if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
-            raise
-        if buckets.holds(path) and type(error) in (OSError, PermissionError):
+        if stores.at(path).is_failure(error):
             raise
         raise _folder.damaged(path.parent.parent, f"Orbax cannot read {path}") from error
 
@@ -93,18 +83,15 @@ def _calling(path: Path) -> Iterator[Any]:
     """Yields the path to give Orbax, and turns a failure of the storage into one `OSError`."""
     from etils import epath
 
-    with _ctrl_c_deferred(), _plain_name(path) as plain, _quiet(plain), buckets.accessing(path):
+    store = stores.at(path)
+    with _ctrl_c_deferred(), _plain_name(path) as plain, _quiet(plain), store.accessing():
         try:
             yield epath.Path(plain)
         except Exception as error:
-            cause = error.__cause__ or error  # Orbax wraps the error of a read.
-            if buckets.holds(path) and _HTTP_FAILURE.search(str(cause)):
-                raise buckets.failure(path, cause) from None
-            found = _ERRNO.search(str(error))
-            if number := int(found[1]) if found else getattr(error, "errno", None):
-                raise OSError(number, os.strerror(number), str(path)) from None
-            raise
-    buckets.forget_listings(path)
+            failure = store.as_os_error(error)
+            if failure is None:
+                raise
+            raise failure from None
 
 
 @contextlib.contextmanager
@@ -169,17 +156,6 @@ def _quiet(path: Path) -> Iterator[None]:
     sys.unraisablehook = previous
 
 
-@contextlib.contextmanager
-def _syncing(path: Path) -> Iterator[None]:
+def _syncing(path: Path) -> contextlib.AbstractContextManager[None]:
     """Turns TensorStore's syncs off on a mount that refuses to sync folders, where they fail."""
-    if buckets.holds(path) or files.sync(path):
-        yield
-        return
-    from orbax.checkpoint._src.serialization import tensorstore_utils  # there is no public way
-
-    settings: dict[str, Any] = tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT  # noqa: SLF001
-    try:
-        settings["file_io_sync"] = False
-        yield
-    finally:
-        settings.pop("file_io_sync", None)
+    return contextlib.nullcontext() if stores.at(path).can_sync() else fragile.orbax_without_syncs()

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxroll._core import casts, meshes
+from jaxroll._core import casts, fragile, meshes
 from jaxroll._core.state import outline
 from jaxroll._core.trees import is_key, structure
 
@@ -64,12 +64,12 @@ def own(state: Any, key: chex.PRNGKey, *, donate: bool) -> Any:
     """
     # Asking for the buffer of an array that ran out of memory aborts the process. This raises.
     jax.block_until_ready((state, key))
-    seen = {_buffer(jnp.asarray(key))}
+    seen = {fragile.buffer_address(jnp.asarray(key))}
 
     def donatable(leaf: jax.Array) -> jax.Array:
-        if not donate or _buffer(leaf) in seen:
+        if not donate or fragile.buffer_address(leaf) in seen:
             return meshes.put(leaf, leaf.sharding if leaf.committed else None, may_alias=False)
-        seen.add(_buffer(leaf))
+        seen.add(fragile.buffer_address(leaf))
         return leaf
 
     return jax.tree.map(donatable, state)
@@ -136,10 +136,6 @@ def on_host(array: Any) -> np.ndarray:
 def fetch(metrics: Any) -> Any:
     """Copies metrics to the host, where no later update can change them."""
     return jax.tree.map(lambda x: on_host(x).copy(), metrics)
-
-
-def _buffer(leaf: jax.Array) -> int:
-    return leaf.addressable_data(0).unsafe_buffer_pointer()
 
 
 def refuse_wide_integers(name: str, tree: Any) -> None:

@@ -16,7 +16,7 @@ import jax
 
 import jaxroll
 from jaxroll._core import checks
-from jaxroll._io import buckets, paths
+from jaxroll._io import paths, stores
 from jaxroll.checkpoint import _background
 from jaxroll.driver import _host_resume, _inputs
 from jaxroll.driver._bar import Bar
@@ -240,12 +240,14 @@ def _reserve(
     """Raises if `out` holds a run that this one may not continue. That run is left as it is."""
     _background.wait()
     subfolders = [] if path is None else list(monitor_folders(state).values())
-    kind = BucketOut if path and buckets.holds(path) and team.is_leader else Out
+    kind = (
+        BucketOut if path and isinstance(stores.at(path), stores.Bucket) and team.is_leader else Out
+    )
     folder = kind(path if team.is_leader else None, subfolders)
     with team.together():
         folder.lock(stack)  # before any read: an earlier job may still be about to save
         if path is not None:
-            buckets.check_access(path)
+            stores.at(path).check_access()
     if not overwrite:
         done = checkpoints.updates_done()
         with team.together():

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxroll._io import buckets, files, paths
+from jaxroll._io import files, stores
 from jaxroll.logs import _cells, _flatten
 from jaxroll.logs._write import _records
 
@@ -80,9 +80,9 @@ def store(folder: Path, labels: Labels) -> None:
 
 def load(folder: Path) -> Labels:
     """Returns the labels that are recorded in a folder, if any."""
-    if not (file := folder / FILE).is_file() or paths.size(file) > _MAX_BYTES:
+    if not (file := folder / FILE).is_file() or stores.at(file).size() > _MAX_BYTES:
         return {}
-    if not (data := paths.read(file)):
+    if not (data := stores.at(file).read()):
         warnings.warn(f"{file} is empty, so it names no labels to group runs by", stacklevel=2)
     if _KEY.encode() not in data.replace(b"\0", b""):  # Another program's file.
         return {}
@@ -94,13 +94,13 @@ def load(folder: Path) -> Labels:
 
 def run_folder(folder: Path) -> Path:
     """Returns the folder above one that holds one of a run's monitors, and otherwise `folder`."""
-    both = folder, buckets.parent(folder)
+    both = folder, stores.at(folder).parent()
     return next((x for x in both if any((x / name).is_file() for name in _MARKS)), folder)
 
 
 def names_for(folder: Path) -> list[str]:
     """Returns the names of the labels in a folder's logs."""
-    with buckets.accessing(folder):
+    with stores.at(folder).accessing():
         return list(load(run_folder(folder)))
 
 

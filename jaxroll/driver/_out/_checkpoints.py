@@ -13,7 +13,7 @@ import jax
 
 from jaxroll import checkpoint
 from jaxroll._core.trees import is_key
-from jaxroll._io import buckets, processes
+from jaxroll._io import processes, stores
 from jaxroll.checkpoint import _api, _background, _folder
 from jaxroll.driver import _inputs
 from jaxroll.driver._evaluation import Evaluations
@@ -124,7 +124,9 @@ class Checkpoints:
         if evaluations.missed is not None:
             notes[_MISSED] = evaluations.missed
         is_small = sum(x.nbytes for x in jax.tree.leaves(state)) < _SMALL_BYTES
-        wait |= not self._in_background or (is_small and not buckets.holds(self._path))
+        wait |= not self._in_background or (
+            is_small and not isinstance(stores.at(self._path), stores.Bucket)
+        )
         writer = None if wait or not _background.is_possible(state) else self._writer
         _api.save_with_notes(
             self._path, state, notes, before=out.publish, guard=out.guard, writer=writer

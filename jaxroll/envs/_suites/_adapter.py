@@ -10,7 +10,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, extras, trees
+from jaxroll._core import checks, extras, fragile, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _params
 from jaxroll.envs._dynamics import Dynamics, Outcome, numpy_promotion, one_flag
@@ -47,7 +47,7 @@ def load(module: str, extra: str, *, is_32_bit: bool = False) -> ModuleType:
 @contextlib.contextmanager
 def constructing() -> Iterator[None]:
     """For a suite's constructors. Their arrays outlive traces and meshes, so belong to none."""
-    with jax.core.eval_context(), jax.set_mesh(None), numpy_promotion():
+    with fragile.outside_traces(), jax.set_mesh(None), numpy_promotion():
         yield
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from jaxroll._io import paths
+from jaxroll._io import stores
 
 NAME = "evaluations.npz"
 STEPS = "time/total_timesteps"
@@ -19,8 +19,8 @@ _MAX_BYTES = 2**30
 
 def read(path: Path) -> pd.DataFrame:
     """Returns a row for each evaluation, with the means over its episodes."""
-    _check_size(path, paths.size(path))
-    data = paths.read(path)
+    _check_size(path, stores.at(path).size())
+    data = stores.at(path).read()
     try:
         arrays = _arrays(data)
     except Exception as error:  # zipfile and NumPy raise a dozen kinds for a damaged file.

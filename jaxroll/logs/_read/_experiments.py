@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxroll._core import checks
-from jaxroll._io import buckets, paths
+from jaxroll._io import paths, stores
 from jaxroll.logs import _labels
 from jaxroll.logs._read import _evaluations, _progress, _results
 
@@ -31,7 +31,7 @@ def load(path: str | os.PathLike[str], column: str, x: str, *, strict: bool = Fa
     Where there are only Stable-Baselines3's evaluations, `r` stands for their mean return.
     """
     root = paths.locate(path)
-    with buckets.reading(root):
+    with stores.at(root).reading():
         is_file = root.is_file()
         is_progress = is_file and (root.suffix == ".npz" or root.name in _progress.NAMES)
         folders = [] if is_progress else _results.log_folders(root)

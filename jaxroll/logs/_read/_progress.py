@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from jaxroll._io import buckets, paths
+from jaxroll._io import paths, stores
 from jaxroll.logs import _labels
 from jaxroll.logs._read import _evaluations, _table
 from jaxroll.logs._read._source import Source
@@ -43,7 +43,7 @@ def load_progress(path: str | os.PathLike[str], *, strict: bool = False) -> pd.D
         0     1   0.5
     """
     path = paths.locate(path)
-    with buckets.reading(path):
+    with stores.at(path).reading():
         if path.is_dir():
             file = next((path / name for name in NAMES if (path / name).is_file()), None)
             if file is None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from jaxroll._io import buckets, paths
+from jaxroll._io import paths, stores
 from jaxroll.logs import _labels
 from jaxroll.logs._read import _table
 from jaxroll.logs._read._source import Source
@@ -47,7 +47,7 @@ def get_monitor_files(path: str | os.PathLike[str]) -> list[str]:
         ['0.monitor.csv', '1.monitor.csv']
     """
     path = paths.locate(path)
-    with buckets.reading(path):
+    with stores.at(path).reading():
         return list(map(str, _monitor_files(path)))
 
 
@@ -119,7 +119,7 @@ def load_runs(path: str | os.PathLike[str], *, strict: bool = False) -> dict[str
         ['a', 'b']
     """
     root = paths.locate(path)
-    with buckets.reading(root):
+    with stores.at(root).reading():
         if runs := read_runs(root, log_folders(root), strict):
             return runs
         raise no_logs_error(root)
@@ -168,12 +168,7 @@ def _split_runs(file: str, prefix: str, frame: pd.DataFrame) -> list[tuple[str, 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
     """`os.walk` in sorted order, on a disk or in a bucket, without arrays and overwritten runs."""
-    if buckets.holds(root):
-        entries = {x.name: x.is_dir() for x in root.iterdir() if x != root} if root.is_dir() else {}
-        below, names = ([x for x in entries if entries[x] == is_dir] for is_dir in (True, False))
-    else:
-        _, below, names = next(os.walk(root), ("", [], []))
-        below = [name for name in below if not (root / name).is_symlink()]
+    below, names = stores.at(root).entries()
     below = sorted(x for x in below if not (x.endswith(SET_ASIDE) or "jaxroll-arrays-" in x))
     yield root, below, names
     for name in below:

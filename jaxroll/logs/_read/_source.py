@@ -8,7 +8,7 @@ from pathlib import Path
 
 import charset_normalizer
 
-from jaxroll._io import buckets
+from jaxroll._io import stores
 
 MAX_LINE_BYTES = 1 << 20
 _MAX_LINES_NAMED = 10
@@ -33,9 +33,7 @@ def to_utf8(data: bytes) -> bytes:
 
 def _read_bytes(path: Path) -> bytes:
     """Reads a file, but not past the start of a line that is far over the limit."""
-    if buckets.holds(path):
-        return buckets.read(path)
-    with path.open("rb") as file, io.BytesIO() as data:
+    with stores.at(path).open() as file, io.BytesIO() as data:
         while block := file.read(4 * MAX_LINE_BYTES):
             data.write(block)
             if not any(end in block for end in (b"\n", b"\r", b"\0")):

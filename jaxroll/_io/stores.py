@@ -1,0 +1,189 @@
+"""`Store`: a file or a folder, which may be on a disk or in a bucket.
+
+Nothing else asks where a path lies. Only replacing a checkpoint and owning a run's folder have a
+module for each, since a disk does those with locks and renames, and a bucket has neither.
+"""
+
+import abc
+import contextlib
+import errno
+import io
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax
+
+from jaxroll._io import buckets, files
+
+# TensorStore reports failures as text, in a ValueError.
+_ERRNO = re.compile(r"os_error_code='(\d+)'")
+_HTTP_FAILURE = re.compile(r"^(?:UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|ABORTED)|CURL error")
+
+
+def at(path: Path) -> "Store":
+    """Returns the store at a path from `paths.locate`, which gives a bucket an `epath.Path`."""
+    return Disk(path) if isinstance(path, Path) else Bucket(path)
+
+
+class Store(abc.ABC):
+    """The operations that differ between a disk and a bucket.
+
+    For the rest, such as `is_file` and `iterdir`, use the path's own methods inside `accessing`.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @abc.abstractmethod
+    def accessing(self) -> contextlib.AbstractContextManager[None]:
+        """In the block, the path's methods see what is there now, and fail with `OSError`."""
+
+    @abc.abstractmethod
+    def check_access(self) -> None:
+        """Raises if the path would look absent only because this machine may not list it."""
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """`check_access`, then `accessing`: for the first look at a path that a user gave."""
+        self.check_access()
+        with self.accessing():
+            yield
+
+    @abc.abstractmethod
+    def absolute(self) -> Path:
+        """Returns the path, with no links and no relative parts."""
+
+    @abc.abstractmethod
+    def parent(self) -> Path:
+        """Returns the folder above. That of a root or of a whole bucket is itself."""
+
+    @abc.abstractmethod
+    def entries(self) -> tuple[list[str], list[str]]:
+        """Returns the names of a folder's subfolders, without links, and of its files."""
+
+    @abc.abstractmethod
+    def size(self) -> int:
+        """Returns a file's number of bytes."""
+
+    @abc.abstractmethod
+    def open(self) -> BinaryIO:
+        """Opens a file for reading."""
+
+    def read(self) -> bytes:
+        """Returns a whole file."""
+        with self.open() as file:
+            return file.read()
+
+    @abc.abstractmethod
+    def write(self, data: bytes) -> None:
+        """Writes a whole file, making the folders above it if need be."""
+
+    @abc.abstractmethod
+    def make_folder(self) -> None:
+        """Makes sure that no process has to wait for another to make this folder."""
+
+    @abc.abstractmethod
+    def can_sync(self) -> bool:
+        """Tells whether syncing this folder succeeds. Some mounts refuse it."""
+
+    def is_failure(self, error: Exception) -> bool:
+        """Tells whether an error is the storage's, and not that of missing or damaged data."""
+        return isinstance(error, OSError) and error.errno not in (None, errno.ENOENT)
+
+    def as_os_error(self, error: Exception) -> OSError | None:
+        """Returns the failure of the storage behind an error from Orbax, if there is one."""
+        found = _ERRNO.search(str(error))
+        number = int(found[1]) if found else getattr(error, "errno", None)
+        return OSError(number, os.strerror(number), str(self.path)) if number else None
+
+
+class Disk(Store):
+    """A path on a local or mounted file system."""
+
+    def accessing(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def check_access(self) -> None:
+        """Does nothing, since a disk raises `PermissionError` by itself."""
+
+    def absolute(self) -> Path:
+        return self.path.resolve()
+
+    def parent(self) -> Path:
+        return self.path.resolve().parent
+
+    def entries(self) -> tuple[list[str], list[str]]:
+        _, folders, names = next(os.walk(self.path), ("", [], []))
+        return [name for name in folders if not (self.path / name).is_symlink()], names
+
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def open(self) -> BinaryIO:
+        return self.path.open("rb")
+
+    def write(self, data: bytes) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.write_bytes(data)
+
+    def make_folder(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+
+    def can_sync(self) -> bool:
+        return files.sync(self.path)
+
+
+class Bucket(Store):
+    """A path in Google Cloud Storage."""
+
+    def accessing(self) -> contextlib.AbstractContextManager[None]:
+        return buckets.accessing(self.path)
+
+    def check_access(self) -> None:
+        buckets.check_access(self.path)
+
+    def absolute(self) -> Path:
+        return self.path
+
+    def parent(self) -> Path:
+        is_whole_bucket = "/" not in str(self.path).removeprefix("gs://").rstrip("/")
+        return self.path if is_whole_bucket else self.path.parent
+
+    def entries(self) -> tuple[list[str], list[str]]:
+        folders: list[str] = []
+        names: list[str] = []
+        if self.path.is_dir():
+            for entry in self.path.iterdir():
+                if entry != self.path:  # A folder's placeholder object is listed within it.
+                    (folders if entry.is_dir() else names).append(entry.name)
+        return folders, names
+
+    def size(self) -> int:
+        status: Any = self.path.stat()
+        return status.length
+
+    def open(self) -> BinaryIO:
+        return io.BytesIO(buckets.read(self.path))
+
+    def write(self, data: bytes) -> None:
+        buckets.write(self.path, data)
+
+    def make_folder(self) -> None:
+        if jax.process_count() > 1:  # A folder exists only while it holds an object.
+            buckets.write(self.path / f"made_by_{jax.process_index()}", b"\n")
+
+    def can_sync(self) -> bool:
+        return True
+
+    def is_failure(self, error: Exception) -> bool:
+        # The errors from `buckets.failure` have no errno.
+        return type(error) in (OSError, PermissionError) or super().is_failure(error)
+
+    def as_os_error(self, error: Exception) -> OSError | None:
+        cause = error.__cause__ or error  # Orbax wraps the error of a read.
+        if _HTTP_FAILURE.search(str(cause)):
+            return buckets.failure(self.path, cause)
+        return super().as_os_error(error)
