@@ -31,8 +31,8 @@ def episode_bounds(buf: Replay, index: ArrayLike) -> tuple[jax.Array, jax.Array,
         index: Integers of any shape, usually `sample.index`.
 
     Returns:
-        `(before, after, complete)`: how many steps of the episode are stored before and after each
-        step, and whether the episode has ended. An index that names no stored step gets
+        `(before, after, complete)`, which are how many steps of the episode are stored before and
+        after each step, and whether the episode has ended. An index that names no stored step gets
         `(0, 0, False)`.
 
     Examples:
