@@ -17,8 +17,8 @@ from jaxroll._core import checks, meshes, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.actors import _threads, _transfers
 from jaxroll.collector import _host, _host_policy, _host_rows, _policy
-from jaxroll.collector._host_loop import Actor
-from jaxroll.collector._host_policy import Acting
+from jaxroll.collector._host_loop import HostLoop
+from jaxroll.collector._host_policy import HostPolicy
 from jaxroll.collector._policy import Agent, Policy
 from jaxroll.envs import Env, _env
 from jaxroll.transition import Transition
@@ -205,20 +205,20 @@ class _Member:
         self._vector.reserve(self.worker)
 
     def collect(self, program: Any, num_steps: int, start: Any) -> Transition:
-        """Takes steps. With `start`, the arguments of `_new_actor`, it first resets."""
+        """Takes steps. With `start`, the arguments of `_new_loop`, it first resets."""
         if start is not None:
-            self._actor = self._new_actor(*start)
-        self._actor.acting.use(program)
-        return self._actor.collect(num_steps, self.worker.check)
+            self._loop = self._new_loop(*start)
+        self._loop.policy.use(program)
+        return self._loop.collect(num_steps, self.worker.check)
 
-    def _new_actor(self, agent: Agent, key: chex.PRNGKey, restart: int, device: Any) -> Actor:
+    def _new_loop(self, agent: Agent, key: chex.PRNGKey, restart: int, device: Any) -> HostLoop:
         for number in (restart, jax.process_index(), self._number):
             key = jax.random.fold_in(key, number)
         reset_key, key = jax.random.split(jax.device_put(key, device))
         obs, progress = self._vector.reset_all(_host.seed_from(reset_key))
         carry = trees.repeat(agent.initial_carry, self._vector.num_envs)
         ids = _host.first_ids(reset_key, np.arange(self._vector.num_envs, dtype=np.uint32))
-        return Actor(self._vector, progress, obs, Acting(key, carry), ids)
+        return HostLoop(self._vector, progress, obs, HostPolicy(key, carry), ids)
 
 
 def _deliver(

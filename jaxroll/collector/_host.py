@@ -13,8 +13,8 @@ from jaxroll import _step_ids
 from jaxroll._core import casts, checks, closures, trees
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.collector import _host_policy, _policy
-from jaxroll.collector._host_loop import Actor
-from jaxroll.collector._host_policy import Acting
+from jaxroll.collector._host_loop import HostLoop
+from jaxroll.collector._host_policy import HostPolicy
 from jaxroll.collector._host_rows import to_device
 from jaxroll.collector._policy import Agent
 from jaxroll.collector._state import Collector
@@ -67,12 +67,12 @@ def collect(
     """`collector.collect`."""
     check_not_traced(env, key, col, agent)
     _env.check_num_envs(env, col.num_envs)
-    actor = _actor(col, env, agent, key)
-    steps, carry = actor.collect(num_steps), actor.acting.carry
+    loop = _resume_loop(col, env, agent, key)
+    steps, carry = loop.collect(num_steps), loop.policy.carry
     if carry is not None:
-        carry = _reset_carry(actor.starting, agent.initial_carry, carry)
-    version = np.full(col.num_envs, actor.progress.version, np.uint32)
-    obs, version, ids, steps = to_device((actor.obs, version, actor.step_id, steps))
+        carry = _reset_carry(loop.starting, agent.initial_carry, carry)
+    version = np.full(col.num_envs, loop.progress.version, np.uint32)
+    obs, version, ids, steps = to_device((loop.obs, version, loop.step_id, steps))
     return col.replace(_obs=obs, _env_state=version, _carry=carry, _step_id=ids), steps
 
 
@@ -119,11 +119,11 @@ def run_episodes(
     check_not_traced(env, key, agent)
     reset_key, key = jax.random.split(jax.random.fold_in(key, index[0]))
     col = _start(env, reset_key, agent.initial_carry, len(index), group_size)
-    actor = _actor(col, env, agent, key)
+    loop = _resume_loop(col, env, agent, key)
     add = jax.jit(add)
     for _ in range(int(limit)):
-        step = actor.step().transition()  # a dummy step comes only after an end
-        actor.check_actions(step.action, 1)
+        step = loop.step().transition()  # a dummy step comes only after an end
+        loop.check_actions(step.action, 1)
         result = add(result, step, None, None)
         if np.asarray(result.complete).all():
             break
@@ -140,10 +140,10 @@ def seed_from(key: chex.PRNGKey) -> int:
     return int(jax.random.bits(key, (), jnp.uint32)) >> 2
 
 
-def _actor(col: Collector, env: Env, agent: Agent, key: chex.PRNGKey) -> Actor:
-    acting, obs = Acting(key, col._carry), jax.tree.map(np.asarray, col._obs)
-    acting.use(_host_policy.prepare(env, agent, key))
-    return Actor(_env.vector(env), _progress(col, env), obs, acting, col._step_id)
+def _resume_loop(col: Collector, env: Env, agent: Agent, key: chex.PRNGKey) -> HostLoop:
+    policy, obs = HostPolicy(key, col._carry), jax.tree.map(np.asarray, col._obs)
+    policy.use(_host_policy.prepare(env, agent, key))
+    return HostLoop(_env.vector(env), _progress(col, env), obs, policy, col._step_id)
 
 
 _reset_carry = jax.jit(_policy.reset_carry)

@@ -8,27 +8,32 @@ import numpy as np
 from jaxroll import _step_ids
 from jaxroll._core import trees
 from jaxroll._core.trees import PyTree
-from jaxroll.collector._host_policy import Acting
-from jaxroll.collector._host_rows import Row, Stack
+from jaxroll.collector._host_policy import HostPolicy
+from jaxroll.collector._host_rows import HostStep, Stack
 from jaxroll.envs import _spaces
 from jaxroll.envs._host._vectors import Progress, Vector, put
 from jaxroll.transition import Transition
 
 
-class Actor:
+class HostLoop:
     """A vector environment and a policy, where they have got to."""
 
     def __init__(
-        self, vector: Vector, progress: Progress, obs: PyTree, acting: Acting, step_id: jax.Array
+        self,
+        vector: Vector,
+        progress: Progress,
+        obs: PyTree,
+        policy: HostPolicy,
+        step_id: jax.Array,
     ) -> None:
-        self.vector, self.progress, self.obs, self.acting = vector, progress, obs, acting
+        self.vector, self.progress, self.obs, self.policy = vector, progress, obs, policy
         self.step_id = np.asarray(step_id)  # of the next step that `collect` returns
         self.starting = np.zeros(vector.num_envs, bool)  # whose carry is yet to be reset
 
-    def step(self, moving: np.ndarray | None = None) -> Row:
+    def step(self, moving: np.ndarray | None = None) -> HostStep:
         """Steps every environment, or only those of `moving` if the vector `catches_up`."""
-        obs, carry, starting = self.obs, self.acting.carry, self.starting
-        output, layout = self.acting(obs, starting)
+        obs, carry, starting = self.obs, self.policy.carry, self.starting
+        output, layout = self.policy(obs, starting)
         out, real = self.vector.advance(self.progress, layout.action(output), moving)
         self.obs = out.obs
         if carry is not None:
@@ -37,9 +42,9 @@ class Actor:
             self.obs = put(obs, moving, jax.tree.map(lambda x: x[moving], out.obs))
             if carry is not None:
                 self.starting = np.where(moving, self.starting, starting)
-                self.acting.carry = _select(moving, self.acting.carry, carry)
+                self.policy.carry = _select(moving, self.policy.carry, carry)
         flags = out.terminated, out.truncated
-        return Row(obs, out.next_obs, output, out.reward, *flags, out.info, layout, real)
+        return HostStep(obs, out.next_obs, output, out.reward, *flags, out.info, layout, real)
 
     def collect(self, num_steps: int, check: Callable[[], None] = lambda: None) -> Transition:
         """Returns `[T, N]` real steps in NumPy. `check` is called before each step, to raise."""

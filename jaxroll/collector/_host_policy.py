@@ -24,7 +24,7 @@ from jaxroll.envs import Env, _spaces
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class OutputLayout:
     """Where each leaf of `(action, extras)` lies in a row of bytes."""
 
     row: np.dtype  # structured, with a field for each leaf
@@ -44,7 +44,7 @@ class Layout:
         return self.actions.unflatten(leaves[:count]), self.extras.unflatten(leaves[count:])
 
 
-class Acting:
+class HostPolicy:
     """A policy at work: its key, and its carry for each environment."""
 
     def __init__(self, key: chex.PRNGKey, carry: PyTree) -> None:
@@ -54,7 +54,7 @@ class Acting:
         """Sets the policy and its parameters, from `prepare`."""
         self._program = program
 
-    def __call__(self, obs: PyTree, starting: np.ndarray) -> tuple[np.ndarray, Layout]:
+    def __call__(self, obs: PyTree, starting: np.ndarray) -> tuple[np.ndarray, OutputLayout]:
         """Returns the policy's `[N, bytes]` output. It first resets the carries of `starting`."""
         carry = None if self.carry is None else (self.carry, starting)
         rows, layout, self._key, self.carry = self._program(obs, self._key, carry)
@@ -82,7 +82,7 @@ def _flat_act(structure: Any, key_type: Any) -> Any:
 
 def _act(
     key_type: Any, env: Env, agent: Agent, obs: PyTree, key: jax.Array, carry: PyTree
-) -> tuple[jax.Array, Layout, jax.Array, PyTree]:
+) -> tuple[jax.Array, OutputLayout, jax.Array, PyTree]:
     key, policy_key = jax.random.split(key if key_type is None else _decode(key, key_type))
     if carry is not None:
         carry = _policy.reset_carry(carry[1], agent.initial_carry, carry[0])
@@ -94,7 +94,9 @@ def _act(
     leaves = jax.tree.leaves((action, extras))
     plain = list(map(_encode, leaves))
     row = np.dtype([(str(i), x.dtype, x.shape[1:]) for i, x in enumerate(plain)])
-    layout = Layout(row, tuple(x.dtype for x in leaves), *map(trees.structure, (action, extras)))
+    layout = OutputLayout(
+        row, tuple(x.dtype for x in leaves), *map(trees.structure, (action, extras))
+    )
     rows = jnp.concatenate([x.reshape(num_envs, -1).view(jnp.uint8) for x in plain], axis=1)
     return fragile.in_calling_thread(rows), layout, _encode(key), carry
 

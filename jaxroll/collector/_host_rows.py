@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxroll._core import trees
 from jaxroll._core.trees import PyTree
-from jaxroll.collector._host_policy import Layout
+from jaxroll.collector._host_policy import OutputLayout
 from jaxroll.transition import Transition
 
 _ALIGNMENT = 64  # JAX takes over a CPU array that is aligned to this, and copies any other
@@ -20,7 +20,7 @@ _LARGE = 2**14  # bytes of one step's observations, from which copies cost more 
 Spare = dict[Hashable, np.ndarray]
 
 
-class Row(NamedTuple):
+class HostStep(NamedTuple):
     """One step of all environments, `[N, ...]`."""
 
     obs: PyTree
@@ -30,7 +30,7 @@ class Row(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     info: PyTree
-    layout: Layout
+    layout: OutputLayout
     real: np.ndarray  # false where an environment was only reset, or stood still
 
     def transition(self) -> Transition:
@@ -47,7 +47,7 @@ class Stack:
     """
 
     def __init__(self, obs: PyTree, num_steps: int, num_envs: int, spare: Spare) -> None:
-        self.rows: list[Row] = []
+        self.rows: list[HostStep] = []
         self._num_steps, self._envs = num_steps, np.arange(num_envs)
         self._placed, self._time = None, np.zeros(num_envs, np.intp)
         if trees.nbytes(obs) >= _LARGE:  # The extra time step takes whatever is not kept.
@@ -55,7 +55,7 @@ class Stack:
                 lambda path, x: empty((num_steps + 1, *x.shape), x.dtype, spare, path), (obs, obs)
             )
 
-    def add(self, row: Row) -> None:
+    def add(self, row: HostStep) -> None:
         """Appends a row."""
         if self._placed is not None:
             time = np.where(row.real, np.minimum(self._time, self._num_steps), self._num_steps)
@@ -66,7 +66,7 @@ class Stack:
                 row = row._replace(obs=None, next_obs=None)
         self.rows.append(row)
 
-    def finish(self) -> tuple[Transition, list[Row]]:
+    def finish(self) -> tuple[Transition, list[HostStep]]:
         """Returns the `[T, N]` steps, and the rows that hold later ones."""
         rows, num_steps = self.rows, self._num_steps
         if rows[0].layout != rows[-1].layout:
@@ -85,7 +85,7 @@ class Stack:
         if self._placed is None:
             return jax.tree.map(gather, *rows).transition(), later
         obs = jax.tree.map(lambda x: x[:-1], self._placed)
-        return Row(*obs, *jax.tree.map(gather, *(row[2:] for row in rows))).transition(), later
+        return HostStep(*obs, *jax.tree.map(gather, *(row[2:] for row in rows))).transition(), later
 
 
 def empty(shape: tuple[int, ...], dtype: Any, spare: Spare, name: Hashable) -> np.ndarray:

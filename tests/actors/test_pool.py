@@ -134,7 +134,7 @@ def test_vectors_take_the_devices_in_turn():
         [clocks(2) for _ in range(3)], where, None, KEY, num_steps=1, devices=devices
     ) as pool:
         steps = pool.collect(None)
-        keys = [member._actor.acting._key for member in pool._members]
+        keys = [member._loop.policy._key for member in pool._members]
     assert [key.device for key in keys] == [*devices, devices[0]]
     assert steps.obs.device == jax.devices()[0] and not steps.obs.committed
 
