@@ -1,6 +1,6 @@
 """The numbers in `Transition.step_id`, which tell whether one step follows another.
 
-A collector's ids are uint32 with the top bit set, so that they never wrap into the two marks.
+A collector's ids are uint32 with the top bit set, so that they never wrap to UNKNOWN or PADDING.
 Padded episodes have small uint16 ids, so that a buffer knows while tracing to expect padding.
 """
 
@@ -21,7 +21,7 @@ STAMPED = np.uint32(2**31)
 
 def first(key: chex.PRNGKey, index: jax.Array) -> jax.Array:
     """Returns the first id of each of these environments. No two are related."""
-    return bits.mix(jax.random.key_data(key), index) >> 1 | STAMPED
+    return (bits.mix(jax.random.key_data(key), index) >> 1) | STAMPED
 
 
 def after_reset(ids: jax.Array, key: chex.PRNGKey) -> jax.Array:
@@ -35,7 +35,7 @@ def plus(ids: Any, steps: Any) -> Any:
 
 
 def stamp(ids: Any, num_steps: int) -> tuple[Any, Any]:
-    """Returns the `[T, N]` ids from these on, and those of the step after. It works in NumPy."""
+    """Returns `[T, N]` ids that start at `ids`, and the next ids. It works in NumPy too."""
     offsets = (jnp if isinstance(ids, jax.Array) else np).arange(num_steps, dtype=np.uint32)
     return plus(ids[None], offsets[:, None]), plus(ids, np.uint32(num_steps))
 
@@ -76,7 +76,7 @@ def last(before: jax.Array, ids: jax.Array) -> jax.Array:
 def distance(before: jax.Array, after: jax.Array) -> jax.Array:
     """Counts the steps that a jump skips, or minus those it repeats. It is 0 without one."""
     skipped = jax.lax.bitcast_convert_type((after - before - 1) << 1, jnp.int32) >> 1
-    return jnp.where(before & after >= STAMPED, skipped, 0)
+    return jnp.where((before & after) >= STAMPED, skipped, 0)
 
 
 def count_strays(last: jax.Array, ids: jax.Array, done: jax.Array) -> jax.Array:

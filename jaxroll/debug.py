@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -51,7 +50,8 @@ def assert_in_place(fn: Callable[..., Any], *args: PyTree) -> None:
     """
     keywords: dict[str, Any] = {}
     if isinstance(fn, functools.partial) and hasattr(unwrap(fn.func), "lower"):
-        args, keywords = (*fn.args, *args), fn.keywords
+        args = (*fn.args, *args)
+        keywords = fn.keywords
         fn = fn.func
     buffers = _buffers(args)
     if not buffers:
@@ -59,11 +59,11 @@ def assert_in_place(fn: Callable[..., Any], *args: PyTree) -> None:
     jitted: Any = unwrap(fn)
     if not hasattr(jitted, "lower"):
         jitted = jax.jit(fn, donate_argnums=tuple(range(len(args))))
-    with warnings.catch_warnings():  # about small arguments; those that matter are reported below
-        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+    with fragile.ignoring_unused_donations():  # Those that matter are reported below.
         lowered = jitted.lower(*args, **keywords)
     compiled = lowered.compile()
-    memory, program = compiled.memory_analysis(), compiled.as_text()
+    memory = compiled.memory_analysis()
+    program = compiled.as_text()
     if memory is None or program is None:
         raise RuntimeError("This backend does not describe its compiled programs.")
 

@@ -222,7 +222,8 @@ def vtrace(
     )
     next_value, gamma, cut = _episode_ends(next_value, gamma, terminated, truncated)
     rho, c, pg_rho = (_clipped_ratio(log_ratio, clip) for clip in clips)
-    td_error, decay = reward + times(gamma, next_value) - value, gamma * lam
+    td_error = reward + times(gamma, next_value) - value
+    decay = gamma * lam
     error = backward(Backup(times(rho, td_error), times(decay, c), cut))
     advantage = Backup(td_error, decay, cut).of(shift(error))
     return value + error, times(pg_rho, advantage)
@@ -280,9 +281,10 @@ def _floats(stop_gradient: bool, reward: jax.Array, **named: Any) -> list[Any]:
         raise ValueError(f"reward: expected a time axis of one step or more, got shape {shape}.")
     arrays = {name: named[name] for name in ("value", "next_value", "log_ratio") if name in named}
     for name, x in arrays.items():
-        got, whole = jnp.shape(x), name != "log_ratio"
-        if got != (shape if whole else shape[: max(1, len(got))]):
-            wanted = "reward's shape" if whole else "leading axes of"
+        got = jnp.shape(x)
+        is_value = name != "log_ratio"
+        if got != (shape if is_value else shape[: max(1, len(got))]):
+            wanted = "reward's shape" if is_value else "leading axes of"
             hint = checks.swap_hint(got, shape)
             raise ValueError(f"{name}: expected {wanted} {shape}, got {got}.{hint}")
     dtype = trees.wide_float(reward, *arrays.values())
@@ -298,10 +300,8 @@ def _floats(stop_gradient: bool, reward: jax.Array, **named: Any) -> list[Any]:
 def _discount(gamma: chex.Numeric, shape: tuple[int, ...], dtype: chex.ArrayDType) -> jax.Array:
     """Checks `gamma` against the rewards' shape. No axis is guessed from its size."""
     gamma = jnp.asarray(gamma).astype(dtype)
-    fits = gamma.ndim == len(shape) and all(
-        g in (1, n) for g, n in zip(gamma.shape, shape, strict=True)
-    )
-    if gamma.ndim and not fits:
+    broadcasts = all(g in (1, n) for g, n in zip(gamma.shape, shape, strict=False))
+    if gamma.ndim not in (0, len(shape)) or not broadcasts:
         raise ValueError(
             f"gamma must be a scalar, or have all the axes of reward {shape}, each of that size or "
             f"1, got shape {gamma.shape}. For [T, N, H] rewards, write gamma[:, :, None] by step "
@@ -317,7 +317,8 @@ def _episode_ends(
 
     A cut is where an episode or the data ends.
     """
-    length, rank = len(next_value), next_value.ndim
+    length = len(next_value)
+    rank = next_value.ndim
     shape = next_value.shape[: max(1, jnp.ndim(terminated))]
     terminated = trees.align(checks.flags("terminated", terminated, shape), rank)
     if min(len(shape), jnp.ndim(truncated)) >= 2:  # only one of them need be per agent

@@ -49,9 +49,8 @@ def moments(
         m = _moments.of_batch(leaf, weight, axes, axis_name)
         return m.mean.squeeze(axes), _moments.safe_sqrt(m.variance).squeeze(axes)
 
-    return jax.tree.transpose(
-        jax.tree.structure(x), jax.tree.structure((0, 0)), jax.tree.map(of_leaf, x)
-    )
+    pairs = jax.tree.map(of_leaf, x)
+    return jax.tree.transpose(jax.tree.structure(x), jax.tree.structure((0, 0)), pairs)
 
 
 @jit("axis", "axis_name")

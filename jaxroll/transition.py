@@ -18,7 +18,7 @@ from jaxroll._core.trees import PyTree
 
 __all__ = ["Transition"]
 
-# The fault of a state whose steps came from an environment that reports two successors.
+# The descriptions of faults that several states count. `check` prints each after its total.
 MISMATCH = (
     "steps had an info['final_observation'] unlike their observation, so next_obs is wrong. A "
     "wrapper that changes observations must change that entry too."
@@ -135,7 +135,7 @@ def cut(steps: Transition, where: Any) -> Transition:
 
 
 def open_ids(ids: jax.Array | None, going_on: jax.Array) -> jax.Array:
-    """Returns the ids of the steps whose episode is `going_on`: only those need a cut later."""
+    """Keeps the ids where the episode is `going_on`, and so may need a cut later, and else 0."""
     none = jnp.zeros_like(going_on, jnp.uint32)
     return none if ids is None else jnp.where(going_on, ids, none)
 
@@ -152,7 +152,7 @@ def nan_if_bad(reward: jax.Array, mask: jax.Array | None) -> jax.Array:
 
 
 def has_bad_reward(reward: PyTree, mask: jax.Array | None) -> jax.Array | None:
-    """Tells which environments have one, for `nan_if_bad`'s arguments. None if none can."""
+    """Tells which environments have a NaN or inf reward. Returns None if no leaf is a float."""
     floats = (x for x in jax.tree.leaves(reward) if jax.dtypes.issubdtype(x.dtype, jnp.floating))
     found = [jnp.isnan(nan_if_bad(x, mask).sum(0)) for x in floats]
     return functools.reduce(operator.or_, found) if found else None

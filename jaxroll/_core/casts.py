@@ -1,4 +1,4 @@
-"""Which changes of dtype are allowed: those that are known to wrap and overflow nothing."""
+"""The rules for changing a dtype: a cast is allowed only if it cannot wrap or overflow."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,8 @@ def fits(x: Any, dtype: Any) -> bool:
 def fitting(where: str, x: Any, dtype: Any) -> Any:
     """Returns a host number or array, unless a cast to `dtype` would wrap it or make it inf."""
     x = np.asarray(x)
-    if (outside := _outside(x, dtype)).any():
+    outside = _outside(x, dtype)
+    if outside.any():
         raise ValueError(f"{where}: {x[outside].flat[0]} does not fit in {np.dtype(dtype)}.")
     return x
 
@@ -37,7 +38,7 @@ def _outside(x: np.ndarray, dtype: Any) -> Any:
 
 def check_host_integers(name: str, value: PyTree) -> None:
     """Refuses 64-bit NumPy integers that would wrap on their way into `jit`, with x64 off."""
-    if any(map(_is_wide_integer, jax.tree.leaves(value))):
+    if any(map(_is_wide_integer, jax.tree.leaves(value))):  # most calls need no paths
         check_narrowing(name, value, _is_wide_integer)
 
 
@@ -61,7 +62,8 @@ def storable(name: str, value: PyTree, example: Callable[[], PyTree]) -> PyTree:
     def of_leaf(path: Any, x: Any) -> Any:
         if path not in wanted:
             return x
-        where, dtype = name + jax.tree_util.keystr(path), wanted[path].dtype
+        where = name + jax.tree_util.keystr(path)
+        dtype = wanted[path].dtype
         if _is_wide(x) and getattr(x, "dtype", None) != dtype:
             fitting(where, x, dtype)
         if _is_weak(x) and _may_overflow(jax.typeof(x).dtype, dtype):

@@ -23,7 +23,8 @@ def describe(x: Any) -> str:
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Returns a question that offers the known names closest to `name`, if any is close."""
-    by_lower, name = {option.lower(): option for option in known}, name.lower()
+    name = name.lower()
+    by_lower = {option.lower(): option for option in known}
     close = sorted((option for option in by_lower if option.endswith(f"/{name}")), key=len)
     close += difflib.get_close_matches(name, by_lower)
     close += [option for option in by_lower if name in option]
@@ -53,7 +54,7 @@ def integer(name: str, value: Any, wanted: str, hint: str = "") -> int:
 
 
 def untraced(name: str, value: Any) -> None:
-    """Checks an argument that compiled code is looked up by."""
+    """Refuses a traced value for an argument that must be known at compile time."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is fixed at compile time: give a Python int, not a traced value.")
 
@@ -70,7 +71,7 @@ def size(name: str, value: Any, minimum: int | None = 1) -> int:
 
 
 def int32_size(name: str, value: Any) -> int:
-    """`size`, for one that compiled code counts up to."""
+    """Like `size`, for a size that compiled code counts up to in int32."""
     value = size(name, value)
     if value >= 2**31:
         raise ValueError(f"{name} must be below 2**31, got {value}.")
@@ -81,9 +82,11 @@ def instance(name: str, value: Any, kind: type, hint: str = "") -> None:
     """Checks the type of an argument."""
     if isinstance(value, kind):
         return
-    wanted, got = kind.__name__, type(value).__name__
-    if wanted == got:
-        wanted, got = (f"{t.__module__}.{t.__qualname__}" for t in (kind, type(value)))
+    wanted = kind.__name__
+    got = type(value).__name__
+    if wanted == got:  # as with a user's own Transition class
+        wanted = f"{kind.__module__}.{kind.__qualname__}"
+        got = f"{type(value).__module__}.{type(value).__qualname__}"
         if dataclasses.is_dataclass(kind):
             fields = ", ".join(f"{field.name}=" for field in dataclasses.fields(kind))
             hint = f"Convert yours with {wanted}({fields})."
@@ -92,20 +95,20 @@ def instance(name: str, value: Any, kind: type, hint: str = "") -> None:
 
 def key(value: Any, *, batch: bool = False) -> None:
     """Checks that the argument `key` is one typed or raw PRNG key or, with `batch`, any number."""
-    raw = getattr(value, "dtype", None) == np.uint32 and value.ndim > 0
-    if not (is_key(value) or raw):
+    is_raw = getattr(value, "dtype", None) == np.uint32 and value.ndim > 0
+    if not (is_key(value) or is_raw):
         got = describe(value) if hasattr(value, "dtype") else type(value).__name__
         raise TypeError(
             f"key must be a PRNG key such as jax.random.key(0), got {got}. Check the order of the "
             "arguments."
         )
-    if not batch and value.ndim > raw:
+    if not batch and value.ndim > (1 if is_raw else 0):
         raise ValueError(f"key must be one key, got {describe(value)}. It is split for you.")
 
 
 @contextlib.contextmanager
 def calling(contract: str) -> Iterator[None]:
-    """Notes how a user's function is called on errors from a wrong signature or shape."""
+    """Adds `contract`, on how a user's function is called, to signature and shape errors."""
     try:
         yield
     except (TypeError, AttributeError, ValueError) as error:
@@ -188,21 +191,20 @@ def conform(name: str, value: PyTree, example: PyTree, axes: tuple[int, ...] = (
         example: Arrays or `ShapeDtypeStruct`s with the right structure, shapes and dtypes.
         axes: Leading axes that `value` has and `example` lacks.
     """
-    wanted, given = jax.tree.leaves(example), jax.tree.leaves_with_path(value)
     if structure(value) != structure(example):
         if type(value).__name__ == type(example).__name__:
             instance(name, value, type(example))
         raise ValueError(_structure_message(name, value, example))
     leaves = []
-    for (path, x), want in zip(given, wanted, strict=True):
+    given = jax.tree.leaves_with_path(value)
+    for (path, x), want in zip(given, jax.tree.leaves(example), strict=True):
         where = name + jax.tree_util.keystr(path)
         got = _typeof(where, x)
-        if got.shape != axes + want.shape:
+        shape = axes + want.shape
+        if got.shape != shape:
             detail = f" (leading axes {axes}, then the example's {want.shape})" if axes else ""
-            raise ValueError(
-                f"{where}: expected shape {axes + want.shape}{detail}, got {got.shape}."
-                + swap_hint(got.shape, axes + want.shape)
-            )
+            hint = swap_hint(got.shape, shape)
+            raise ValueError(f"{where}: expected shape {shape}{detail}, got {got.shape}.{hint}")
         casts.check_dtype(where, x, want.dtype)
         if type(x) is int and jnp.issubdtype(want.dtype, jnp.integer):
             x = np.asarray(casts.fitting(where, x, want.dtype), want.dtype)
@@ -222,12 +224,10 @@ def _structure_message(name: str, value: PyTree, example: PyTree) -> str:
     def paths(tree: PyTree) -> list[str]:
         return [name + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
-    given, wanted = paths(value), paths(example)
+    given = paths(value)
+    wanted = paths(example)
     faults = [f"{path} is missing" for path in wanted if path not in given]
     faults += [f"{path} is not in the example" for path in given if path not in wanted]
     if faults:
         return "; ".join(faults) + "."
-    return (
-        f"{name}: expected the structure {jax.tree.structure(example)}, "
-        f"got {jax.tree.structure(value)}."
-    )
+    return f"{name}: expected the structure {structure(example)}, got {structure(value)}."

@@ -11,21 +11,19 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxroll._core import casts, explicit_axes, jaxprs, trees
+from jaxroll._core.jit import P, R
 from jaxroll._core.state import State
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 _SETTINGS: Any = (jax.enable_x64, jax.numpy_dtype_promotion, jax.numpy_rank_promotion)
-_traced_under_jit = jax.jit(lambda: jnp.zeros(()))  # even if all the arguments are constants
-# Stands in for a user's function while a program is traced outside any `jit`.
+_traced_under_jit = jax.jit(lambda: jnp.zeros(()))  # gives a tracer there, though it has no inputs
+# Intercepts `call` while a program is traced outside any `jit`.
 _caller: contextvars.ContextVar[Any] = contextvars.ContextVar("caller", default=None)
 
 
@@ -53,9 +51,10 @@ def jit(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
             for name, value in given.items():
                 if not isinstance(value, jax.Array | State):
                     casts.check_host_integers(name, value)
-            body, values = _positional(function, tuple(given), fixed), tuple(given.values())
+            body = _positional(function, tuple(given), fixed)
+            values = tuple(given.values())
             if is_staging() or jax.sharding.get_abstract_mesh().manual_axes:
-                return _compile(body, lambda _: contextlib.nullcontext())((), *values)
+                return _compile(body, lambda _: contextlib.nullcontext())((), values)
             leaves, structure = jax.tree.flatten(values)
             shapes = tuple(getattr(x, "shape", None) for x in leaves)
             return compiled(body, (structure, shapes))(*values)
@@ -68,14 +67,15 @@ def jit(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 def compiled(function: Callable[..., R], kind: Hashable = None) -> Callable[..., R]:
     """Returns `function` compiled with the users' functions as they are now.
 
-    Calls of another `kind` get their own program, so that they need not check each other's.
+    Each `kind` of call has its own program, and so traces only its own users' functions again.
     """
     return _cache(function, kind).current()
 
 
 class _Trace(NamedTuple):
-    """What a user's function computed."""
+    """What a call of a user's function computed."""
 
+    call: "_Call"
     jaxpr: Any
     structure: Any  # of its result
     constants: list[Any]
@@ -88,15 +88,16 @@ class _Call:
     """A call of a user's function, without the values of its traced arguments."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        leaves, structure = jax.tree.leaves(args), trees.structure(args)
-        self._function, self._structure = function, structure
+        leaves = jax.tree.leaves(args)
+        self._function = function
+        self._structure = trees.structure(args)
         self._types = {i: _type(x) for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)}
         self._fixed = {i: x for i, x in enumerate(leaves) if i not in self._types}
         self._settings = tuple(setting.value for setting in _SETTINGS)
         self._mesh = jax.sharding.get_abstract_mesh()
-        types, fixed = tuple(self._types.items()), tuple(map(id, self._fixed.values()))
-        # As text, since a static field may hold a traced value, which cannot be compared.
-        self.key = function, str(structure), types, fixed, self._settings, self._mesh
+        arguments = tuple(self._types.items()), tuple(map(id, self._fixed.values()))
+        # The structure is text, since a static field may hold a tracer, which cannot be compared.
+        self.key = function, str(self._structure), arguments, self._settings, self._mesh
 
     def trace(self) -> _Trace:
         """Traces the function as it is now."""
@@ -115,18 +116,15 @@ class _Call:
         constants = [
             x if isinstance(x, jax.Array | jax.Ref) else np.array(x) for x in closed.consts
         ]
-        return _Trace(closed.jaxpr, trees.structure(shapes), constants)
-
-
-_Calls = dict[Hashable, tuple[_Call, _Trace]]
+        return _Trace(self, closed.jaxpr, trees.structure(shapes), constants)
 
 
 class _Program:
     """A jitted function, and the users' functions that went into it."""
 
-    def __init__(self, function: Callable[..., Any], lifted: _Calls) -> None:
-        self.lifted = lifted  # those whose constants are arguments
-        self.frozen: _Calls = {}  # and the others, which tracing adds
+    def __init__(self, function: Callable[..., Any], lifted: dict[Hashable, _Trace]) -> None:
+        self.lifted = lifted  # the calls whose constants are arguments of the program
+        self.frozen: dict[Hashable, _Trace] = {}  # those whose constants are compiled in
         self.run = _compile(function, self._tracing)
 
     def _tracing(self, constants: list[list[jax.Array]]) -> Any:
@@ -135,7 +133,7 @@ class _Program:
         def caller(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
             this = _Call(function, args)
             if this.key in given:
-                trace = self.lifted[this.key][1]
+                trace = self.lifted[this.key]
                 traced = [x for x in jax.tree.leaves(args) if isinstance(x, jax.core.Tracer)]
                 results = jax.core.eval_jaxpr(trace.jaxpr, given[this.key], *traced)
                 return trace.structure.unflatten(results)
@@ -143,7 +141,7 @@ class _Program:
                 result = function(*args)
             # A result that is not arrays cannot be traced, and the caller will refuse it.
             if this.key not in self.frozen and all(map(_is_array, jax.tree.leaves(result))):
-                self.frozen[this.key] = this, this.trace()
+                self.frozen[this.key] = this.trace()
             return result
 
         return _calling_through(caller)
@@ -161,27 +159,27 @@ class _Cache:
         program = self._program
         before = program.lifted | program.frozen
         try:
-            now = {key: (call, call.trace()) for key, (call, _) in before.items()}
+            now = {key: old.call.trace() for key, old in before.items()}
         except Exception:  # Tracing the program raises it again, with a note on the caller.
             now = {}
-        if not all(key in now and now[key][1].same_program(before[key][1]) for key in before):
+        if not all(key in now and now[key].same_program(old) for key, old in before.items()):
             program = _Program(self._function, {})
         else:
             changed = {
                 key: now[key]
-                for key, (_, old) in before.items()
+                for key, old in before.items()
                 if key not in program.lifted
-                and not all(map(jaxprs.same_value, old.constants, now[key][1].constants))
+                and not all(map(jaxprs.same_value, old.constants, now[key].constants))
             }
             if changed:
                 program = _Program(self._function, program.lifted | changed)
             # A closed-over tracer is of no use after the transformation that made it.
-            found = (x for key in program.lifted for x in now[key][1].constants)
+            found = (x for key in program.lifted for x in now[key].constants)
             if any(isinstance(x, jax.core.Tracer) for x in found):
                 program = _Program(self._function, {})
         self._program = program
-        constants = [jax.tree.map(jnp.asarray, now[key][1].constants) for key in program.lifted]
-        return functools.partial(program.run, constants)
+        constants = [jax.tree.map(jnp.asarray, now[key].constants) for key in program.lifted]
+        return lambda *args: program.run(constants, args)
 
 
 _cache = functools.lru_cache(maxsize=256)(lambda function, kind: _Cache(function))
@@ -197,17 +195,14 @@ def _positional(function: Callable[..., R], names: tuple[str, ...], fixed: Any) 
 
 
 def _compile(function: Callable[..., R], context: Callable[[Any], Any]) -> Callable[..., R]:
-    """Returns a new jitted `function(*args)`, whose first argument goes to `context` instead."""
+    """Returns a new jitted `run(constants, args)`: `function(*args)` in `context(constants)`."""
 
-    def with_constants(constants: Any, args: tuple[Any, ...]) -> R:
+    def run(constants: Any, args: tuple[Any, ...]) -> R:
         with context(constants):
             return function(*args)
 
-    def run(constants: Any, *args: Any) -> R:
-        return explicit_axes.with_auto_axes(with_constants, ())(constants, args)
-
     run.__name__ = function.__name__
-    return jax.jit(run)
+    return jax.jit(explicit_axes.with_auto_axes(run, ()))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -68,8 +69,8 @@ class Count(struct.PyTreeNode):
         return Count(self._high[index], self._low[index])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        high, low = np.asarray(self._high, np.int64), np.asarray(self._low, np.int64)
-        return np.asarray(high * _WORD + low, dtype)
+        high = np.asarray(self._high, np.int64)
+        return np.asarray(high * _WORD + np.asarray(self._low, np.int64), dtype)
 
     def __int__(self) -> int:
         if self.shape:
@@ -87,9 +88,8 @@ class Count(struct.PyTreeNode):
             other = Count.of(int(other))
         if isinstance(other, Count):
             tie = self._high == other._high
-            return jnp.where(
-                tie, relation(self._low, other._low), relation(self._high, other._high)
-            )
+            by_low = relation(self._low, other._low)
+            return jnp.where(tie, by_low, relation(self._high, other._high))
         integers = isinstance(other, np.ndarray) and other.dtype.kind in "iu"
         if not (integers or isinstance(other, jax.Array)):
             return relation(np.asarray(self), other)
@@ -97,30 +97,18 @@ class Count(struct.PyTreeNode):
             return relation(self.to_float(), other)
         return jnp.where(other < 0, relation(1, 0), relation(self, _from_array(other)))
 
-    def __eq__(self, other: object) -> Any:
-        return self._compare(other, operator.eq)
-
-    def __ne__(self, other: object) -> Any:
-        return self._compare(other, operator.ne)
-
-    def __lt__(self, other: Any) -> Any:
-        return self._compare(other, operator.lt)
-
-    def __le__(self, other: Any) -> Any:
-        return self._compare(other, operator.le)
-
-    def __gt__(self, other: Any) -> Any:
-        return self._compare(other, operator.gt)
-
-    def __ge__(self, other: Any) -> Any:
-        return self._compare(other, operator.ge)
-
     def _refuse(self, other: Any) -> NoReturn:
         raise TypeError(
             "A Count can only be added to and compared. Use int(count) on the host, or "
             "count.to_float() under jit."
         )
 
+    __eq__ = functools.partialmethod(_compare, relation=operator.eq)
+    __ne__ = functools.partialmethod(_compare, relation=operator.ne)
+    __lt__ = functools.partialmethod(_compare, relation=operator.lt)
+    __le__ = functools.partialmethod(_compare, relation=operator.le)
+    __gt__ = functools.partialmethod(_compare, relation=operator.gt)
+    __ge__ = functools.partialmethod(_compare, relation=operator.ge)
     __radd__ = __add__
     __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
     __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = _refuse
@@ -160,18 +148,16 @@ def times(count: Count, factor: int) -> Count:
     for i, digit in enumerate((count._low & 0xFFFF, count._low >> 16)):
         for j, factor_digit in enumerate((factor & 0xFFFF, factor >> 16)):
             if factor_digit:
-                part, zero = digit * np.uint32(factor_digit), jnp.zeros_like(digit)
-                shifted = [(zero, part), (part >> 16, part << 16), (part, zero)][i + j]
-                result = result + Count(*shifted)
+                part = digit * np.uint32(factor_digit)
+                zero = jnp.zeros_like(digit)
+                shifted = Count(zero, part), Count(part >> 16, part << 16), Count(part, zero)
+                result = result + shifted[i + j]  # by 0, 16 or 32 bits
     return result
 
 
 def total(count: Count, axis: int | None = None) -> Count:
     """Sums along an axis of at most 2**16 counts."""
-
-    def add_up(x: jax.Array) -> jax.Array:
-        return jnp.sum(x, axis, dtype=jnp.uint32)
-
+    add_up = functools.partial(jnp.sum, axis=axis, dtype=jnp.uint32)
     middle = add_up(count._low >> 16)
     return Count(add_up(count._high) + (middle >> 16), middle << 16) + add_up(count._low & 0xFFFF)
 

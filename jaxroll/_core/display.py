@@ -16,7 +16,8 @@ def line(kind: str, title: str, arrays: list[tuple[str, Any]], size: int) -> str
     shown = [f"{name}: {describe(x)}" for name, x in arrays[:_ARRAYS_IN_A_LINE]]
     if len(arrays) > _ARRAYS_IN_A_LINE:
         shown.append(f"+{len(arrays) - _ARRAYS_IN_A_LINE} more")
-    return f"{kind}({'; '.join(filter(None, (title, ', '.join(shown), format_bytes(size))))})"
+    parts = title, ", ".join(shown), format_bytes(size)
+    return f"{kind}({'; '.join(filter(None, parts))})"
 
 
 def table(
@@ -30,14 +31,15 @@ def table(
             caption.append(f"{used:,} of {fill[1]:,} used ({used / fill[1]:.0%})")
         except (TypeError, RuntimeError):  # traced, or held by another host
             pass
-    rows = [("field", "shape", "dtype", "bytes")]
-    rows += [(name, str(x.shape), str(x.dtype), format_bytes(nbytes(x))) for name, x in arrays]
-    body = ""
-    for i, row in enumerate(rows):
-        tag = "td" if i else "th"
-        cells = (f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in row)
-        body += f"<tr>{''.join(cells)}</tr>"
+    body = _row("th", "field", "shape", "dtype", "bytes")
+    for name, x in arrays:
+        body += _row("td", name, str(x.shape), str(x.dtype), format_bytes(nbytes(x)))
     return f"<table><caption>{html.escape(' · '.join(caption))}</caption>{body}</table>"
+
+
+def _row(tag: str, *texts: str) -> str:
+    cells = (f'<{tag} style="text-align:left">{html.escape(text)}</{tag}>' for text in texts)
+    return f"<tr>{''.join(cells)}</tr>"
 
 
 def format_bytes(count: float) -> str:

@@ -42,10 +42,9 @@ def with_auto_axes(function: Callable[..., Any], static: tuple[str, ...]) -> Cal
 
 def _explicit_mesh(tree: PyTree) -> AbstractMesh | None:
     """Returns the mesh of the first traced leaf that is on one with Explicit axes."""
-    for x in jax.tree.leaves(tree):
-        if isinstance(x, jax.core.Tracer) and (mesh := jax.typeof(x).sharding.mesh).explicit_axes:
-            return mesh
-    return None
+    traced = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer))
+    meshes = (jax.typeof(x).sharding.mesh for x in traced)
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
 def _call_in_auto(function: Callable[..., Any], kwargs: dict[str, Any], mesh: AbstractMesh) -> Any:
@@ -73,11 +72,11 @@ def with_callers_axes(function: Callable[[Any], Any], like: jax.Array) -> Callab
 
     It gets batches whose first axis is split as `like` is.
     """
-    mesh, names = jax.typeof(like).sharding.mesh, _split_over(like)
+    mesh = jax.typeof(like).sharding.mesh
 
     def call(batch: PyTree) -> Any:
         with jax.sharding.use_abstract_mesh(mesh):
-            result = function(jax.sharding.reshard(batch, PartitionSpec(names)))
+            result = function(jax.sharding.reshard(batch, PartitionSpec(_split_over(like))))
         return jax.sharding.reshard(result, PartitionSpec())
 
     return call if mesh.explicit_axes else function
@@ -90,48 +89,35 @@ def _spec(x: Any) -> PartitionSpec:
 def _result_specs(
     function: Callable[..., Any], kwargs: PyTree, inside: PyTree, result: PyTree, mesh: AbstractMesh
 ) -> PyTree:
-    given = _states(kwargs)
+    given = [node for node in jax.tree.leaves(kwargs, is_leaf=is_state) if is_state(node)]
+    # A state's environments decide, and not a policy's parameters that are split another way.
+    names = _split_over(given) or _split_over(kwargs)
 
-    def inherited(node: Any) -> PyTree | None:
+    @functools.cache  # It traces `function` again, so it runs only if a result needs it.
+    def growing_axes() -> list[PyTree]:
+        split = jax.tree.map(lambda x: tuple(part == names for part in _spec(x)), kwargs)
+        found = fragile.following_axes(lambda x: function(**x), inside, split, result)
+        return structure.flatten_up_to(found)
+
+    def of_array(x: jax.Array, axes: tuple[int, ...]) -> PartitionSpec:
+        shards = math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
+        even = [axis for axis in axes if x.shape[axis] % shards == 0]
+        return PartitionSpec(*[None] * even[0], names) if even else PartitionSpec()
+
+    def of_node(i: int, node: Any) -> PyTree:
         source = next((state for state in given if type(state) is type(node)), None)
+        if source is None and names is None:
+            return jax.tree.map(lambda _: PartitionSpec(), node)
         if source is None:
-            return None
+            return jax.tree.map(of_array, node, growing_axes()[i])
         if trees.structure(source) == trees.structure(node):
             return jax.tree.map(_spec, source)
         return env_specs(node, _split_over(source))
 
     structure: Any = jax.tree.structure(result, is_leaf=is_state)
-    nodes = structure.flatten_up_to(result)
-    known = [inherited(node) for node in nodes]
-    if all(spec is not None for spec in known):
-        return structure.unflatten(known)
-    found = structure.flatten_up_to(_growing_axes(function, kwargs, inside, result, mesh))
-    return structure.unflatten(b if a is None else a for a, b in zip(known, found, strict=True))
-
-
-def _states(tree: PyTree) -> list[Any]:
-    return [node for node in jax.tree.leaves(tree, is_leaf=is_state) if is_state(node)]
+    return structure.unflatten(of_node(*x) for x in enumerate(structure.flatten_up_to(result)))
 
 
 def _split_over(tree: PyTree) -> AxisName:
     """The mesh axes that the first split leaf is split over."""
     return next((names for x in jax.tree.leaves(tree) for names in _spec(x) if names), None)
-
-
-def _growing_axes(
-    function: Callable[..., Any], kwargs: PyTree, inside: PyTree, result: PyTree, mesh: AbstractMesh
-) -> PyTree:
-    """Splits the first axis of each result that grows with the arguments' split axes."""
-    # A state's environments decide, and not a policy's parameters that are split another way.
-    names = _split_over(_states(kwargs)) or _split_over(kwargs)
-    if names is None:
-        return jax.tree.map(lambda _: PartitionSpec(), result)
-    shards = math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
-    split = jax.tree.map(lambda x: tuple(at == names for at in _spec(x)), kwargs)
-
-    def spec(x: jax.Array, axes: tuple[int, ...]) -> PartitionSpec:
-        even = [axis for axis in axes if x.shape[axis] % shards == 0]
-        return PartitionSpec(*[None] * even[0], names) if even else PartitionSpec()
-
-    following = fragile.following_axes(lambda given: function(**given), inside, split, result)
-    return jax.tree.map(spec, result, following)

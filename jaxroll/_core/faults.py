@@ -30,11 +30,13 @@ def check(tree: PyTree) -> None:
     """
     lines = []
     for path, node in state.find(tree):
-        where, faults = state.label(path, node), node.faults()
+        where = state.label(path, node)
+        faults = node.faults()
         if not isinstance(faults, Mapping):
             raise TypeError(f"{where}: faults() must return a dict, got {type(faults).__name__}.")
         for text, counter in faults.items():
-            if total := _host_sum(f"{where}: the fault {text!r}", counter):
+            total = _host_sum(f"{where}: the fault {text!r}", counter)
+            if total:
                 lines.append(f"{where}: {total:,} {text}")
     if lines:
         raise FaultError("\n".join(lines))
@@ -48,6 +50,7 @@ def _host_sum(name: str, counter: Any) -> int:
         raise TypeError("jaxroll.check needs values: call it outside jit, scan and vmap.")
     parts = [counter]
     if isinstance(counter, jax.Array) and not counter.is_fully_addressable:
+        # Replicas have the same index, and count once.
         parts = list({str(s.index): s.data for s in counter.addressable_shards}.values())
     arrays = [np.asarray(part) for part in parts]
     if any(x.dtype.kind not in "biu" or (x < 0).any() for x in arrays):

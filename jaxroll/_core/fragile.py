@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jaxroll._core import platforms
 from jaxroll._core.trees import PyTree
 
-# The text of a compiled program.
+# Patterns in the HLO text of a compiled program.
 _INSTRUCTION = re.compile(r"= (\(.*?\)|\S+) (copy|select|transpose|all-gather)(-start)?\(")
 _ARRAY = re.compile(r"[a-z]+(\d*)\w*\[([\d,]*)\](\{[^}]*\})?")
 _FAST_MEMORY = "S(1)"  # in a TPU's layouts
@@ -56,7 +57,7 @@ def used_arguments(jaxpr: Jaxpr, count: int) -> list[bool]:
 
 
 def passed_on(function: Callable[[PyTree], PyTree], example: PyTree) -> list[int | None]:
-    """For each leaf of the result, the place of the leaf of `example` that it is, if it is one."""
+    """For each leaf of the result, the index of the input leaf it returns unchanged, or None."""
     with jax.disable_jit():  # a jitted function would return copies
         jaxpr = jax.make_jaxpr(function)(example).jaxpr
     places = {id(x): i for i, x in enumerate(jaxpr.invars)}
@@ -101,6 +102,14 @@ def outside_traces() -> contextlib.AbstractContextManager[Any]:
     return jax.core.eval_context()
 
 
+@contextlib.contextmanager
+def ignoring_unused_donations() -> Iterator[None]:
+    """Silences JAX's warning that it cannot reuse the memory of a donated argument."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        yield
+
+
 def copies(program: str) -> Iterator[tuple[int, int, str]]:
     """Yields the size, bits per element and operation of each possible copy in HLO text.
 
@@ -109,7 +118,7 @@ def copies(program: str) -> Iterator[tuple[int, int, str]]:
     for types, operation, start in _INSTRUCTION.findall(program):
         arrays = _ARRAY.findall(types)
         if operation == "copy" and start and sum(_FAST_MEMORY in x[2] for x in arrays[:2]) == 1:
-            continue  # a prefetch or its way back, which only what fits on the chip gets
+            continue  # a move into or out of fast memory, made only for arrays that fit there
         for bits, sizes, _ in arrays:
             yield math.prod(int(n) for n in sizes.split(",") if n), int(bits or 8), operation
 

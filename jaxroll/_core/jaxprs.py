@@ -26,8 +26,7 @@ def count_roundings(jaxpr: Jaxpr, results: Sequence[bool]) -> int:
     """
 
     def rounds(equation: Any) -> bool:
-        name = equation.primitive.name
-        if name in _EXACT or any(jaxprs_in_params(equation.params)):
+        if equation.primitive.name in _EXACT or any(jaxprs_in_params(equation.params)):
             return False
         return any(map(is_float, equation.invars)) and any(map(is_float, equation.outvars))
 
@@ -43,7 +42,7 @@ def same_program(a: Jaxpr, b: Jaxpr) -> bool:
     """Tells whether two traces compute the same, given the same constants and arguments."""
     if a is b:
         return True
-    twins: dict[Any, Any] = {}
+    twins: dict[Any, Any] = {}  # each variable of `a`, and its counterpart in `b`
 
     def declare(xs: Sequence[Any], ys: Sequence[Any]) -> bool:
         twins.update(zip(xs, ys, strict=False))
@@ -63,7 +62,8 @@ def same_program(a: Jaxpr, b: Jaxpr) -> bool:
         # Custom derivative rules and debugging callbacks are new objects in every trace.
         # Comparing them would compile again at every call.
         names = {"call_jaxpr"} if "call_jaxpr" in x.params else set(x.params)
-        names -= {"callback"} if x.primitive.name == "debug_callback" else set()
+        if x.primitive.name == "debug_callback":
+            names.discard("callback")
         return (
             same_inputs(x.invars, y.invars)
             and all(_same_parameter(x.params[name], y.params[name]) for name in names)
@@ -82,7 +82,8 @@ def same_value(a: Any, b: Any) -> bool:
     """Compares host values by their bits, and JAX's arrays, which never change, by identity."""
     if a is b or isinstance(a, jax.Array | jax.Ref) or isinstance(b, jax.Array | jax.Ref):
         return a is b
-    a, b = np.asarray(a), np.asarray(b)
+    a = np.asarray(a)
+    b = np.asarray(b)
     return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()
 
 

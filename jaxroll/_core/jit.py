@@ -33,7 +33,7 @@ def jit(
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         compiled = jax.jit(explicit_axes.with_auto_axes(function, static), static_argnames=static)
         names = list(inspect.signature(function).parameters)
-        stored = stores and names[1]
+        stored = names[1] if stores else None
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> R:
@@ -41,8 +41,9 @@ def jit(
                 if isinstance(kwargs.get(name), list):
                     kwargs[name] = tuple(kwargs[name])
             first = args[0] if args else next((kwargs.get(name) for name in names), None)
-            if isinstance(first, State) and (device := state.device(first)) is not None:
-                args, kwargs = _bring(device, args, kwargs, static)
+            device = state.device(first) if isinstance(first, State) else None
+            if device is not None:
+                args, kwargs = _move_to(device, args, kwargs, static)
             for name, value in (*zip(names, args, strict=False), *kwargs.items()):
                 if name in static and isinstance(value, jax.Array):  # which `jit` cannot hash
                     checks.untraced(name, value)
@@ -53,18 +54,19 @@ def jit(
                     casts.check_host_integers(name, value)
             if stores is None:
                 return compiled(*args, **kwargs)
+            kind, example = stores
             given = [*args, *(kwargs.pop(name) for name in names[len(args) : 2] if name in kwargs)]
-            if len(given) >= 2 and isinstance(given[0], stores[0]):
-                given[1] = casts.storable(names[1], given[1], lambda: stores[1](given[0]))
+            if len(given) >= 2 and isinstance(given[0], kind):
+                given[1] = casts.storable(names[1], given[1], lambda: example(given[0]))
             return compiled(*given, **kwargs)
 
-        call.__wrapped__ = compiled
+        call.__wrapped__ = compiled  # for `unwrap`
         return call
 
     return decorate
 
 
-def _bring(device: Any, args: Any, kwargs: dict[str, Any], static: tuple[str, ...]) -> Any:
+def _move_to(device: Any, args: Any, kwargs: dict[str, Any], static: tuple[str, ...]) -> Any:
     """Moves the arrays that are committed to other devices. JAX moves all the rest."""
 
     def move(x: Any) -> Any:

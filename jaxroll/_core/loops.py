@@ -22,7 +22,7 @@ def vary_like(tree: PyTree, *others: PyTree) -> PyTree:
 
 
 def scan(body: Callable[[Any, Any], Any], init: PyTree, xs: PyTree, **options: Any) -> Any:
-    """`jax.lax.scan`."""
+    """`jax.lax.scan`, with a carry that may start equal on all shards."""
 
     def step(carry: PyTree, x: PyTree) -> Any:
         new, y = body(carry, x)

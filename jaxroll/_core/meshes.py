@@ -32,14 +32,13 @@ def of(tree: PyTree) -> Any:
 
 
 def put(x: Any, sharding: Sharding | None, *, may_alias: bool | None = None) -> jax.Array:
-    """`jax.device_put`, which alone cannot spread a key or a committed array over processes."""
-    if sharding is None or sharding.is_fully_addressable or not isinstance(x, jax.Array):
-        return jax.device_put(x, sharding, may_alias=may_alias)
-    if trees.is_key(x):
+    """`jax.device_put` that can also spread a key or a committed array over several processes."""
+    crosses = isinstance(x, jax.Array) and not (sharding is None or sharding.is_fully_addressable)
+    if crosses and trees.is_key(x):
         with jax.set_mesh(None):
             data = put(jax.random.key_data(x), sharding, may_alias=may_alias)
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-    if not x.is_fully_addressable:
+    if not (crosses and x.is_fully_addressable):
         return jax.device_put(x, sharding, may_alias=may_alias)
     spread = jax.device_put(np.asarray(x), sharding)
     return fragile.weaken(spread) if x.weak_type else spread
@@ -51,15 +50,15 @@ def as_auto(mesh: Any) -> Mesh:
 
 
 def create(fn: Callable[..., Any], args: tuple[Any, ...], mesh: Mesh, axis_name: Axes) -> Any:
-    """See `sharding.create`."""
+    """Implements `sharding.create`. It lives here since `replay`, a lower layer, needs it too."""
     shards = size(mesh, axis_name)
-    leaves, structure = jax.tree.leaves(args), trees.structure(args)
+    leaves = jax.tree.leaves(args)
     casts.check_narrowing("args", args, lambda x: isinstance(x, np.ndarray))
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
 
     @jax.jit  # traced once, for the shapes and for the program
     def make(arrays: dict[int, jax.Array]) -> PyTree:
-        tree = fn(*structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves)))
+        tree = fn(*trees.structure(args).unflatten(arrays.get(i, x) for i, x in enumerate(leaves)))
         casts.check_narrowing("fn(*args)", tree, lambda x: isinstance(x, _HostNumber))
         tree = for_devices(tree, shards)
         check_split(tree, shards)
@@ -68,7 +67,7 @@ def create(fn: Callable[..., Any], args: tuple[Any, ...], mesh: Mesh, axis_name:
     # Under Explicit axes every new array would start out replicated, and only then be cut.
     auto = as_auto(mesh)
     with jax.set_mesh(auto):
-        arrays = jax.tree.map(lambda x: _onto(x, mesh, auto), arrays)
+        arrays = jax.tree.map(lambda x: _to_auto_mesh(x, mesh, auto), arrays)
         layout = env_specs(jax.eval_shape(make, arrays), axis_name)
         tree = jax.jit(make, out_shardings=layout)(arrays)
 
@@ -100,7 +99,7 @@ def size(mesh: Mesh | AbstractMesh, axis_name: Axes) -> int:
     return math.prod(mesh.shape[name] for name in names(axis_name))
 
 
-def _onto(x: jax.Array | np.ndarray, mesh: Mesh, auto: Mesh) -> jax.Array:
+def _to_auto_mesh(x: jax.Array | np.ndarray, mesh: Mesh, auto: Mesh) -> jax.Array:
     """Moves an argument to `auto`, which has the devices of `mesh`, keeping its layout there."""
     sharding: Any = getattr(x, "sharding", None)
     on_mesh = isinstance(sharding, NamedSharding) and sharding.mesh == mesh

@@ -72,5 +72,6 @@ def zero_after(tree: PyTree) -> jax.Array:
         x = jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf)
         if x.size:
             first = jnp.real(jax.lax.stop_gradient(x)[(0,) * x.ndim]).astype(jnp.float32)
+            # A word has at most 32 set bits, so the shift always gives zero.
             zero |= jax.lax.population_count(jax.lax.bitcast_convert_type(first, jnp.int32)) >> 6
     return zero

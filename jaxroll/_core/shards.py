@@ -16,7 +16,7 @@ class _Auto:
 
 AUTO: Any = _Auto()
 
-# The mesh axes of the `sharding.data_parallel` that is being traced. JAX's caches know of it.
+# The mesh axes of the `sharding.data_parallel` that is being traced. Part of jit's cache key.
 parallel_axes = jax.make_user_context(())
 
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -127,7 +128,7 @@ class State(struct.PyTreeNode, repr=False):
         return None
 
     def _end_episodes(self) -> Self:
-        """This state once all its environments have been reset, with no step to mark it."""
+        """This state once all its environments have been reset, though no step says so."""
         return self
 
     def _for_devices(self, devices: int) -> Self:
@@ -138,8 +139,10 @@ class State(struct.PyTreeNode, repr=False):
     def _split_problem(self, devices: int) -> str | None:
         """Why this state's own fields cannot be split between so many devices, if they cannot."""
         for name, axes in _marked_axes(self).items():
-            for x, axis in zip(*map(jax.tree.leaves, (getattr(self, name), axes)), strict=True):
-                if axis >= 0 and (size := x.shape[axis]) % devices:
+            leaves = jax.tree.leaves(getattr(self, name))
+            for x, axis in zip(leaves, jax.tree.leaves(axes), strict=True):
+                size = x.shape[axis]
+                if size % devices:
                     source = "" if name[0] == "_" else f" That is axis {axis} of {name}."
                     return f"num_envs={size} does not divide among {devices} devices.{source}"
         return None
@@ -148,12 +151,14 @@ class State(struct.PyTreeNode, repr=False):
         return ", ".join(f"{k}={v}" for k, v in self._settings().items() if v is not None)
 
     def __repr__(self) -> str:
-        if (arrays := _as_arrays(self)) is None:
+        arrays = _as_arrays(self)
+        if arrays is None:
             return f"{type(self).__name__}({', '.join(map(repr, jax.tree.leaves(self)))})"
         return display.line(type(self).__name__, self._title(), _shown(arrays), nbytes(arrays))
 
     def _repr_html_(self) -> str | None:
-        if (arrays := _as_arrays(self)) is None:
+        arrays = _as_arrays(self)
+        if arrays is None:
             return None
         heading = f"{type(self).__name__}({self._title()})"
         return display.table(heading, _shown(arrays), nbytes(arrays), self._fill())
@@ -192,29 +197,12 @@ def outline(tree: PyTree) -> str:
     return re.sub(r"\*", lambda _: next(names, "*"), str(structure))
 
 
-def settings(state: State) -> dict[str, Any]:
-    """See `State._settings`."""
-    return state._settings()
-
-
-def stored(state: State) -> dict[str, PyTree]:
-    """See `State._stored`."""
-    return state._stored()
-
-
-def retired(state: State) -> tuple[str, ...]:
-    """See `State._retired`."""
-    return state._retired()
-
-
-def storage(state: State) -> list[jax.Array]:
-    """See `State._storage`."""
-    return state._storage()
-
-
-def device(state: State) -> Any:
-    """See `State._device`."""
-    return state._device()
+# These call the hooks of the same names.
+settings: Callable[[State], dict[str, Any]] = operator.methodcaller("_settings")
+stored: Callable[[State], dict[str, PyTree]] = operator.methodcaller("_stored")
+retired: Callable[[State], tuple[str, ...]] = operator.methodcaller("_retired")
+storage: Callable[[State], list[jax.Array]] = operator.methodcaller("_storage")
+device: Callable[[State], Any] = operator.methodcaller("_device")
 
 
 def check_single(name: str, state: State, hint: str = "") -> None:
@@ -267,7 +255,8 @@ def for_devices(tree: PyTree, devices: int) -> PyTree:
 def check_split(tree: PyTree, devices: int, path: KeyPath = ()) -> None:
     """Raises unless every state can be split evenly between so many devices."""
     for place, state in _outermost(tree, path):
-        if problem := state._split_problem(devices):
+        problem = state._split_problem(devices)
+        if problem:
             raise ValueError(f"{label(place, state)}: {problem}")
         for name, value in _unmarked(state).items():
             check_split(value, devices, (*place, GetAttrKey(name)))
@@ -302,15 +291,11 @@ def _children(state: State) -> dict[str, PyTree]:
     return {f.name: getattr(state, f.name) for f in fields}
 
 
-def _marks(state: State) -> dict[str, int | None]:
-    fields = dataclasses.fields(state)
-    return {f.name: f.metadata["env_axis"] for f in fields if "env_axis" in f.metadata}
-
-
 def _unmarked(state: State) -> dict[str, PyTree]:
-    """The fields in which any states choose their own environment axes."""
-    marks, children = _marks(state), _children(state) if state._batched else {}
-    return {name: value for name, value in children.items() if name not in marks}
+    """The fields that declare no `env_axis`. Any states within them declare their own."""
+    marked = {f.name for f in dataclasses.fields(state) if "env_axis" in f.metadata}
+    children = _children(state) if state._batched else {}
+    return {name: value for name, value in children.items() if name not in marked}
 
 
 def _marked_axes(state: State) -> dict[str, PyTree]:
@@ -329,8 +314,9 @@ def _marked_axes(state: State) -> dict[str, PyTree]:
 
         return jax.tree.map_with_path(of_leaf, getattr(state, name))
 
-    marks = _marks(state) if state._batched else {}
-    return {name: of_field(name, axis) for name, axis in marks.items() if axis is not None}
+    fields = dataclasses.fields(state) if state._batched else ()
+    axes = {f.name: f.metadata.get("env_axis") for f in fields}
+    return {name: of_field(name, axis) for name, axis in axes.items() if axis is not None}
 
 
 def _to_json(value: Any) -> Any:

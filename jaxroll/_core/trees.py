@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 PyTree = Any
 AxisName = str | tuple[str, ...] | None
+# Options for a scatter whose indices come from `apart`.
 UNIQUE: dict[str, Any] = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
 
 

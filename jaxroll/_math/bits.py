@@ -29,7 +29,8 @@ def uniform(bits: jax.Array) -> jax.Array:
 
 def below(bits: jax.Array, limit: jax.Array) -> jax.Array:
     """Scales two rows of random words into `[0, limit)`, with a bias under 2**-33."""
-    high, low = bits[0], bits[1]
+    high = bits[0]
+    low = bits[1]
     factor = limit.astype(jnp.uint32)
     middle = high * factor
     carry = middle + _high_word(low, factor) < middle
@@ -38,6 +39,9 @@ def below(bits: jax.Array, limit: jax.Array) -> jax.Array:
 
 def _high_word(a: jax.Array, b: jax.Array) -> jax.Array:
     """The upper half of a 64-bit product. `lax.mulhi` does not compile in a sharded program."""
-    a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    a1 = a >> 16
+    a0 = a & 0xFFFF
+    b1 = b >> 16
+    b0 = b & 0xFFFF
     middle = a1 * b0 + (a0 * b0 >> 16)
     return a1 * b1 + (middle >> 16) + ((a0 * b1 + (middle & 0xFFFF)) >> 16)

@@ -36,7 +36,8 @@ def of_batch(
         return local if axis_name is None else jax.lax.psum(local, axis_name)
 
     used = weight > 0
-    x, weight = jnp.where(used, x, 0), jnp.where(used, weight, 0)
+    x = jnp.where(used, x, 0)
+    weight = jnp.where(used, weight, 0)
     total_weight = total(weight) if total_weight is None else total_weight
     total_weight = jnp.where(total_weight > 0, total_weight, 1)
     # Deviations from a rough mean are small, so their sums lose little.
@@ -48,7 +49,8 @@ def of_batch(
     mean, error = _two_sum(rough, offset)
     # Rounding in `offset` would leave constant data a tiny variance, to be divided by.
     varies = total((used & ~(x - mean == 0)).astype(x.dtype)) > 0
-    variance, error = (jnp.where(varies, y, 0) for y in (variance, error))
+    variance = jnp.where(varies, variance, 0)
+    error = jnp.where(varies, error, 0)
     return Moments(jnp.where(finite, mean, rough), error, variance, jnp.zeros_like(variance))
 
 
@@ -120,9 +122,9 @@ def merge(a: Running, b: Running) -> Running:
     """Returns the moments of the samples of both."""
 
     def of_leaf(x: Moments, y: Moments) -> Moments:
-        sizes = [
-            high.astype(x.mean.dtype) * 2.0**32 + low.astype(x.mean.dtype) for high, low in both
-        ]
+        dtype = x.mean.dtype  # `Count.to_float` would round a float64 state's sizes
+        words = count.words(a.count), count.words(b.count)
+        sizes = [high.astype(dtype) * 2.0**32 + low.astype(dtype) for high, low in words]
         # Move the larger side towards the smaller, so that the step is the small, precise part.
         swap = sizes[1] > sizes[0]
         x, y = trees.select(swap, (y, x), (x, y))
@@ -135,7 +137,6 @@ def merge(a: Running, b: Running) -> Running:
             *_two_sum(x.variance, x.variance_error + growth),
         )
 
-    both = count.words(a.count), count.words(b.count)
     moments = map_moments(of_leaf, a.moments, b.moments)
     return Running(moments, a.count + b.count, count.saturating_add(a.refused, b.refused))
 

@@ -16,7 +16,7 @@ from jaxroll._core import loops, platforms, trees
 
 @jax.custom_jvp
 def times(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a * b`, but a NaN in a result that goes unused stays out of shared gradients, as gamma's."""
+    """`a * b`, whose gradient takes NaN and inf factors as 0, so they cannot spoil gamma's."""
     return a * b
 
 
@@ -54,14 +54,13 @@ def backward(backup: Backup) -> jax.Array:
     chex.assert_equal_shape_prefix([backup.own, backup.cut], 1)
 
     def stepwise(backup: Backup) -> jax.Array:
-        own, decay, cut = backup
-
-        def step(later: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-            now = Backup(row[0], row[2] if decay.ndim else decay, row[1]).of(later)
+        def step(later: jax.Array, row: tuple) -> tuple[jax.Array, jax.Array]:
+            own, cut, decay = row
+            now = Backup(own, backup.decay if decay is None else decay, cut).of(later)
             return now, now
 
-        rows = (own, cut, decay) if decay.ndim else (own, cut)
-        return loops.scan(step, jnp.zeros_like(own[0]), rows, reverse=True)[1]
+        rows = backup.own, backup.cut, backup.decay if backup.decay.ndim else None
+        return loops.scan(step, jnp.zeros_like(backup.own[0]), rows, reverse=True)[1]
 
     return platforms.choose(backup, cpu=stepwise, default=lambda backup: _solve(backup, 1))
 
@@ -108,8 +107,9 @@ def running(
 
     def stepwise() -> tuple[tuple, tuple]:
         def step(totals: tuple, row: tuple[tuple, jax.Array, Any]) -> tuple[tuple, tuple]:
-            totals = add(totals, masked(row[0], row[2]))
-            return trees.keep(~row[1], totals), totals
+            values, ends, counted = row
+            totals = add(totals, masked(values, counted))
+            return trees.keep(~ends, totals), totals
 
         return loops.scan(step, first, (xs, done, mask))
 
@@ -140,7 +140,7 @@ def running_max(first: jax.Array, x: jax.Array, done: jax.Array) -> tuple[jax.Ar
         best = jnp.concatenate([jnp.maximum(first, x[0])[None], x[1:]])
         cut = ~shift(~done, -1)  # an episode, or the data, starts here
         for level in range((len(x) - 1).bit_length()):
-            if level and level % 2 == 0:  # as in `_doubled`
+            if level and level % 2 == 0:  # against fusion, as in `_doubled`
                 best, cut = jax.lax.optimization_barrier((best, cut))
             best = trees.select(cut, best, jnp.maximum(best, shift(best, -(2**level))))
             cut |= shift(cut, -(2**level))
@@ -168,8 +168,10 @@ def _doubled(backup: Backup, level: int, direction: int) -> Backup:
     varies = decay is not None and decay.ndim > 0
     if level and level % 2 == 0:
         # Fused into one kernel, each level would compute the one before it twice.
-        own, cut, fixed = jax.lax.optimization_barrier((own, cut, decay if varies else None))
-        decay = fixed if varies else decay
+        if varies:
+            own, cut, decay = jax.lax.optimization_barrier((own, cut, decay))
+        else:
+            own, cut = jax.lax.optimization_barrier((own, cut))
     steps = direction * 2**level
     own = Backup(own, decay, cut).of(shift(own, steps))
     if decay is not None:

@@ -35,7 +35,8 @@ def permute(
     wide = isinstance(rows, int) and rows >= 64
     # A plain hash of the key would compile sooner, and give weaker round keys.
     round_keys = jax.random.bits(key, (8 if wide else 12,), jnp.uint32)
-    original, limit = index.astype(jnp.uint32), jnp.asarray(size).astype(jnp.uint32)
+    original = index.astype(jnp.uint32)
+    limit = jnp.asarray(size).astype(jnp.uint32)
     inside = original < limit
 
     def move(x: jax.Array) -> jax.Array:
@@ -76,8 +77,11 @@ def permute(
 
 
 def _ranks(key: chex.PRNGKey, size: int) -> jax.Array:
-    bits, order = jax.random.bits(key, (size,), jnp.uint32), jnp.arange(size)
-    a, b = bits[:, None], bits[None, :]
+    """Ranks random words by comparing all pairs. Ties go to the earlier one."""
+    bits = jax.random.bits(key, (size,), jnp.uint32)
+    order = jnp.arange(size)
+    a = bits[:, None]
+    b = bits[None, :]
     return jnp.sum((b < a) | ((b == a) & (order[None, :] < order[:, None])), 1, dtype=jnp.int32)
 
 

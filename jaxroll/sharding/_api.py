@@ -88,32 +88,33 @@ def data_parallel(
         0
     """
     check_split(state, meshes.size(mesh, axis_name))
-    layout, everywhere = specs(state, axis_name=axis_name), PartitionSpec()
+    layout = specs(state, axis_name=axis_name)
 
     def sharded_update(state: PyTree, key: chex.PRNGKey, steps: PyTree) -> tuple[PyTree, PyTree]:
         with shards.parallel_axes(meshes.names(axis_name)):
             result = update(state, shards.own_key(key, axis_name), *steps)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError("update must return a pair, (state, metrics). metrics may be {}.")
-        if (structure := trees.structure(result[0])) != trees.structure(layout):
+        state, metrics = result
+        if trees.structure(state) != trees.structure(layout):
             raise TypeError(
                 "update must return the state with its structure unchanged. "
-                f"Expected {trees.structure(layout)}, got {structure}."
+                f"Expected {trees.structure(layout)}, got {trees.structure(state)}."
             )
-        _check_replicated("state", result[0], layout, axis_name)
-        _check_replicated("metrics", result[1], specs(result[1], axis_name=()), axis_name)
+        _check_replicated("state", state, layout, axis_name)
+        _check_replicated("metrics", metrics, specs(metrics, axis_name=()), axis_name)
         return result
 
     shard = jax.shard_map(
         sharded_update,
         mesh=mesh,
-        in_specs=(layout, everywhere, PartitionSpec(None, axis_name)),
-        out_specs=(layout, everywhere),
+        in_specs=(layout, PartitionSpec(), PartitionSpec(None, axis_name)),
+        out_specs=(layout, PartitionSpec()),
         axis_names=frozenset(meshes.names(axis_name)),
     )
 
     def parallel_update(state: PyTree, key: chex.PRNGKey, *steps: PyTree) -> tuple[PyTree, PyTree]:
-        mapped = jax.jit(shard)  # one trace, to read and to call
+        mapped = jax.jit(shard)  # so that the check and the call share one trace
         if _gradients.is_summed_twice(mapped.trace(state, key, steps).jaxpr.jaxpr):
             raise ValueError(
                 "update calls pmean or psum on a gradient, as with pmap. Here jax.grad has already "
@@ -126,9 +127,8 @@ def data_parallel(
 
 
 def _check_replicated(name: str, tree: PyTree, layout: PyTree, axis_name: Axes) -> None:
-    for (path, x), spec in zip(
-        jax.tree.leaves_with_path(tree), jax.tree.leaves(layout), strict=True
-    ):
+    leaves = jax.tree.leaves_with_path(tree)
+    for (path, x), spec in zip(leaves, jax.tree.leaves(layout), strict=True):
         if not any(spec) and loops.varying(x):
             raise ValueError(
                 f"{name}{jax.tree_util.keystr(path)} differs between devices, but must be equal on "

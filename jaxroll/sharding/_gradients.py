@@ -4,7 +4,6 @@ Like `jaxprs`, this rests on JAX's names for its operations.
 """
 
 import enum
-from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
@@ -18,55 +17,49 @@ class _Mark(enum.IntEnum):
     CONSTANT = 0
     OTHER = 1
     SUMMED = 2  # a gradient that `jax.grad` has summed over the devices
-    SPREAD = 3  # that, marked as varying, as `psum` and `pmean` first do
+    SPREAD = 3  # a summed gradient cast to varying, which is the first step of `psum` and `pmean`
+    SUMMED_TWICE = 4
 
 
-# What these make of a gradient is a metric, such as its norm, and may be averaged.
+# These turn a gradient into a metric, such as its norm, which may be averaged.
 _NOT_LINEAR = frozenset({"abs", "exp", "integer_pow", "log", "pow", "sqrt", "square"})
-
-
-class _FoundError(Exception):
-    pass
 
 
 def is_summed_twice(jaxpr: Jaxpr) -> bool:
     """Tells whether `psum` or `pmean` gets a gradient that JAX has summed already."""
-    try:
-        _follow(jaxpr, [_Mark.OTHER] * len(jaxpr.invars), backward=False)
-    except _FoundError:
-        return True
-    return False
+    seen: set[_Mark] = set()
+    _follow(jaxpr, [_Mark.OTHER] * len(jaxpr.invars), seen, backward=False)
+    return _Mark.SUMMED_TWICE in seen
 
 
-def _follow(jaxpr: Jaxpr, inputs: Sequence[_Mark], backward: bool) -> list[_Mark]:
-    """Returns the marks of a program's results, given those of its last inputs."""
+def _follow(jaxpr: Jaxpr, inputs: list[_Mark], seen: set[_Mark], backward: bool) -> list[_Mark]:
+    """Returns the marks of a program's results, given those of its last inputs. Adds to `seen`."""
     marks = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
 
-    def read(variables: Sequence[Any]) -> list[_Mark]:
-        return [
-            _Mark.CONSTANT if isinstance(x, Literal) else marks.get(x, _Mark.OTHER)
-            for x in variables
-        ]
+    def read(x: Any) -> _Mark:
+        return _Mark.CONSTANT if isinstance(x, Literal) else marks.get(x, _Mark.OTHER)
 
     for equation in jaxpr.eqns:
         is_backward = backward or "transpose(" in str(equation.source_info.name_stack)
-        given, count = read(equation.invars), len(equation.outvars)
-        bodies = [_follow(body, given, is_backward) for body in jaxprs_in_params(equation.params)]
+        given = [read(x) for x in equation.invars]
+        count = len(equation.outvars)
+        bodies = [_follow(x, given, seen, is_backward) for x in jaxprs_in_params(equation.params)]
         if bodies:
             fitting = [found for found in bodies if len(found) == count] or [[_Mark.OTHER] * count]
             results = list(map(max, zip(*fitting, strict=True)))
         else:
             results = [_result(equation, given, is_backward)] * count
+        seen.update(results)
         marks.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+    return [read(x) for x in jaxpr.outvars]
 
 
 def _result(equation: Any, given: list[_Mark], backward: bool) -> _Mark:
     name = equation.primitive.name
     if name.startswith("psum"):
-        if _Mark.SPREAD in given and not backward:
-            raise _FoundError
-        return _Mark.SUMMED if backward else _Mark.OTHER
+        if backward:
+            return _Mark.SUMMED
+        return _Mark.SUMMED_TWICE if _Mark.SPREAD in given else _Mark.OTHER
     if _Mark.SUMMED not in given:
         return min(max(given, default=_Mark.CONSTANT), _Mark.OTHER)
     if name == "pvary":

@@ -1,7 +1,10 @@
-"""A failure here after upgrading JAX says which of its internals has changed."""
+"""A failure here after upgrading JAX or Orbax says which of its internals has changed."""
+
+import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType
 
@@ -76,3 +79,62 @@ def test_the_coordinator_is_found_and_has_what_processes_agree_with():
     assert fragile.coordinator() is None
     methods = {"key_value_set", "key_value_dir_get", "wait_at_barrier"}
     assert methods <= set(dir(_jax.DistributedRuntimeClient))
+
+
+@pytest.mark.parametrize(
+    "x", [jnp.arange(4.0), jax.random.split(jax.random.key(0), 4)], ids=["floats", "keys"]
+)
+def test_aliases_share_a_buffer_address_and_copies_do_not(x):
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("env",)), jax.P("env"))
+    for array in (x, jax.device_put(x, sharding)):
+        alias = jax.device_put(array, array.sharding, may_alias=True)
+        copy = jax.device_put(array, array.sharding, may_alias=False)
+        assert fragile.buffer_address(alias) == fragile.buffer_address(array)
+        assert fragile.buffer_address(copy) != fragile.buffer_address(array)
+
+
+def test_arrays_made_outside_traces_outlive_the_trace():
+    made = []
+
+    def function():
+        with fragile.outside_traces():
+            made.append(jnp.arange(3) + 1)
+        assert isinstance(jnp.arange(3) + 1, jax.core.Tracer)
+
+    jax.eval_shape(function)
+    assert made[0].tolist() == [1, 2, 3]
+
+
+def test_only_the_warning_about_an_unused_donation_is_ignored():
+    def lower():
+        return jax.jit(lambda x: x.sum(), donate_argnums=0).lower(jnp.ones(3))
+
+    with pytest.warns(UserWarning, match="donated"):
+        lower()
+    with pytest.warns() as caught, fragile.ignoring_unused_donations():
+        lower()
+        warnings.warn("another", stacklevel=1)
+    assert [str(warning.message) for warning in caught] == ["another"]
+
+
+def test_a_copy_is_found_in_the_text_of_a_real_program():
+    """`test_debug.py` has the forms that only accelerators emit."""
+
+    def found(function):
+        jitted = jax.jit(function, donate_argnums=0)
+        return set(fragile.copies(jitted.lower(np.zeros((50, 8), np.int16)).compile().as_text()))
+
+    assert found(lambda x: x + 1) == set()
+    assert found(lambda x: (x, x)) == {(400, 16, "copy")}
+
+
+def test_orbax_does_not_sync_in_the_block_and_does_after_an_error():
+    import orbax.checkpoint as ocp
+
+    def syncs():
+        return ocp.type_handlers.get_ts_context()["file_io_sync"].to_json()
+
+    with pytest.raises(KeyError), fragile.orbax_without_syncs():
+        within = syncs()
+        raise KeyError
+    assert (within, syncs()) == (False, True)
