@@ -192,7 +192,12 @@ class MockGpu:
 
 @pytest.mark.parametrize(
     "file",
-    ["docs/scaling.md", "docs/checkpoints.md", "jaxroll/sharding.py", "notebooks/5_sharding.ipynb"],
+    [
+        "docs/scaling.md",
+        "docs/checkpoints.md",
+        "jaxroll/sharding/_api.py",
+        "notebooks/5_sharding.ipynb",
+    ],
 )
 def test_the_advised_mesh_spans_several_nodes(file, monkeypatch):
     devices = [MockGpu(i, i // 2, i) for i in range(4)]
