@@ -1,12 +1,12 @@
 """Environments of any suite behind one interface, with termination and truncation told apart."""
 
 from jaxroll.envs._env import Env, per_env
-from jaxroll.envs._functions import from_functions
 from jaxroll.envs._host._gymnasium import from_gymnasium
 from jaxroll.envs._spaces import Box, Discrete
 from jaxroll.envs._stepping import EnvState, reset, step
 from jaxroll.envs._suites._brax import from_brax
 from jaxroll.envs._suites._craftax import from_craftax
+from jaxroll.envs._suites._functions import from_functions
 from jaxroll.envs._suites._gymnax import from_gymnax, make
 from jaxroll.envs._suites._jaxmarl import from_jaxmarl
 from jaxroll.envs._suites._jumanji import from_jumanji
