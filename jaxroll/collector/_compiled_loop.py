@@ -37,28 +37,27 @@ def run(
 ) -> tuple[PyTree, PyTree]:
     """Scans `step(reset, carry, x)` over `xs`: the keys to act with, and the keys to reset with.
 
-    The carry, which starts with the environments' state, and the outputs are `[N, ...]` arrays.
-    `traced` is one step with no reset, which returns a Transition and an Outcome first.
+    The carry and the outputs are `[N, ...]` arrays. `traced` is one step with no reset, which
+    returns a Transition and an Outcome first.
     """
     act_keys, reset_keys = xs
-    length, kept = len(reset_keys), _env.keep(env, init[0])
+    length = len(reset_keys)
     transition, outcome, *_ = traced.out_info
     resets_itself = outcome.obs is not None
 
     def one_reset() -> PyTree:
-        one_env, one_kept = _env.take(env, index[:1] * 0), jax.tree.map(lambda x: x[:1], kept)
-        return _resets.draw(one_env, reset_keys[0], index[:1], one_kept)
+        return _resets.draw(_env.take(env, index[:1] * 0), reset_keys[0], index[:1])
 
     reset = jax.make_jaxpr((lambda: None) if resets_itself else one_reset)()
     costly = _work(reset.jaxpr) > _COSTLY
     lazy = mode == "lazy" or (mode == "auto" and costly)
     chunk = max(1, len(index) // (128 if costly else 16))
     # Jitted, so that the reset is not traced again for each platform.
-    draw = jax.jit(lambda key, kept: _resets.draw(env, key, index, kept))
+    draw = jax.jit(lambda key: _resets.draw(env, key, index))
     reset_lazily = jax.jit(lambda key, *args: _resets.lazy(chunk, env, key, index, *args))
 
     def reset_always(key: chex.PRNGKey, done: jax.Array, now: PyTree) -> PyTree:
-        return trees.select(done, draw(key, _env.keep(env, now[0])), now)
+        return trees.select(done, draw(key), now)
 
     lazily, always = functools.partial(step, reset_lazily), functools.partial(step, reset_always)
     body = lazily if lazy else always
@@ -80,11 +79,10 @@ def run(
         largest = max((trees.nbytes(x) for x in computed if hasattr(x, "dtype")), default=0)
         needed = length * len(index) * (trees.nbytes(reset.out_avals) + largest)
         allowed = min(_AHEAD_BYTES, 2 * length * trees.nbytes(transition))
-        # A reset that needs the last episode's state cannot be drawn ahead.
-        if lazy or resets_itself or jax.tree.leaves(kept) or needed > allowed:
+        if lazy or resets_itself or needed > allowed:
             return _packing.scan(body, init, xs, unroll=shared)
         drawn = functools.partial(step, lambda fresh, done, now: trees.select(done, fresh, now))
-        fresh = jax.vmap(draw)(reset_keys, kept)
+        fresh = jax.vmap(draw)(reset_keys)
         return _packing.scan(drawn, init, (act_keys, fresh), unroll=shared)
 
     def on_tpu() -> Any:

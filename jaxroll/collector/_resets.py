@@ -31,14 +31,14 @@ def env_keys(key: chex.PRNGKey, index: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32") if typed is key else data
 
 
-def draw(env: Env, key: chex.PRNGKey, index: jax.Array, kept: PyTree = None) -> PyTree:
+def draw(env: Env, key: chex.PRNGKey, index: jax.Array) -> PyTree:
     """Returns a fresh `(state, obs)` for each environment."""
-    return _env.reset(env, env_keys(key, index), kept)
+    return _env.reset(env, env_keys(key, index))
 
 
 def always(env: Env, key: chex.PRNGKey, index: jax.Array, done: jax.Array, now: PyTree) -> PyTree:
     """Resets `now`, a batch of `(state, obs)`, where `done`. It computes a reset for all."""
-    return trees.select(done, draw(env, key, index, _env.keep(env, now[0])), now)
+    return trees.select(done, draw(env, key, index), now)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -56,8 +56,8 @@ def lazy(
             jnp.full(chunk, size, jnp.int32), place, jnp.arange(size, dtype=jnp.int32)
         )
         safe = jnp.minimum(which, size - 1)  # `which` is `size` past the last, and is dropped
-        chosen = trees.take((index, _env.keep(env, batch[0])), safe)
-        fresh = draw(_env.take(env, safe), key, *chosen)
+        chosen = trees.take(index, safe)
+        fresh = draw(_env.take(env, safe), key, chosen)
         return first + chunk, trees.put(batch, which, fresh)
 
     count = loops.largest(done.sum(dtype=jnp.int32))

@@ -43,17 +43,13 @@ class Dynamics:
     has_final_state: bool = True  # the state of an episode's last step is not yet a new start
     agents: tuple[str, ...] = ()  # their names, in the order of their axis
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
-        """Returns a fresh `(state, obs)`. `kept` is from `keep`, or None for the first episode."""
+    def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
+        """Returns a fresh `(state, obs)`."""
         raise NotImplementedError
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
         """Takes one step. Unless the outcome has an `obs`, the collector does the resetting."""
         raise NotImplementedError
-
-    def keep(self, state: PyTree) -> PyTree:
-        """Picks the leaves of an episode's last state that the next `reset` gets."""
-        return None
 
     def raw(self, state: PyTree) -> PyTree:
         """Picks the suite's own state. It may only rearrange leaves, which need not be arrays."""

@@ -158,23 +158,18 @@ def take(env: Env, index: jax.Array) -> Env:
     return dataclasses.replace(env, _per_env=trees.take(env._per_env, index))
 
 
-def reset(env: Env, keys: chex.PRNGKey, kept: PyTree, *, batched: bool = True) -> PyTree:
-    """Returns a fresh `(state, obs)` for each key. `kept` is from `keep`, or None at first."""
+def reset(env: Env, keys: chex.PRNGKey, *, batched: bool = True) -> PyTree:
+    """Returns a fresh `(state, obs)` for each key."""
 
-    def one(key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    def one(key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
         try:
-            return trees.strong(env._dynamics.reset(key, kept, params))
+            return trees.strong(env._dynamics.reset(key, params))
         except (TypeError, ValueError, IndexError) as error:
-            if _takes_many_keys(env._dynamics, key, kept, params):
+            if _takes_many_keys(env._dynamics, key, params):
                 raise ValueError(f"{env.name}: reset takes a batch of keys. {BATCHED}") from error
             raise
 
-    return _for_each(env, one, keys, kept, batched=batched)
-
-
-def keep(env: Env, states: PyTree) -> PyTree:
-    """Returns the part of the states that outlives a reset. Usually it has no leaves."""
-    return env._dynamics.keep(states)
+    return _for_each(env, one, keys, batched=batched)
 
 
 def step(
@@ -250,9 +245,9 @@ def all_params(env: Env) -> PyTree:
     return functools.reduce(_params.Layer, env._wrapper_params, params)
 
 
-def _takes_many_keys(dynamics: Dynamics, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> bool:
+def _takes_many_keys(dynamics: Dynamics, key: chex.PRNGKey, params: PyTree) -> bool:
     try:
-        jax.eval_shape(lambda: dynamics.reset(jax.random.split(key), kept, params))
+        jax.eval_shape(lambda: dynamics.reset(jax.random.split(key), params))
     except (TypeError, ValueError, IndexError):
         return False
     return True

@@ -137,7 +137,7 @@ def step(
 def _reset(env: Env, key: chex.PRNGKey, num_envs: int | None) -> EnvState:
     shape = () if num_envs is None else (num_envs,)
     keys = jax.random.split(key, shape) if shape else key
-    env_state, obs = _env.reset(env, keys, None, batched=bool(shape))
+    env_state, obs = _env.reset(env, keys, batched=bool(shape))
     counters = [jnp.zeros(shape, jnp.uint32) for _ in range(2)]
     env_state, obs, (mismatches, bad) = loops.vary_like((env_state, obs, counters), key)
     return EnvState(env_state, obs, mismatches, bad, Origin.of(env, env_state))

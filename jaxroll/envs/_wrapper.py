@@ -1,7 +1,7 @@
 """The base of wrappers."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
 import chex
 
@@ -19,19 +19,15 @@ class Wrapper(Dynamics):
     """
 
     inner: Dynamics
-    keeps: ClassVar[tuple[str, ...]] = ()  # the entries of its state that `reset` gets in `kept`
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: Layer) -> tuple[PyTree, PyTree]:
-        state, obs = self.inner.reset(key, kept and kept["inner"], params.inner)
+    def reset(self, key: chex.PRNGKey, params: Layer) -> tuple[PyTree, PyTree]:
+        state, obs = self.inner.reset(key, params.inner)
         return {"inner": state}, obs
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:
         out = self.inner.step(key, state["inner"], action, params.inner)
         assert out.obs is None, "`wrap` turns auto-reset off, so that `reset` starts each episode"
         return out._replace(state={**state, "inner": out.state})
-
-    def keep(self, state: PyTree) -> PyTree:
-        return {"inner": self.inner.keep(state["inner"])} | {k: state[k] for k in self.keeps}
 
     def raw(self, state: PyTree) -> PyTree:
         return self.inner.raw(state["inner"])

@@ -118,8 +118,8 @@ def assert_as_alone(vector, alone, choose, num_steps, *, info_keys=(), is_reset=
 class _ShowKeys(_wrapper.Wrapper):
     """Shows the key that made each observation."""
 
-    def reset(self, key, kept, params):
-        state, obs = super().reset(key, kept, params)
+    def reset(self, key, params):
+        state, obs = super().reset(key, params)
         return state, (obs, jax.random.key_data(key))
 
     def step(self, key, state, action, params):

@@ -1,4 +1,4 @@
-"""The base of wrappers: forwarding, parameters for each layer, and state that outlives a reset."""
+"""The base of wrappers: forwarding, and state and parameters for each layer."""
 
 import dataclasses
 import inspect
@@ -29,8 +29,8 @@ FIELDS = [field.name for field in dataclasses.fields(Dynamics)]
 class Shift(Wrapper):
     """Doubles the observation and adds its parameter, so that the order of layers shows."""
 
-    def reset(self, key, kept, params):
-        state, obs = super().reset(key, kept, params)
+    def reset(self, key, params):
+        state, obs = super().reset(key, params)
         return state, 2 * obs + params.own["offset"]
 
     def step(self, key, state, action, params):
@@ -39,18 +39,16 @@ class Shift(Wrapper):
 
 
 class Tally(Wrapper):
-    """Adds up the observations of all episodes so far, and shows the sum at each reset."""
+    """Shows the sum of the episode's observations so far, which it holds in its state."""
 
-    keeps = ("sum",)
-
-    def reset(self, key, kept, params):
-        state, obs = super().reset(key, kept, params)
-        total = jnp.int32(0) if kept is None else kept["sum"]
-        return {**state, "sum": total}, obs + total
+    def reset(self, key, params):
+        state, obs = super().reset(key, params)
+        return {**state, "sum": obs}, obs
 
     def step(self, key, state, action, params):
         out = super().step(key, state, action, params)
-        return out._replace(state={**out.state, "sum": (state["sum"] + out.next_obs) % 97})
+        total = state["sum"] + out.next_obs
+        return out._replace(state={**out.state, "sum": total}, next_obs=total)
 
 
 def line_reset(key, params):
@@ -80,8 +78,10 @@ class Model:
 
     def reset(self):
         self.time, obs = 0, self.offset
-        for (kind, number), total in zip(self.layers, self.sums, strict=True):
-            obs = 2 * obs + number if kind is Shift else obs + total
+        for i, (kind, number) in enumerate(self.layers):
+            if kind is Shift:
+                obs = 2 * obs + number
+            self.sums[i] = obs
         return obs
 
     def step(self):
@@ -91,7 +91,7 @@ class Model:
             if kind is Shift:
                 obs = 2 * obs + number
             elif kind is Tally:
-                self.sums[i] = (self.sums[i] + obs) % 97
+                obs = self.sums[i] = self.sums[i] + obs
             else:
                 truncated |= self.time >= number
         return obs, truncated
@@ -134,7 +134,7 @@ def test_every_method_is_forwarded(name):
     result = result.get(name, "result")
     spy = type("Spy", (Dynamics,), {name: lambda _, *args: calls.append(args) or result})
     inner = list(inspect.signature(getattr(Dynamics, name)).parameters)[1:]
-    outer = {"state": {"inner": "state"}, "kept": {"inner": "kept"}, "params": Layer("params", {})}
+    outer = {"state": {"inner": "state"}, "params": Layer("params", {})}
 
     got = getattr(Wrapper(spy(name="spy"), name="spy"), name)(*(outer.get(x, x) for x in inner))
 
@@ -192,7 +192,7 @@ def test_a_layer_s_parameter_is_traced_and_keeps_its_name_under_more_layers():
     assert line(*STACK).params == {"offset": 1}
 
 
-def test_whole_episodes_start_with_nothing_kept():
+def test_whole_episodes_equal_the_model():
     env, options = line(*STACK), {"num_episodes": 6, "max_steps": 3}
     batch = collector.collect_episodes(env, sometimes_stop, None, KEY, **options)
     for i, length in enumerate(batch.length.tolist()):
@@ -203,28 +203,7 @@ def test_whole_episodes_start_with_nothing_kept():
     assert records.complete.all() and records.length.max() == 3
 
 
-@pytest.mark.usefixtures("three_sides")
-@pytest.mark.parametrize("reset", ["lazy", "always"])
-def test_gradients_flow_through_kept_state(reset):
-    class Compound(Wrapper):
-        keeps = ("value",)
-
-        def reset(self, key, kept, params):
-            value = params.own["rate"] * (1.0 if kept is None else kept["value"])
-            return {**super().reset(key, kept, params)[0], "value": value}, value
-
-        def step(self, key, state, action, params):
-            return super().step(key, state, action, params)._replace(next_obs=state["value"])
-
-    def last_obs(rate):
-        env = _env.wrap(line((TimeLimit, 1)), Compound, {"rate": rate})
-        col, policy = collector.init(env, KEY, num_envs=2), collector.random_policy(env)
-        return collector.collect(col, env, policy, None, KEY, num_steps=2, reset=reset)[0].obs[0]
-
-    assert jax.value_and_grad(last_obs)(2.0) == (2**3, 3 * 2**2)
-
-
-def test_kept_state_is_sharded():
+def test_a_wrapper_s_state_is_sharded():
     env, mesh = line(*STACK), jax.sharding.Mesh(jax.devices()[:2], ("env",))
 
     def update(col, key):

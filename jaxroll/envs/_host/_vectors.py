@@ -97,7 +97,7 @@ class Vector(Dynamics):
         limits: list[Any] = [getattr(holder, "max_episode_steps", None) for holder in holders]
         return None if None in limits else max(limits)
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
         raise TypeError(f"{self.name} runs on the host, so it cannot be used in compiled code.")
 
     def obs_example(self) -> PyTree:

@@ -29,7 +29,7 @@ class _Brax(_adapter.Adapter):
     pooled: dict[str, Any] = dataclasses.field(compare=False)  # see _warp
     physics: dict[str, Any] = dataclasses.field(compare=False)  # the model's own values
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
         with _physics.replaced(self.env, params):
             state = self.env.reset(_adapter.raw_key(key))
         return _warp.remove(state, self.pooled), state.obs

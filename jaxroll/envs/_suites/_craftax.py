@@ -18,7 +18,7 @@ _IDS = [f"Craftax{game}-{view}-v1" for game in ("", "-Classic") for view in ("Sy
 
 
 class _Craftax(_adapter.Adapter):
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
         obs, state = self.env.reset_env(_adapter.raw_key(key), params)
         return state, obs
 

@@ -31,7 +31,7 @@ class _Functions(Dynamics):
     space: _spaces.Static
     mask_function: Callable[[PyTree], PyTree] | None
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
         return _call(self.reset_function, (key,), params, "reset", _RESET_RESULTS)
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree) -> Outcome:

@@ -67,7 +67,7 @@ class _Gymnax(_adapter.Adapter):
         identity = self.identity if isinstance(self.identity, tuple) else None
         return _unpickle, (parts, layers[-1], identity, self.info_keys, self.auto_reset)
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
         obs, state = self._call(self.env.reset_env if self.bare else self.env.reset, key, params)
         if not type(self.env).__module__.startswith("gymnax.environments"):
             state = self._promoted(key, state, obs, params)

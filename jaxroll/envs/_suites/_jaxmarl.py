@@ -36,7 +36,7 @@ class _JaxMarl(_adapter.Adapter):
     space: Discrete | Box
     later: Any = dataclasses.field(compare=False)  # `env` with a later `max_steps`, if it has one
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
         obs, state = self.env.reset(key)
         return state, self._observe(obs, state, jnp.ones(len(self.agents), bool))
 

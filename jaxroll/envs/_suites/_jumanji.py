@@ -22,7 +22,7 @@ _JOINT_MASKS = {"BinPack", "FlatPack", "Minesweeper", "Sudoku", "Tetris"}
 
 
 class _Jumanji(_adapter.Adapter):
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
         state, timestep = self.env.reset(_adapter.raw_key(key))
         return state, timestep.observation
 

@@ -18,7 +18,7 @@ from jaxroll.envs._suites import _adapter
 
 
 class _Navix(_adapter.Adapter):
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
         timestep = self.env.reset(_adapter.raw_key(key))
         return timestep, timestep.observation
 

@@ -20,7 +20,7 @@ from jaxroll.envs._suites import _adapter
 class _Pgx(_adapter.Adapter):
     num_actions: int
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
         state = self.env.init(key)
         return state, _observe(state)
 

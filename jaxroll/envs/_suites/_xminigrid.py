@@ -17,7 +17,7 @@ _AUTO_RESET = {"GymAutoResetWrapper", "DmEnvAutoResetWrapper"}
 
 
 class _XMiniGrid(_adapter.Adapter):
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+    def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
         timestep = self.env.reset(params, _adapter.raw_key(key))
         return timestep, timestep.observation
 

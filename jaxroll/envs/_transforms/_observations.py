@@ -23,8 +23,8 @@ from jaxroll.envs._wrapper import Wrapper
 class _MapObs(Wrapper):
     function: Callable[[PyTree], PyTree]
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: Layer) -> tuple[PyTree, PyTree]:
-        state, obs = super().reset(key, kept, params)
+    def reset(self, key: chex.PRNGKey, params: Layer) -> tuple[PyTree, PyTree]:
+        state, obs = super().reset(key, params)
         return state, self._observe(obs)
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:
@@ -76,8 +76,8 @@ def map_obs(env: Env, fn: Callable[[PyTree], PyTree]) -> Env:
 class _WithState(Wrapper):
     function: Callable[[PyTree], PyTree]
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: Layer) -> tuple[PyTree, PyTree]:
-        state, obs = super().reset(key, kept, params)
+    def reset(self, key: chex.PRNGKey, params: Layer) -> tuple[PyTree, PyTree]:
+        state, obs = super().reset(key, params)
         return state, self._observe(state, obs)
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:
@@ -124,8 +124,8 @@ class _StackFrames(Wrapper):
     axis_leaves: tuple[int | None, ...]
     axis_structure: Any
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: Layer) -> tuple[PyTree, PyTree]:
-        state, obs = super().reset(key, kept, params)
+    def reset(self, key: chex.PRNGKey, params: Layer) -> tuple[PyTree, PyTree]:
+        state, obs = super().reset(key, params)
         axes, frame = self._split(trees.strong(obs))
         frames = jax.tree.map(lambda axis, x: jnp.concatenate([x] * self.size, axis), axes, frame)
         return {**state, "frames": frames}, _overlay(obs, frames)
@@ -200,8 +200,8 @@ def stack_frames(env: Env, n: int, *, axis: PyTree = -1) -> Env:
 
 @dataclasses.dataclass(frozen=True)
 class _WithPrevious(Wrapper):
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: Layer) -> tuple[PyTree, PyTree]:
-        state, obs = super().reset(key, kept, params)
+    def reset(self, key: chex.PRNGKey, params: Layer) -> tuple[PyTree, PyTree]:
+        state, obs = super().reset(key, params)
         action = trees.zeros(_spaces.example(self.action_space(params)))
         inner = trees.strong(state["inner"])
         reward = trees.zeros(_types(_reward, self.inner, key, inner, action, params.inner))
@@ -261,7 +261,7 @@ def _types(function: Callable[..., PyTree], dynamics: Dynamics, *arguments: Any)
 
 
 def _first_obs(dynamics: Dynamics, key: chex.PRNGKey, params: PyTree) -> PyTree:
-    return trees.strong(dynamics.reset(key, None, params)[1])
+    return trees.strong(dynamics.reset(key, params)[1])
 
 
 def _reward(dynamics: Dynamics, *step_arguments: Any) -> jax.Array:

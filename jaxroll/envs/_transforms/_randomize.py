@@ -31,7 +31,7 @@ class Randomize(Wrapper):
     draws_seed: bool  # "seed" is among the names, and is no parameter of `inner`
     draws_limit: bool
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: Layer) -> tuple[PyTree, PyTree]:
+    def reset(self, key: chex.PRNGKey, params: Layer) -> tuple[PyTree, PyTree]:
         sample_key, key = jax.random.split(key)
         drawn = trees.strong(
             dict(closures.call(self.sample, sample_key, params.own.get("settings")))
@@ -39,7 +39,7 @@ class Randomize(Wrapper):
         if self.draws_seed:
             key = (jax.random.key if trees.is_key(key) else jax.random.PRNGKey)(drawn["seed"])
         with self._naming_static_use():
-            state, obs = super().reset(key, kept, self._with(drawn, params))
+            state, obs = super().reset(key, self._with(drawn, params))
         return {**state, "drawn": drawn}, obs
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:

@@ -24,8 +24,8 @@ class TimeLimit(Wrapper):
 
     limit: int | None
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: Layer) -> tuple[PyTree, PyTree]:
-        state, obs = super().reset(key, kept, params)
+    def reset(self, key: chex.PRNGKey, params: Layer) -> tuple[PyTree, PyTree]:
+        state, obs = super().reset(key, params)
         return {**state, "time": jnp.int32(0)}, obs
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:

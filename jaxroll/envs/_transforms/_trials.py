@@ -21,15 +21,14 @@ from jaxroll.envs._wrapper import Wrapper
 class Trials(Wrapper):
     """Restarts `inner` until `num_episodes` of its episodes have ended.
 
-    It keeps the first start itself and not its key, from which changed settings would draw
-    another task. Returning to it also undoes what inner wrappers would keep across a reset.
+    It stores the first start, not its key: with new settings, the key would draw another task.
     """
 
     num_episodes: int
     same_start: bool
 
-    def reset(self, key: chex.PRNGKey, kept: PyTree, params: Layer) -> tuple[PyTree, PyTree]:
-        state, obs = super().reset(key, kept, params)
+    def reset(self, key: chex.PRNGKey, params: Layer) -> tuple[PyTree, PyTree]:
+        state, obs = super().reset(key, params)
         start = {"start": (state["inner"], obs)} if self.same_start else {}
         return {**state, **start, "episode": jnp.int32(0)}, {"obs": obs, "first": jnp.bool_(True)}
 
@@ -39,8 +38,7 @@ class Trials(Wrapper):
         else:
             key, reset_key = jax.random.split(key)
             out = super().step(key, state, action, params)
-            kept = self.inner.keep(out.state["inner"])
-            start = trees.strong(self.inner.reset(reset_key, kept, params.inner))
+            start = trees.strong(self.inner.reset(reset_key, params.inner))
         terminated, truncated = checked_flags(self, out)
         last = state["episode"] >= self.num_episodes - 1  # past it, if the number was lowered
         again = (terminated | truncated) & ~last
