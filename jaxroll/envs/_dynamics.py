@@ -42,6 +42,7 @@ class Dynamics:
     is_32_bit: bool = False  # its code assumes that x64 is off, and so is traced that way
     has_final_state: bool = True  # the state of an episode's last step is not yet a new start
     agents: tuple[str, ...] = ()  # their names, in the order of their axis
+    on_host: bool = False  # it is a `_host._vectors.Vector`, which compiled code cannot step
 
     def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
         """Returns a fresh `(state, obs)`."""

@@ -22,7 +22,6 @@ from jaxroll.envs._dynamics import (
     conform,
     numpy_promotion,
 )
-from jaxroll.envs._host._vectors import Vector
 from jaxroll.envs._wrapper import Wrapper
 
 
@@ -125,12 +124,12 @@ def per_env(env: Env, **params: Any) -> Env:
 
 def on_host(env: Env) -> bool:
     """Tells whether the environment runs on the host, and not in compiled code."""
-    return isinstance(env._dynamics, Vector)
+    return env._dynamics.on_host
 
 
-def vector(env: Env) -> Vector:
-    """Returns what steps an environment that runs on the host."""
-    assert isinstance(env._dynamics, Vector)
+def vector(env: Env) -> Any:
+    """Returns the `_host._vectors.Vector` that steps an environment on the host."""
+    assert on_host(env)
     return env._dynamics
 
 

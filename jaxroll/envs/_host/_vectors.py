@@ -53,6 +53,7 @@ class Vector(Dynamics):
     the next episode at once, so that every step is real and the batch stays together.
     """
 
+    on_host = True
     has_dummy_steps = True
     catches_up = False  # It can be stepped in part, so those that had dummy steps can catch up.
     reuses_arrays = True  # It may write again to an observation that it has returned.
