@@ -30,6 +30,8 @@ def _runner_to_continue(col: Collector, env: Env) -> ModuleType:
         raise ValueError(f"The collector runs {col._env_name}, but env is {env.name}.")
     if col._origin is not None:
         col._origin.check(env, "The collector runs")
+    state.check_single("col", col)
+    _env.check_num_envs(env, col.num_envs)
     return runner
 
 
@@ -132,8 +134,6 @@ def reset(
     """
     runner = _runner_to_continue(col, env)
     checks.key(key)
-    state.check_single("col", col)
-    _env.check_num_envs(env, col.num_envs)
     mask = None if mask is None else jnp.asarray(mask)
     return runner.reset(col, env, key, checks.mask(mask, (col.num_envs,)))
 

@@ -1,6 +1,5 @@
 """Running environments in compiled code. `_host` has the same public functions."""
 
-from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll import _step_ids
-from jaxroll._core import checks, closures, count, loops, state, trees
+from jaxroll._core import checks, closures, count, loops, trees
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.collector import _compiled_loop, _policy, _resets, _successors
 from jaxroll.collector._policy import Agent
@@ -21,11 +20,6 @@ from jaxroll.transition import Transition
 Loop = tuple[PyTree, PyTree, PyTree]  # what a step changes: `(env_state, obs, carry)`
 
 map_rounds = jax.lax.map
-
-
-def as_runnable(jitted: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps the `jit` on a function that calls `run_episodes`. `_host` takes it off."""
-    return jitted
 
 
 @closures.jit("num_envs", "axis_name")
@@ -60,36 +54,33 @@ def collect(
     col: Collector, env: Env, agent: Agent, key: chex.PRNGKey, num_steps: int, reset: str
 ) -> tuple[Collector, Transition]:
     """`collector.collect`."""
-    state.check_single("col", col)
-    _env.check_num_envs(env, col.num_envs)
-
     keys = jax.random.split(key, (num_steps, 3))
     # Shards hold different indices, so their policies draw different numbers from one key.
     policy_keys = jax.vmap(_resets.env_keys, (0, None))(keys[:, 0], col._index[:1])[:, 0]
 
     @jax.jit  # so that the policy and the environment are traced once for all platforms
     def act(now: Loop, keys: PyTree) -> tuple[Transition, Outcome, PyTree]:
-        return _step(env, agent, col._index, now, keys)
+        return _step(env, agent, col._index, now, *keys)
 
     def step(reset_ended: _compiled_loop.Reset, now: Loop, x: PyTree) -> tuple[Loop, PyTree]:
-        transition, out, carry = act(now, x[0])
+        act_keys, reset_source = x
+        transition, out, carry = act(now, act_keys)
         done = transition.done
         carry = _policy.reset_carry(done, agent.initial_carry, carry)
         after = (out.state, out.obs)
         if out.obs is None:
-            after = reset_ended(x[1], done, (out.state, out.next_obs))
+            after = reset_ended(reset_source, done, (out.state, out.next_obs))
         return (*after, carry), (transition, mismatched(out))
 
-    first, xs = (col._env_state, col._obs, col._carry), ((policy_keys, keys[:, 1]), keys[:, 2])
+    first = (col._env_state, col._obs, col._carry)
+    xs = ((policy_keys, keys[:, 1]), keys[:, 2])
     traced = act.trace(first, (policy_keys[0], keys[0, 1]))
     last, (steps, wrong) = _compiled_loop.run(step, first, xs, env, col._index, reset, traced)
     env_state, obs, carry = last
     ids, next_id = _step_ids.stamp(col._step_id, num_steps)
     steps = steps.replace(next_obs=_successors.chained(steps, obs, traced), step_id=ids)
 
-    bad = jax.vmap(lambda actions: _env.bad_actions(env, actions), axis_size=num_steps)(
-        steps.action
-    )
+    bad = jax.vmap(lambda x: _env.bad_actions(env, x), axis_size=num_steps)(steps.action)
     wrong, bad = jax.tree.map(lambda x: x.sum(0, dtype=jnp.uint32), (wrong, bad))
     return col.replace(
         _env_state=env_state,
@@ -119,7 +110,7 @@ def example(env: Env, agent: Agent, num_envs: int | None) -> Transition:
         key = jax.random.key(0)
         col = init(env, key, agent.initial_carry, size, None)
         now = (col._env_state, col._obs, col._carry)
-        return _step(env, agent, col._index, now, (key, key))[0].replace(step_id=col._step_id)
+        return _step(env, agent, col._index, now, key, key)[0].replace(step_id=col._step_id)
 
     return trees.zeros(checks.spec(jax.eval_shape(one_step), skip=1))
 
@@ -145,30 +136,27 @@ def run_episodes(
     first = (*_resets.draw(env, reset_key, group), trees.repeat(agent.initial_carry, len(index)))
 
     def more(loop: tuple[jax.Array, Loop, PyTree]) -> jax.Array:
-        return (loop[0] < jnp.asarray(limit).astype(jnp.int32)) & ~loop[2].complete.all()
+        time, _, result = loop
+        return (time < jnp.asarray(limit).astype(jnp.int32)) & ~result.complete.all()
 
     def step(loop: tuple[jax.Array, Loop, PyTree]) -> tuple[jax.Array, Loop, PyTree]:
         time, now, result = loop
         keys = [jax.random.fold_in(k, time) for k in (policy_key, env_key)]
-        transition, out, carry = _step(env, agent, index, now, keys)
+        transition, out, carry = _step(env, agent, index, now, *keys)
         bad_action = _env.bad_actions(env, transition.action)
         obs = out.next_obs if out.obs is None else out.obs
-        return (
-            time + 1,
-            (out.state, obs, carry),
-            add(result, transition, mismatched(out), bad_action),
-        )
+        now = (out.state, obs, carry)
+        return time + 1, now, add(result, transition, mismatched(out), bad_action)
 
     return loops.while_loop(more, step, (jnp.int32(0), first, result))[2]
 
 
 def _step(
-    env: Env, agent: Agent, index: jax.Array, now: Loop, keys: PyTree
+    env: Env, agent: Agent, index: jax.Array, now: Loop, policy_key: jax.Array, env_key: jax.Array
 ) -> tuple[Transition, Outcome, PyTree]:
     """Takes one step with no reset. Returns it, the environment's outcome and the new carry."""
-    (env_state, obs, carry), (policy_key, env_key) = now, keys
+    env_state, obs, carry = now
     with _policy.blaming_carry(agent, len(index)):
         action, extras, carry = _policy.act(agent, obs, policy_key, carry, len(index))
         out = _env.step(env, _resets.env_keys(env_key, index), env_state, obs, action)
-    flags = (out.terminated, out.truncated)
-    return Transition(obs, action, out.reward, *flags, out.next_obs, extras, out.info), out, carry
+    return out.transition(obs, action, extras), out, carry

@@ -59,12 +59,12 @@ def run(
     def reset_always(key: chex.PRNGKey, done: jax.Array, now: PyTree) -> PyTree:
         return trees.select(done, draw(key), now)
 
-    lazily, always = functools.partial(step, reset_lazily), functools.partial(step, reset_always)
-    body = lazily if lazy else always
-    if fragile.has_effects(traced.jaxpr.jaxpr, reset.jaxpr):
+    lazily = functools.partial(step, reset_lazily)
+    body = lazily if lazy else functools.partial(step, reset_always)
+    if fragile.has_effects(traced.jaxpr.jaxpr, reset.jaxpr):  # `vmap` would refuse the choice below
         return loops.scan(body, init, xs)
     operations = sum(1 for program in (traced.jaxpr, reset) for _ in loops.equations(program.jaxpr))
-    # A remainder would be compiled apart, and joined to the other steps in a copy.
+    # Unroll by a divisor: a remainder is compiled apart, and joined to the other steps in a copy.
     unroll = next(n for n in (4, 5, 3, 2, 1) if length % n == 0)
     unroll = 1 if lazy or operations > _SHORT_STEP else unroll
 
@@ -73,7 +73,7 @@ def run(
         return loops.scan(lazily if many else body, init, xs)
 
     def on_gpu() -> Any:
-        # Unrolling pays where steps can share kernels: in what only the extras need, as a critic.
+        # Steps can share only the kernels that just the extras need, such as a critic's.
         shared = unroll if trees.nbytes(transition.extras) else 1
         computed = (v.aval for x in loops.equations(reset.jaxpr) for v in x.outvars)
         largest = max((trees.nbytes(x) for x in computed if hasattr(x, "dtype")), default=0)
@@ -97,5 +97,5 @@ def _work(jaxpr: Any) -> int:
     for equation in jaxpr.eqns:
         inner = sum(map(_work, jaxprs_in_params(equation.params)))
         own = sum(math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
-        total += inner * equation.params.get("length", 1) or own
+        total += (inner * equation.params.get("length", 1)) or own
     return total

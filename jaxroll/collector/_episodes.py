@@ -1,6 +1,7 @@
 """Running whole episodes: one per environment, so that short ones are not favoured."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 import chex
@@ -11,7 +12,7 @@ from jaxroll import episodes
 from jaxroll._core import checks, closures, count, shards, trees
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll.collector import _policy
+from jaxroll.collector import _host, _policy
 from jaxroll.collector._collect import runner_for
 from jaxroll.collector._policy import Agent, Policy
 from jaxroll.envs import Env, _env
@@ -56,7 +57,7 @@ def collect_episodes(
         >>> batch.obs.shape
         (100, 4, 4)
     """
-    runner = runner_for(env)
+    run = _runnable(_collect_episodes, env)
     checks.key(key)
     agent = _policy.agent(policy, params, carry)
     sizes = checks.size("num_episodes", num_episodes), checks.size("max_steps", max_steps)
@@ -64,7 +65,12 @@ def collect_episodes(
     if num_episodes % group_size:
         raise ValueError(f"group_size={group_size} does not divide num_episodes={num_episodes}.")
     key = shards.own_key(key, axis_name)
-    return runner.as_runnable(_collect_episodes)(env, agent, key, *sizes, group_size)
+    return run(env, agent, key, *sizes, group_size)
+
+
+def _runnable(jitted: Any, env: Env) -> Any:
+    """Takes the `jit` off a function if it is to step an environment on the host."""
+    return inspect.unwrap(jitted) if runner_for(env) is _host else jitted
 
 
 @closures.jit("num_episodes", "max_steps", "group_size")
@@ -123,21 +129,18 @@ def evaluate(
         >>> bool(18 < records.episode_return.mean() < 27)
         True
     """
-    runner = runner_for(env)
+    run = _runnable(_evaluate, env)
     checks.key(key)
     num_episodes = checks.size("num_episodes", num_episodes)
     fixed = _env.fixed_num_envs(env)
     num_envs = checks.size("num_envs", (fixed or num_episodes) if num_envs is None else num_envs)
     num_envs = num_envs if fixed else min(num_envs, num_episodes)
-    limit = (
-        _env.longest_episode(env)
-        if max_steps is None
-        else checks.int32_size("max_steps", max_steps)
-    )
+    limit = env.max_steps if max_steps is None else checks.int32_size("max_steps", max_steps)
+    if limit is None and _env.on_host(env) and _env.vector(env).has_frame_limit():
+        limit = 2**31 - 1
     if limit is None:
         raise ValueError(f"{env.name} has no known time limit, so evaluate needs max_steps.")
-    agent = _policy.agent(policy, params, carry)
-    return runner.as_runnable(_evaluate)(env, agent, key, limit, num_episodes, num_envs)
+    return run(env, _policy.agent(policy, params, carry), key, limit, num_episodes, num_envs)
 
 
 @closures.jit("num_episodes", "num_envs")
@@ -181,5 +184,6 @@ def _evaluate(
     records = trees.merge_axes(runner.map_rounds(run_round, index))
     records = jax.tree.map(lambda x: x[:num_episodes], records)
     low = jnp.cumsum(records.length.astype(jnp.uint32), dtype=jnp.uint32)
+    # The low word has wrapped wherever the total is less than what was just added.
     wraps = jnp.cumsum(low < records.length.astype(jnp.uint32), dtype=jnp.uint32)
     return dataclasses.replace(records, step=count.Count(wraps, low))

@@ -1,6 +1,5 @@
 """Running environments on the host, with the policy compiled. See `_compiled` for the interface."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +21,6 @@ from jaxroll.envs import Env, _env
 from jaxroll.envs._host._vectors import Progress
 from jaxroll.transition import Transition
 
-as_runnable = inspect.unwrap  # takes `jit` off
-
 
 def map_rounds(function: Callable[[jax.Array], PyTree], xs: jax.Array) -> PyTree:
     """`jax.lax.map` as a Python loop."""
@@ -41,7 +38,8 @@ def _start(env: Env, key: chex.PRNGKey, carry: PyTree, num_envs: int, group_size
     check_not_traced(env, key, carry)
     _env.check_num_envs(env, num_envs)
     casts.check_host_integers("carry", carry)
-    vector, seed = _env.vector(env), seed_from(key)
+    vector = _env.vector(env)
+    seed = seed_from(key)
     obs, progress = vector.reset_all(seed if group_size == 1 else vector.seeds(seed, group_size))
     index = np.arange(num_envs, dtype=np.uint32)
     per_env = {
@@ -66,9 +64,9 @@ def collect(
 ) -> tuple[Collector, Transition]:
     """`collector.collect`."""
     check_not_traced(env, key, col, agent)
-    _env.check_num_envs(env, col.num_envs)
     loop = _resume_loop(col, env, agent, key)
-    steps, carry = loop.collect(num_steps), loop.policy.carry
+    steps = loop.collect(num_steps)
+    carry = loop.policy.carry
     if carry is not None:
         carry = _reset_carry(loop.starting, agent.initial_carry, carry)
     version = np.full(col.num_envs, loop.progress.version, np.uint32)
@@ -93,16 +91,17 @@ def reset(col: Collector, env: Env, key: chex.PRNGKey, mask: jax.Array) -> Colle
 def example(env: Env, agent: Agent, num_envs: int | None) -> Transition:
     """`collector.example`. The environments are not touched."""
     vector = _env.vector(env)
-    obs, info, size = vector.obs_example(), vector.info_example, vector.num_envs
+    obs = vector.obs_example()
 
     def act() -> PyTree:
-        batch, carry = trees.zeros(obs, (size,)), trees.repeat(agent.initial_carry, size)
-        return _policy.act(agent, batch, jax.random.key(0), carry, size)[:2]
+        batch = trees.zeros(obs, (vector.num_envs,))
+        carry = trees.repeat(agent.initial_carry, vector.num_envs)
+        return _policy.act(agent, batch, jax.random.key(0), carry, vector.num_envs)[:2]
 
     action, extras = checks.spec(jax.eval_shape(act), skip=1)
     reward, flag, step_id = checks.spec((0.0, False, _step_ids.STAMPED))
-    step = Transition(obs, action, reward, flag, flag, obs, extras, info, step_id=step_id)
-    return trees.zeros(step)
+    step = Transition(obs, action, reward, flag, flag, obs, extras, vector.info_example)
+    return trees.zeros(step.replace(step_id=step_id))
 
 
 def run_episodes(
@@ -141,7 +140,8 @@ def seed_from(key: chex.PRNGKey) -> int:
 
 
 def _resume_loop(col: Collector, env: Env, agent: Agent, key: chex.PRNGKey) -> HostLoop:
-    policy, obs = HostPolicy(key, col._carry), jax.tree.map(np.asarray, col._obs)
+    policy = HostPolicy(key, col._carry)
+    obs = jax.tree.map(np.asarray, col._obs)
     policy.use(_host_policy.prepare(env, agent, key))
     return HostLoop(_env.vector(env), _progress(col, env), obs, policy, col._step_id)
 
@@ -153,7 +153,8 @@ first_ids = jax.jit(_step_ids.first)
 
 def _progress(col: Collector, env: Env) -> Progress:
     """Returns where the vector environment is, unless it has moved on without `col`."""
-    progress, version = _env.vector(env).progress, jax.tree.leaves(col._env_state)[0]
+    progress = _env.vector(env).progress
+    version = jax.tree.leaves(col._env_state)[0]
     if progress is None or np.any(np.asarray(version) != progress.version):
         raise ValueError(
             f"This Collector is out of date: {env.name} runs on the host, and has been stepped "

@@ -16,33 +16,33 @@ from jaxroll.transition import Transition
 
 
 class HostLoop:
-    """A vector environment and a policy, where they have got to."""
+    """Steps a vector environment with a policy, from the observations `obs` on."""
 
     def __init__(
-        self,
-        vector: Vector,
-        progress: Progress,
-        obs: PyTree,
-        policy: HostPolicy,
-        step_id: jax.Array,
+        self, vector: Vector, progress: Progress, obs: PyTree, policy: HostPolicy, ids: jax.Array
     ) -> None:
-        self.vector, self.progress, self.obs, self.policy = vector, progress, obs, policy
-        self.step_id = np.asarray(step_id)  # of the next step that `collect` returns
+        self.vector = vector
+        self.progress = progress
+        self.obs = obs
+        self.policy = policy
+        self.step_id = np.asarray(ids)  # of the next step that `collect` returns
         self.starting = np.zeros(vector.num_envs, bool)  # whose carry is yet to be reset
 
     def step(self, moving: np.ndarray | None = None) -> HostStep:
         """Steps every environment, or only those of `moving` if the vector `catches_up`."""
-        obs, carry, starting = self.obs, self.policy.carry, self.starting
-        output, layout = self.policy(obs, starting)
+        obs = self.obs
+        carry = self.policy.carry
+        output, layout = self.policy(obs, self.starting)
         out, real = self.vector.advance(self.progress, layout.action(output), moving)
         self.obs = out.obs
-        if carry is not None:
-            self.starting = self.progress.ended | ~real
         if moving is not None:
             self.obs = put(obs, moving, jax.tree.map(lambda x: x[moving], out.obs))
-            if carry is not None:
-                self.starting = np.where(moving, self.starting, starting)
+        if carry is not None:
+            starting = self.progress.ended | ~real
+            if moving is not None:  # those that stood still are left as they were
+                starting = np.where(moving, starting, self.starting)
                 self.policy.carry = _select(moving, self.policy.carry, carry)
+            self.starting = starting
         flags = out.terminated, out.truncated
         return HostStep(obs, out.next_obs, output, out.reward, *flags, out.info, layout, real)
 
@@ -56,9 +56,10 @@ class HostLoop:
             check()
             stack.add(self.step())
         counts = np.sum([row.real for row in stack.rows], 0)
-        while (behind := counts < num_steps).any():
+        while counts.min() < num_steps:  # dummy steps have left some environments behind
             check()
-            stack.add(self.step(behind | progress.ended if self.vector.catches_up else None))
+            moving = (counts < num_steps) | progress.ended if self.vector.catches_up else None
+            stack.add(self.step(moving))
             counts += stack.rows[-1].real
         self.obs = self.vector.pause(progress, self.obs)
         steps, progress.pending = stack.finish()
@@ -68,7 +69,7 @@ class HostLoop:
         return steps.replace(step_id=ids)
 
     def check_actions(self, actions: PyTree, rank: int) -> None:
-        """Refuses actions that the environments took though they are outside their space."""
+        """Raises if an action was outside its space. The environments have already taken it."""
         space = self.vector.action_space(None)
         if np.any(_spaces.outside(space, actions, rank)):
             raise ValueError(f"The policy chose an action outside {self.vector.name}'s {space}.")

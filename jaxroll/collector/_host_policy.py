@@ -39,16 +39,18 @@ class OutputLayout:
 
     def unpack(self, rows: np.ndarray) -> tuple[PyTree, PyTree]:
         """Copies the actions and the extras out of `[..., bytes]` rows."""
-        fields, count = rows.view(self.row)[..., 0], self.actions.num_leaves
+        fields = rows.view(self.row)[..., 0]
+        count = self.actions.num_leaves
         leaves = [_decode(fields[str(i)], dtype) for i, dtype in enumerate(self.dtypes)]
         return self.actions.unflatten(leaves[:count]), self.extras.unflatten(leaves[count:])
 
 
 class HostPolicy:
-    """A policy at work: its key, and its carry for each environment."""
+    """Calls a compiled policy step by step, and holds its key and its carries in between."""
 
     def __init__(self, key: chex.PRNGKey, carry: PyTree) -> None:
-        self._key, self.carry = _encode(key), carry
+        self._key = _encode(key)
+        self.carry = carry
 
     def use(self, program: Callable[..., Any]) -> None:
         """Sets the policy and its parameters, from `prepare`."""
@@ -71,34 +73,31 @@ def prepare(env: Env, agent: Agent, key: chex.PRNGKey) -> Callable[..., Any]:
 
 @functools.lru_cache(maxsize=64)
 def _flat_act(structure: Any, key_type: Any) -> Any:
-    """Returns `_act` for flat arguments, which JAX need not take apart again at each step."""
+    """Returns the program of one step. Its leaves are flat, so JAX need not flatten them again."""
 
     def act(leaves: list[jax.Array], obs: PyTree, key: jax.Array, carry: PyTree) -> Any:
         env, agent = structure.unflatten(leaves)
-        return _act(key_type, env, agent, obs, key, carry)
+        key, policy_key = jax.random.split(key if key_type is None else _decode(key, key_type))
+        if carry is not None:
+            carry, starting = carry
+            carry = _policy.reset_carry(starting, agent.initial_carry, carry)
+        num_envs = len(jax.tree.leaves(obs)[0])
+        with _policy.blaming_carry(agent, num_envs):
+            action, extras, carry = _policy.act(agent, obs, policy_key, carry, num_envs)
+            _spaces.check_action(env.action_space, jax.tree.map(lambda x: x[0], action))
+        rows, layout = _pack(action, extras, num_envs)
+        return fragile.in_calling_thread(rows), layout, _encode(key), carry
 
     return act
 
 
-def _act(
-    key_type: Any, env: Env, agent: Agent, obs: PyTree, key: jax.Array, carry: PyTree
-) -> tuple[jax.Array, OutputLayout, jax.Array, PyTree]:
-    key, policy_key = jax.random.split(key if key_type is None else _decode(key, key_type))
-    if carry is not None:
-        carry = _policy.reset_carry(carry[1], agent.initial_carry, carry[0])
-    num_envs = len(jax.tree.leaves(obs)[0])
-    with _policy.blaming_carry(agent, num_envs):
-        action, extras, carry = _policy.act(agent, obs, policy_key, carry, num_envs)
-        _spaces.check_action(env.action_space, jax.tree.map(lambda x: x[0], action))
-
+def _pack(action: PyTree, extras: PyTree, num_envs: int) -> tuple[jax.Array, OutputLayout]:
     leaves = jax.tree.leaves((action, extras))
     plain = list(map(_encode, leaves))
     row = np.dtype([(str(i), x.dtype, x.shape[1:]) for i, x in enumerate(plain)])
-    layout = OutputLayout(
-        row, tuple(x.dtype for x in leaves), *map(trees.structure, (action, extras))
-    )
+    dtypes = tuple(x.dtype for x in leaves)
     rows = jnp.concatenate([x.reshape(num_envs, -1).view(jnp.uint8) for x in plain], axis=1)
-    return fragile.in_calling_thread(rows), layout, _encode(key), carry
+    return rows, OutputLayout(row, dtypes, trees.structure(action), trees.structure(extras))
 
 
 @jax.jit

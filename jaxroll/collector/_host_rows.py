@@ -15,7 +15,7 @@ from jaxroll.collector._host_policy import OutputLayout
 from jaxroll.transition import Transition
 
 _ALIGNMENT = 64  # JAX takes over a CPU array that is aligned to this, and copies any other
-_LARGE = 2**14  # bytes of one step's observations, from which copies cost more than calls
+_LARGE = 2**14  # From this many bytes of observations a step, copies cost more than NumPy calls.
 
 Spare = dict[Hashable, np.ndarray]
 
@@ -43,14 +43,16 @@ class HostStep(NamedTuple):
 class Stack:
     """Each environment's first `num_steps` real steps.
 
-    Large observations go to their place as they come. All else is gathered once, at the end.
+    Large observations are written into the result as they come. All else is gathered at the end.
     """
 
     def __init__(self, obs: PyTree, num_steps: int, num_envs: int, spare: Spare) -> None:
         self.rows: list[HostStep] = []
-        self._num_steps, self._envs = num_steps, np.arange(num_envs)
-        self._placed, self._time = None, np.zeros(num_envs, np.intp)
-        if trees.nbytes(obs) >= _LARGE:  # The extra time step takes whatever is not kept.
+        self._num_steps = num_steps
+        self._envs = np.arange(num_envs)
+        self._time = np.zeros(num_envs, np.intp)  # each environment's real steps so far
+        self._placed = None  # `(obs, next_obs)` of all steps, if they are large
+        if trees.nbytes(obs) >= _LARGE:  # One extra time step absorbs dummy and surplus steps.
             self._placed = jax.tree.map_with_path(
                 lambda path, x: empty((num_steps + 1, *x.shape), x.dtype, spare, path), (obs, obs)
             )
@@ -62,22 +64,23 @@ class Stack:
             for target, x in zip(*map(jax.tree.leaves, (self._placed, row[:2])), strict=True):
                 target[time, self._envs] = x
             self._time += row.real
-            if not (row.real & (time == self._num_steps)).any():
+            if not (row.real & (time == self._num_steps)).any():  # no later collect needs the row
                 row = row._replace(obs=None, next_obs=None)
         self.rows.append(row)
 
     def finish(self) -> tuple[Transition, list[HostStep]]:
         """Returns the `[T, N]` steps, and the rows that hold later ones."""
-        rows, num_steps = self.rows, self._num_steps
+        rows = self.rows
         if rows[0].layout != rows[-1].layout:
             raise ValueError(
                 "Steps left from the last collect have other extras than this policy returns. Keep "
                 "the extras alike, or call collector.init again."
             )
         real = np.array([row.real for row in rows])
-        left = real & (real.cumsum(0) > num_steps)
+        left = real & (real.cumsum(0) > self._num_steps)
         later = [rows[i]._replace(real=left[i]) for i in left.any(1).nonzero()[0]]
-        order = np.argsort(~real, axis=0, kind="stable")[:num_steps] * len(self._envs) + self._envs
+        times = np.argsort(~real, axis=0, kind="stable")[: self._num_steps]
+        order = times * len(self._envs) + self._envs
 
         def gather(*column: np.ndarray) -> np.ndarray:
             return np.concatenate(column).take(order, axis=0)
@@ -94,7 +97,8 @@ def empty(shape: tuple[int, ...], dtype: Any, spare: Spare, name: Hashable) -> n
     When nothing uses the array any more, `spare` keeps its memory for the next one of that name.
     The first write to new memory costs several times as much as the copy itself.
     """
-    size, memory = math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, spare.pop(name, None)
+    size = math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT
+    memory = spare.pop(name, None)
     if memory is None or len(memory) != size:
         memory = np.empty(size, np.uint8)
     lent = np.frombuffer(memory.data, np.uint8)  # Every view keeps this alive, not just `memory`.

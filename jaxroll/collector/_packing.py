@@ -20,7 +20,7 @@ _MAX_WORDS = 16  # of one leaf in one environment; larger ones are worth a kerne
 def scan(body: Callable[[Any, Any], Any], init: PyTree, xs: PyTree, *, unroll: int) -> Any:
     """`loops.scan`, for a carry and outputs whose leaves are all `[N, ...]`."""
     init = loops.varying_init(body, init, xs)
-    first, structure = jax.tree.leaves(init), trees.structure(init)
+    first, structure = jax.tree.flatten(init)
     # Floats in the carry stay apart: bits have no derivative.
     carried = [i for i in _packable(first) if not jnp.issubdtype(first[i].dtype, jnp.inexact)]
     carried = carried if len(carried) > 1 else []
@@ -33,7 +33,7 @@ def scan(body: Callable[[Any, Any], Any], init: PyTree, xs: PyTree, *, unroll: i
 
     def split(words: jax.Array, rest: list[Any]) -> PyTree:
         found = dict(zip(carried, _unpack(words, [first[i] for i in carried]), strict=True))
-        return structure.unflatten(found.get(i, x) for i, x in enumerate(rest))
+        return jax.tree.unflatten(structure, (found.get(i, x) for i, x in enumerate(rest)))
 
     def step(carry: tuple[Any, list[Any]], x: PyTree) -> Any:
         new, output = body(split(*carry), x)
@@ -71,7 +71,8 @@ def _pack(leaves: list[jax.Array]) -> jax.Array | None:
 
 def _unpack(words: jax.Array, like: list[jax.Array]) -> list[jax.Array]:
     """The inverse of `_pack`, also for a stack of its results."""
-    leaves, start = [], 0
+    leaves = []
+    start = 0
     for x in like:
         stop = start + math.prod(x.shape[words.ndim - 1 :])
         rows = jax.lax.slice_in_dim(words, start, stop, axis=words.ndim - 2)

@@ -56,14 +56,15 @@ def _holds_arrays(tree: Any) -> bool:
 
 @contextlib.contextmanager
 def blaming_carry(agent: Agent, num_envs: int) -> Iterator[None]:
-    """Names `carry=` in an error of shapes if it looks batched, which alone is no error."""
+    """Adds to a shape error that `carry=` looks batched, if it does. That alone is no error."""
     try:
         yield
     except (TypeError, ValueError) as error:
         leaves = jax.tree.leaves(agent.initial_carry)
         if not leaves or any(np.shape(x)[:1] != (num_envs,) for x in leaves):
             raise
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(
             f"{error}\nThe cause may be that carry= has a first axis of {num_envs}, the number of "
             "environments. It must be one environment's initial carry, which is repeated for you."
         ) from error
@@ -74,7 +75,7 @@ def act(agent: Agent, obs: PyTree, key: chex.PRNGKey, carry: PyTree, num_envs: i
     names = ("action", "extras") if carry is None else ("action", "extras", "carry")
     call = "policy(params, obs, key)" if carry is None else "policy(params, obs, key, carry)"
     contract = f"The policy is called as {call}, with obs [{num_envs}, ...] for {num_envs=}."
-    args = agent.params, obs, key, *(() if carry is None else (carry,))
+    args = (agent.params, obs, key) if carry is None else (agent.params, obs, key, carry)
     with checks.calling(f"{contract} It gets a carry only if this call or collector has carry=."):
         out = closures.call(operator.call, agent.policy, *args)  # a module's arrays are traced
     if not isinstance(out, tuple) or len(out) != len(names):

@@ -50,11 +50,11 @@ def lazy(
 
     def reset_chunk(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
         first, batch = carry
+        # Gather the next `chunk` environments that ended. A place of `chunk` or more is dropped.
         place = jnp.cumsum(done, dtype=jnp.int32) - 1 - first
         place = jnp.where(done & (place >= 0), place, chunk)
-        which = trees.put(
-            jnp.full(chunk, size, jnp.int32), place, jnp.arange(size, dtype=jnp.int32)
-        )
+        unfilled = jnp.full(chunk, size, jnp.int32)
+        which = trees.put(unfilled, place, jnp.arange(size, dtype=jnp.int32))
         safe = jnp.minimum(which, size - 1)  # `which` is `size` past the last, and is dropped
         chosen = trees.take(index, safe)
         fresh = draw(_env.take(env, safe), key, chosen)

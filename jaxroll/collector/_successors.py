@@ -14,7 +14,7 @@ from jaxroll._core import jaxprs, platforms, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.transition import Transition
 
-_LARGE = 32  # numbers in one observation, from which another stack of them is worth avoiding
+_LARGE = 32  # From this many numbers in one observation, a third stack of them is worth avoiding.
 
 
 def chained(steps: Transition, last_obs: PyTree, traced: Any) -> PyTree:
@@ -24,7 +24,8 @@ def chained(steps: Transition, last_obs: PyTree, traced: Any) -> PyTree:
     """
     if not _may_differ(traced):
         return steps.next_obs
-    length, done = len(steps.done), steps.done
+    done = steps.done
+    length = len(done)
     time = jnp.arange(length, dtype=jnp.int32)
 
     def by_selecting(next_obs: jax.Array, obs: jax.Array, last: jax.Array) -> jax.Array:
@@ -48,7 +49,7 @@ def chained(steps: Transition, last_obs: PyTree, traced: Any) -> PyTree:
 
 
 def _may_differ(traced: Any) -> bool:
-    """Whether float arithmetic leads from the action to the observation. On most boards, none."""
+    """Whether an observation comes from float arithmetic, which most board games have none of."""
     transition, outcome, *_ = traced.out_info
 
     def roundings(*fields: str) -> int:

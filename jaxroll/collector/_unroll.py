@@ -64,9 +64,10 @@ def unroll(
         next_inputs = checks.conform("next_inputs", next_inputs, inputs)
 
     def step(now: PyTree, row: tuple[PyTree, jax.Array]) -> tuple[PyTree, PyTree]:
-        output, after = cell(params, row[0], now)
+        x, ended = row
+        output, after = cell(params, x, now)
         after = checks.conform("the cell's carry", after, now)
-        return reset_carry(row[1], initial, after), (output, None if next_inputs is None else after)
+        return reset_carry(ended, initial, after), (output, None if next_inputs is None else after)
 
     def run(now: PyTree, times: slice) -> tuple[PyTree, PyTree]:
         rows, following = jax.tree.map(lambda x: x[times], ((inputs, done), next_inputs))

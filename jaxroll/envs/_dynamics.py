@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxroll._core import checks, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _spaces
+from jaxroll.transition import Transition
 
 BATCHED = (
     "The environment seems to be batched already. The collector vmaps it itself: pass a single "
@@ -31,6 +32,11 @@ class Outcome(NamedTuple):
     obs: PyTree = None  # only if the environment resets itself: what the policy sees next
     mismatch: Any = None  # `mismatched` of a step whose `obs` was dropped
 
+    def transition(self, obs: PyTree, action: PyTree, extras: PyTree = None) -> Transition:
+        """Returns the step that took `action` at `obs`."""
+        flags = (self.terminated, self.truncated)
+        return Transition(obs, action, self.reward, *flags, self.next_obs, extras, self.info)
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Dynamics:
@@ -42,6 +48,7 @@ class Dynamics:
     is_32_bit: bool = False  # its code assumes that x64 is off, and so is traced that way
     has_final_state: bool = True  # the state of an episode's last step is not yet a new start
     agents: tuple[str, ...] = ()  # their names, in the order of their axis
+    drawn_params: tuple[str, ...] = ()  # the names of those that are drawn at each start
     on_host: bool = False  # it is a `_host._vectors.Vector`, which compiled code cannot step
 
     def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
@@ -68,10 +75,6 @@ class Dynamics:
         """Returns a dict of constants that can be set, if `params` is to be a `_params.BuiltIn`."""
         return None
 
-    def drawn_params(self) -> tuple[str, ...]:
-        """Returns the names of the parameters that are drawn at each start."""
-        return ()
-
     def action_mask(self, obs: PyTree) -> PyTree:
         """Returns the legal actions as `_spaces.sample` takes them, or None if all are legal.
 
@@ -93,18 +96,18 @@ def mismatched(out: Outcome) -> jax.Array | None:
     if out.obs is None:
         return out.mismatch
 
-    def rows(x: jax.Array, y: jax.Array) -> jax.Array:
+    def rows_differ(x: jax.Array, y: jax.Array) -> jax.Array:
         unequal = x != y
         if jax.dtypes.issubdtype(x.dtype, jnp.floating):  # one formula may round in two ways
             unequal = ~jnp.isclose(x, y, rtol=1e-3, atol=1e-5, equal_nan=True)
         return unequal.reshape(*out.terminated.shape, -1).any(-1)
 
-    differs = jax.tree.reduce(jnp.logical_or, jax.tree.map(rows, out.obs, out.next_obs))
+    differs = jax.tree.reduce(jnp.logical_or, jax.tree.map(rows_differ, out.obs, out.next_obs))
     return differs & ~(out.terminated | out.truncated)
 
 
 def one_flag(value: Any) -> Any:
-    """Returns a step's flag, unless there is one for each of several environments or agents."""
+    """Returns a step's flag. Raises if there is one for each of several environments or agents."""
     if jnp.size(value) != 1:
         raise ValueError(
             f"A step must end with one flag, got shape {jnp.shape(value)}. {BATCHED} Several "
@@ -122,7 +125,7 @@ def checked_flags(dynamics: Dynamics, out: Outcome) -> tuple[jax.Array, jax.Arra
 
 
 def conform(dynamics: Dynamics, name: str, value: PyTree, example: PyTree) -> PyTree:
-    """Holds a result of `dynamics.step` to the types of `example`, which came from a reset."""
+    """Checks a result of `dynamics.step` against `example`, from a reset, and casts it to match."""
 
     def cast_within_kind(x: Any, like: jax.Array) -> Any:
         for kind in (jnp.floating, jnp.integer):

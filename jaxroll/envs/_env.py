@@ -11,17 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import casts, checks, state, trees
+from jaxroll._core import checks, state, trees
 from jaxroll._core.trees import PyTree
-from jaxroll.envs import _params, _spaces
-from jaxroll.envs._dynamics import (
-    BATCHED,
-    Dynamics,
-    Outcome,
-    checked_flags,
-    conform,
-    numpy_promotion,
-)
+from jaxroll.envs import _dynamics, _params, _spaces
+from jaxroll.envs._dynamics import Dynamics, Outcome, checked_flags, conform, numpy_promotion
 from jaxroll.envs._wrapper import Wrapper
 
 
@@ -80,16 +73,10 @@ def wrap(env: Env, kind: type[Wrapper], params: PyTree = None, **fields: Any) ->
     """Puts a wrapper around `env`, with a dict of traced `params` and with static `fields`."""
     if on_host(env):
         raise TypeError(f"{env.name} runs on the host: use Gymnasium's wrappers.")
-    casts.check_host_integers("params", params)
     inner = env._dynamics.without_auto_reset()
     inherited = {f.name: getattr(inner, f.name) for f in dataclasses.fields(Dynamics)}
     wrapper = kind(inner, **(inherited | fields))
     return Env(wrapper, env._params, (*env._wrapper_params, params or {}), env._per_env)
-
-
-def without_auto_reset(env: Env) -> Env:
-    """Returns `env` with steps that start no episode."""
-    return dataclasses.replace(env, _dynamics=env._dynamics.without_auto_reset())
 
 
 def per_env(env: Env, **params: Any) -> Env:
@@ -106,17 +93,19 @@ def per_env(env: Env, **params: Any) -> Env:
         Env(name=CartPole-v1, num_envs=8)
     """
     checks.instance("env", env, Env)
-    known, own = _params.by_name(all_params(env)), dict(env._per_env)
+    known = _params.by_name(all_params(env))
+    own = dict(env._per_env)
     for name, value in params.items():
         _params.check(env.name, name, value, known)
-        if name in env._dynamics.drawn_params():
+        if name in env._dynamics.drawn_params:
             raise ValueError(f"per_env: {name!r} is drawn by randomize. Vary its settings instead.")
         own[name] = jnp.asarray(value) if isinstance(value, list | np.ndarray) else value
         shapes = [jnp.shape(x) for x in jax.tree.leaves(own)]
         if () in shapes:
             raise ValueError(f"{name} needs one value per environment, got a scalar.")
         wanted = jax.tree.map(lambda x, n=shapes[0][:1]: n + jnp.shape(x), known[name])
-        if (given := jax.tree.map(jnp.shape, own[name])) != wanted:
+        given = jax.tree.map(jnp.shape, own[name])
+        if given != wanted:
             raise ValueError(f"{name}: expected shape {wanted}, one row per env, got {given}.")
         checks.leading("per_env", own, shapes[0][:1])
     return dataclasses.replace(env, _per_env=own)
@@ -141,15 +130,10 @@ def fixed_num_envs(env: Env) -> int | None:
 
 def check_num_envs(env: Env, num_envs: int) -> None:
     """Raises unless `env` can run as a batch of this size."""
-    if (own := fixed_num_envs(env)) not in (None, num_envs):
+    own = fixed_num_envs(env)
+    if own not in (None, num_envs):
         has = "is a vector of" if on_host(env) else "has parameters for"
         raise ValueError(f"{env.name} {has} {own} environments, but {num_envs} are asked to run.")
-
-
-def longest_episode(env: Env) -> Any:
-    """Returns a number of steps within which every episode ends, or None if none is known."""
-    limit = env.max_steps
-    return 2**31 - 1 if limit is None and on_host(env) and vector(env).has_frame_limit() else limit
 
 
 def take(env: Env, index: jax.Array) -> Env:
@@ -165,7 +149,8 @@ def reset(env: Env, keys: chex.PRNGKey, *, batched: bool = True) -> PyTree:
             return trees.strong(env._dynamics.reset(key, params))
         except (TypeError, ValueError, IndexError) as error:
             if _takes_many_keys(env._dynamics, key, params):
-                raise ValueError(f"{env.name}: reset takes a batch of keys. {BATCHED}") from error
+                message = f"{env.name}: reset takes a batch of keys. {_dynamics.BATCHED}"
+                raise ValueError(message) from error
             raise
 
     return _for_each(env, one, keys, batched=batched)
@@ -174,20 +159,19 @@ def reset(env: Env, keys: chex.PRNGKey, *, batched: bool = True) -> PyTree:
 def step(
     env: Env, keys: PyTree, states: PyTree, obs: PyTree, actions: PyTree, *, batched: bool = True
 ) -> Outcome:
-    """Takes a step with no reset, and holds the results to the types of `states` and `obs`."""
-    dynamics, like = env._dynamics, functools.partial(conform, env._dynamics)
+    """Takes a step with no reset. The results must have the types of `states` and `obs`."""
+    dynamics = env._dynamics
 
     def one(key: chex.PRNGKey, state: PyTree, obs: PyTree, action: PyTree, params: PyTree) -> Any:
-        if dynamics.checks_actions and (space := dynamics.action_space(params)) is not None:
-            _spaces.check_action(space, action)
+        _spaces.check_action(reliable_space(dynamics, params), action)
         out = dynamics.step(key, state, action, params)
         return Outcome(
-            like("state", out.state, state),
-            like("obs", out.next_obs, obs),
+            conform(dynamics, "state", out.state, state),
+            conform(dynamics, "obs", out.next_obs, obs),
             trees.strong(out.reward),
             *checked_flags(dynamics, out),
             trees.strong(out.info),
-            None if out.obs is None else like("obs", out.obs, obs),
+            None if out.obs is None else conform(dynamics, "obs", out.obs, obs),
             out.mismatch,
         )
 
@@ -199,14 +183,19 @@ def bad_actions(env: Env, actions: PyTree, *, batched: bool = True) -> jax.Array
     dynamics = env._dynamics
 
     def one(action: PyTree, params: PyTree) -> jax.Array | None:
-        space = dynamics.action_space(params) if dynamics.checks_actions else None
+        space = reliable_space(dynamics, params)
         # A size that is a parameter may have been drawn anew for this episode.
-        may_be_drawn = dynamics.drawn_params() and any(
+        may_be_drawn = dynamics.drawn_params and any(
             isinstance(getattr(part, "n", None), jax.core.Tracer) for part in jax.tree.leaves(space)
         )
         return None if space is None or may_be_drawn else _spaces.outside(space, action)
 
     return _for_each(env, one, actions, batched=batched)
+
+
+def reliable_space(dynamics: Dynamics, params: PyTree) -> PyTree:
+    """Returns the action space if actions can be refused by it, or else None."""
+    return dynamics.action_space(params) if dynamics.checks_actions else None
 
 
 def random_actions(env: Env, keys: chex.PRNGKey, obs: PyTree) -> PyTree:
@@ -225,7 +214,8 @@ def to_32_bits(x: Any) -> Any:
 def _for_each(env: Env, function: Callable[..., Any], *batches: Any, batched: bool = True) -> Any:
     """Calls `function(*items, params)` for each environment under `vmap`, or for the only one."""
     narrow = env._dynamics.is_32_bit and jax.enable_x64.value
-    shared, *mapped = (all_params(env), env._per_env, *batches)
+    shared = all_params(env)
+    mapped = (env._per_env, *batches)
     if narrow:
         shared, mapped = jax.tree.map(to_32_bits, (shared, mapped))
 
@@ -238,9 +228,8 @@ def _for_each(env: Env, function: Callable[..., Any], *batches: Any, batched: bo
 
 def all_params(env: Env) -> PyTree:
     """The shared parameters, as the outermost layer takes them."""
-    params, built_in = env._params, env._dynamics.built_in_params
-    if built_in() is not None:
-        params = _params.BuiltIn(built_in, {})
+    built_in = env._dynamics.built_in_params
+    params = env._params if built_in() is None else _params.BuiltIn(built_in, {})
     return functools.reduce(_params.Layer, env._wrapper_params, params)
 
 

@@ -72,7 +72,7 @@ class Static(NamedTuple):
             if any(isinstance(x, jax.core.Tracer) for x in vars(part).values()):
                 continue
             if isinstance(part, Discrete):
-                if (n := np.asarray(part.n)).dtype.kind not in "iu" or (n < 1).any():
+                if np.asarray(part.n).dtype.kind not in "iu" or np.less(part.n, 1).any():
                     raise ValueError(f"{name}: n must be an integer of at least 1, got {part}.")
             elif not np.less_equal(part.low, part.high).all():
                 raise ValueError(f"{name}: low must be at most high, got {part}.")
@@ -106,7 +106,8 @@ def sample(
     `mask` is a tree like `space`. A `Discrete` has flags of shape `(*shape, largest n)`, and a
     part that is not masked has None.
     """
-    parts, structure = jax.tree.leaves(space), trees.structure(space)
+    parts = jax.tree.leaves(space)
+    structure = trees.structure(space)
     keys = [key] if len(parts) == 1 else jax.random.split(key, len(parts))
     masks = [None] * len(parts)
     if mask is not None:
@@ -126,7 +127,9 @@ def draw_allowed(key: chex.PRNGKey, mask: jax.Array) -> jax.Array:
 
 
 def check_action(space: PyTree, action: PyTree, name: str = "one environment's action") -> None:
-    """Checks one action's structure, shapes and kinds of number."""
+    """Checks one action's structure, shapes and kinds of number, unless `space` is None."""
+    if space is None:
+        return
 
     def expect(part: Discrete | Box, given: Any) -> jax.ShapeDtypeStruct:
         discrete = isinstance(part, Discrete)
@@ -174,7 +177,6 @@ def _sample_part(part: Discrete | Box, key: chex.PRNGKey, mask: Any) -> jax.Arra
         return draw_allowed(key, mask)
     if isinstance(part, Discrete):
         return jax.random.randint(key, part.shape, 0, part.n, jnp.int32)
-    low, high = (
-        jnp.broadcast_to(jnp.asarray(x, jnp.float32), part.shape) for x in (part.low, part.high)
-    )
+    low = jnp.broadcast_to(jnp.asarray(part.low, jnp.float32), part.shape)
+    high = jnp.broadcast_to(jnp.asarray(part.high, jnp.float32), part.shape)
     return jax.random.uniform(key, part.shape, jnp.float32, low, high)

@@ -35,7 +35,8 @@ class Origin:
 
     def check(self, env: Env, subject: str) -> None:
         """Raises, with a message that starts with `subject`, unless `env` has these layers."""
-        made, given = (self.name, *self.wrappers), (env.name, *_wrappers(env))
+        made = (self.name, *self.wrappers)
+        given = (env.name, *_wrappers(env))
         if made != given:
             raise ValueError(f"{subject} {' in '.join(made)}, but env is {' in '.join(given)}.")
 
@@ -126,10 +127,9 @@ def step(
         (True, 1)
     """
     checks.instance("state", state, EnvState, "envs.reset makes one.")
-    shape, origin = state._mismatches.shape, state._origin
     check_single("state", state)
-    _check("step", env, key, shape[0] if shape else None)
-    origin.check(env, "state is of")
+    _check("step", env, key, len(state._mismatches) if state._batched else None)
+    state._origin.check(env, "state is of")
     return _step(state, env, action, key)
 
 
@@ -145,19 +145,19 @@ def _reset(env: Env, key: chex.PRNGKey, num_envs: int | None) -> EnvState:
 
 @closures.jit()
 def _step(old: EnvState, env: Env, action: PyTree, key: chex.PRNGKey) -> Any:
-    shape, action, mismatches = old._mismatches.shape, trees.strong(action), old._mismatches
+    shape = old._mismatches.shape
+    action = trees.strong(action)
     checks.leading("action", action, shape)
     keys = key
     if shape:  # the shards of a batch may be given one key
-        axes = tuple(sorted(loops.varying(mismatches))) or None
+        axes = tuple(sorted(loops.varying(old._mismatches))) or None
         keys = jax.random.split(shards.own_key(key, axes), shape)
-    env = _env.without_auto_reset(env)
+    env = dataclasses.replace(env, _dynamics=env._dynamics.without_auto_reset())
     out = _env.step(env, keys, old._env_state, old.obs, action, batched=bool(shape))
-    mismatches = count.saturating_add(mismatches, out.mismatch)
+    mismatches = count.saturating_add(old._mismatches, out.mismatch)
     bad = count.saturating_add(old._bad_actions, _env.bad_actions(env, action, batched=bool(shape)))
-    flags = (out.terminated, out.truncated)
-    transition = Transition(old.obs, action, out.reward, *flags, out.next_obs, None, out.info)
-    return EnvState(out.state, out.next_obs, mismatches, bad, old._origin), transition
+    new = EnvState(out.state, out.next_obs, mismatches, bad, old._origin)
+    return new, out.transition(old.obs, action)
 
 
 def _check(function: str, env: Env, key: chex.PRNGKey, num_envs: int | None) -> None:
@@ -168,9 +168,10 @@ def _check(function: str, env: Env, key: chex.PRNGKey, num_envs: int | None) -> 
             f"envs.{function}: {env.name} runs on the host, and keeps its own state. Call "
             f"{function} of the Gymnasium environment, or use the collector."
         )
+    size = _env.fixed_num_envs(env)
     if num_envs is not None:
         _env.check_num_envs(env, num_envs)
-    elif (size := _env.fixed_num_envs(env)) is not None:
+    elif size is not None:
         raise ValueError(
             f"envs.{function}: {env.name} has parameters for {size} environments. Start them all "
             f"with envs.reset(env, key, num_envs={size}), or leave out per_env."

@@ -41,11 +41,15 @@ class Wrapper(Dynamics):
     def built_in_params(self) -> PyTree:
         return self.inner.built_in_params()
 
-    def drawn_params(self) -> tuple[str, ...]:
-        return self.inner.drawn_params()
-
     def random_action(self, key: chex.PRNGKey, obs: PyTree, params: Layer) -> PyTree:
         return self.inner.random_action(key, obs, params.inner)
+
+
+class NestsObs(Wrapper):
+    """A wrapper whose observation is a dict, with that of `inner` as `"obs"`."""
+
+    def random_action(self, key: chex.PRNGKey, obs: PyTree, params: Layer) -> PyTree:
+        return super().random_action(key, obs["obs"], params)
 
 
 def layers(dynamics: Dynamics) -> list[Wrapper]:

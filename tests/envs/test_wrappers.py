@@ -142,7 +142,7 @@ def test_every_method_is_forwarded(name):
     assert jax.tree.leaves(got) == jax.tree.leaves(result)
 
 
-@pytest.mark.parametrize("name", FIELDS)
+@pytest.mark.parametrize("name", sorted({*FIELDS} - {"on_host"}))  # which cannot be wrapped
 def test_every_field_is_forwarded(name):
     value = object()
     env = _env.new(Dynamics(**{"name": "spy", name: value}))

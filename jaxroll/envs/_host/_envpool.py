@@ -21,7 +21,8 @@ class EnvPool(Masked):
     A call of the pool for the dummy steps alone would cost almost as much as one for all.
     """
 
-    has_dummy_steps = catches_up = True
+    has_dummy_steps = True
+    catches_up = True
     reuses_arrays = False
 
     @functools.cached_property
@@ -36,7 +37,8 @@ class EnvPool(Masked):
         return super().reset_all(None)  # a pool is seeded once, when it is made
 
     def pause(self, progress: Progress, obs: PyTree) -> PyTree:
-        done, progress.ended = progress.ended, np.zeros(self.num_envs, bool)
+        done = progress.ended
+        progress.ended = np.zeros(self.num_envs, bool)
         return put(obs, done, self._reset_some(done)) if done.any() else obs
 
     def _step_some(self, action: PyTree, moving: np.ndarray) -> tuple[Any, ...]:

@@ -96,8 +96,8 @@ def _caveats(dynamics: _vectors.Vector, vector: Any) -> Iterator[str]:
             "policy, wrap the single environments, or use another autoreset_mode."
         )
     while isinstance(layer, vector.VectorWrapper):
-        name, own = type(layer).__name__, not type(layer).__module__.startswith("gymnasium.")
-        if isinstance(dynamics, _vectors.SameStep) and own:
+        name = type(layer).__name__
+        if isinstance(dynamics, _vectors.SameStep) and not _adapter.comes_from(layer, "gymnasium"):
             yield (
                 f"With same-step autoreset, an episode's last next_obs is info['final_obs']. If "
                 f"{name} changes observations, it must change that entry too."

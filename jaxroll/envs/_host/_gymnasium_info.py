@@ -24,15 +24,15 @@ def describe(info: Mapping[str, Any], rows: np.ndarray, keys: Iterable[str]) -> 
     """Returns the type of one row of each of these entries that some row has."""
     found: dict[str, PyTree] = {}
     for key in keys:
-        if (present := _present(info, key, rows)).any():
-            if isinstance(info[key], Mapping):
-                found[key] = describe(info[key], present, names(info[key]))
-            else:
-                found[key] = checks.spec(_values(key, info[key], present), skip=1)
+        present = _present(info, key, rows)
+        if present.any() and isinstance(info[key], Mapping):
+            found[key] = describe(info[key], present, names(info[key]))
+        elif present.any():
+            found[key] = checks.spec(_values(key, info[key], present), skip=1)
     return found
 
 
-def read(parts: list[Part], example: Mapping[str, PyTree]) -> PyTree:
+def read(example: Mapping[str, PyTree], parts: list[Part]) -> PyTree:
     """Returns `[N, ...]` arrays like `example`, with zeros where an environment has no entry."""
     result = jax.tree.map(lambda x: np.zeros((len(parts[0][1]), *x.shape), x.dtype), example)
     for info, rows in parts:
@@ -42,10 +42,12 @@ def read(parts: list[Part], example: Mapping[str, PyTree]) -> PyTree:
 
 def _fill(result: dict[str, Any], info: Mapping[str, Any], rows: np.ndarray) -> None:
     for key, target in result.items():
-        if not (present := _present(info, key, rows)).any():
+        present = _present(info, key, rows)
+        if not present.any():
             continue
         if isinstance(target, dict):
-            if new := describe(info[key], present, set(names(info[key])) - set(target)):
+            new = describe(info[key], present, set(names(info[key])) - set(target))
+            if new:
                 raise ValueError(f"info[{key!r}] has entries that it lacked at first: {list(new)}.")
             _fill(target, info[key], present)
             continue

@@ -34,11 +34,11 @@ def for_parts(make: Callable[[Any], Callable[..., Any]], space: Any) -> Callable
 
 def reader(part: Any, *, copy: bool) -> Callable[[Any], np.ndarray]:
     """Returns a function that checks a batch of observations, and gives it JAX's type."""
-    shape, declared = part.shape, part.dtype
 
     def read(batch: Any) -> np.ndarray:
-        batch, dtype = np.asarray(batch), jax.dtypes.canonicalize_dtype(declared)
-        if batch.shape[1:] != shape or (batch.dtype.kind == "f" and dtype.kind != "f"):
+        batch = np.asarray(batch)
+        dtype = jax.dtypes.canonicalize_dtype(part.dtype)
+        if batch.shape[1:] != part.shape or (batch.dtype.kind == "f" and dtype.kind != "f"):
             raise ValueError(
                 f"An observation of {batch.dtype}{list(batch.shape[1:])} does not fit the "
                 f"environment's single_observation_space, {part}."
@@ -63,7 +63,7 @@ def action_part(part: Any) -> Box | Discrete:
 
 def writer(part: Any) -> Callable[[np.ndarray], np.ndarray]:
     """Returns a function that copies actions into the environment's type and numbering."""
-    dtype, start = part.dtype, getattr(part, "start", getattr(part, "low", 0))
-    if np.issubdtype(dtype, np.floating) or not np.any(start):
-        return lambda batch: batch.astype(dtype)
-    return lambda batch: (batch + start).astype(dtype)
+    start = getattr(part, "start", getattr(part, "low", 0))
+    if np.issubdtype(part.dtype, np.floating) or not np.any(start):
+        return lambda batch: batch.astype(part.dtype)
+    return lambda batch: (batch + start).astype(part.dtype)

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import chex
 import jax
 import numpy as np
 
@@ -19,10 +18,12 @@ from jaxroll.envs._host import _gymnasium_info as infos
 from jaxroll.envs._host import _gymnasium_spaces as spaces
 
 Info = Mapping[str, Any]
+ReadInfo = Callable[[list[infos.Part]], PyTree]
 Seed = int | list[int] | None
 
 # How long random actions are taken to find an info key. One Atari game can be six episodes.
-_SEARCH_STEPS, _SEARCH_EPISODES = 5000, 10
+_SEARCH_STEPS = 5000
+_SEARCH_EPISODES = 10
 
 
 @dataclasses.dataclass
@@ -41,7 +42,7 @@ class Progress:
         self.version = (self.version + 1) % 2**32
 
 
-# By unwrapped environment, because several adapters may share one.
+# Keyed by the unwrapped environment, because several adapters may share one.
 _PROGRESS: weakref.WeakKeyDictionary[Any, Progress] = weakref.WeakKeyDictionary()
 _OWNERS: weakref.WeakKeyDictionary[Any, threading.Thread] = weakref.WeakKeyDictionary()
 
@@ -59,8 +60,10 @@ class Vector(Dynamics):
     reuses_arrays = True  # It may write again to an observation that it has returned.
 
     def __init__(self, env: Any, info_keys: tuple[str, ...]) -> None:
-        self.env, self.num_envs = env, int(env.num_envs)
-        self.observations, self.actions = env.single_observation_space, env.single_action_space
+        self.env = env
+        self.num_envs = int(env.num_envs)
+        self.observations = env.single_observation_space
+        self.actions = env.single_action_space
         self.obs_example()  # refuses what arrays cannot hold
         self.space = spaces.over_parts(spaces.action_part, self.actions)
         reader = functools.partial(spaces.reader, copy=self.reuses_arrays)
@@ -97,9 +100,6 @@ class Vector(Dynamics):
         holders = self._specs[1:] or [self.env.unwrapped]
         limits: list[Any] = [getattr(holder, "max_episode_steps", None) for holder in holders]
         return None if None in limits else max(limits)
-
-    def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
-        raise TypeError(f"{self.name} runs on the host, so it cannot be used in compiled code.")
 
     def obs_example(self) -> PyTree:
         """Describes one environment's observation."""
@@ -146,6 +146,10 @@ class Vector(Dynamics):
             "mask, or use a SyncVectorEnv with no vector wrapper, or with autoreset disabled."
         )
 
+    def pause(self, progress: Progress, obs: PyTree) -> PyTree:
+        """Takes the dummy steps that are due, if it can take them alone. Returns the new `obs`."""
+        return obs
+
     def advance(
         self, progress: Progress, action: PyTree, moving: np.ndarray | None = None
     ) -> tuple[Outcome, np.ndarray]:
@@ -153,31 +157,26 @@ class Vector(Dynamics):
 
         Only a vector that `catches_up` takes `moving`, the mask of those to step.
         """
-        read = self._read_info if self.info_example else None
+        read = functools.partial(infos.read, self.info_example) if self.info_example else None
         return self._advance(progress, self._write_action(action), read, moving)
 
-    def pause(self, progress: Progress, obs: PyTree) -> PyTree:
-        """Takes the dummy steps that are due, if it can take them alone. Returns the new `obs`."""
-        return obs
-
     def _advance(
-        self,
-        progress: Progress,
-        action: PyTree,
-        read_info: Callable[[list[infos.Part]], PyTree] | None,
-        moving: np.ndarray | None = None,
+        self, progress: Progress, action: PyTree, read: ReadInfo | None, moving: np.ndarray | None
     ) -> tuple[Outcome, np.ndarray]:
         progress.invalidate()
         step = self._step(progress, action) if moving is None else self._step_some(action, moving)
         obs, reward, terminated, truncated, info = step
-        obs, reward = self._read_obs(obs), np.array(reward, jax.dtypes.canonicalize_dtype(float))
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
-        real, done = self._all, terminated | truncated
+        obs = self._read_obs(obs)
+        reward = np.array(reward, jax.dtypes.canonicalize_dtype(float))
+        terminated = np.array(terminated, bool)
+        truncated = np.array(truncated, bool)
+        done = terminated | truncated
+        real = self._all
         if self.has_dummy_steps:
             real = ~progress.ended if moving is None else moving & ~progress.ended
             done &= real
         progress.ended = done
-        chosen = read_info and read_info(self._info_parts(progress, info, real))
+        chosen = read(self._info_parts(progress, info, real)) if read else None
         out = Outcome(None, obs, reward, terminated, truncated, chosen, obs)
         if self.has_dummy_steps or not np.count_nonzero(done):
             return out, real
@@ -188,9 +187,6 @@ class Vector(Dynamics):
 
     def _step_some(self, action: PyTree, moving: np.ndarray) -> tuple[Any, ...]:
         raise NotImplementedError
-
-    def _read_info(self, parts: list[infos.Part]) -> PyTree:
-        return infos.read(parts, self.info_example)
 
     def _info_parts(self, progress: Progress, info: Info, real: np.ndarray) -> list[infos.Part]:
         return [(info, real)]
@@ -211,17 +207,21 @@ class Vector(Dynamics):
                 seen.update(infos.names(info))
                 found.update(infos.describe(info, rows, set(keys) - set(found)))
 
-        progress, episodes, steps = self.reset_all(None)[1], np.zeros(self.num_envs, int), 0
+        _, progress = self.reset_all(None)
+        episodes = np.zeros(self.num_envs, int)
         limit = max(_SEARCH_STEPS, self.max_steps(None) or 0)
-        while missing := [key for key in keys if key not in found]:
-            if steps == limit or episodes.max() == _SEARCH_EPISODES:
-                raise ValueError(
-                    f"{self.name} has no info {missing[0]!r}: none came in {steps} steps of random "
-                    f"actions. {checks.near_matches(missing[0], seen - {missing[0]})}"
-                )
-            self._advance(progress, spaces.over_parts(sample, self.actions), note)
-            episodes, steps = episodes + progress.ended, steps + 1
-        return found
+        steps = 0
+        while steps < limit and episodes.max() < _SEARCH_EPISODES:
+            self._advance(progress, spaces.over_parts(sample, self.actions), note, None)
+            if found.keys() == set(keys):
+                return found
+            episodes += progress.ended
+            steps += 1
+        missing = next(key for key in keys if key not in found)
+        raise ValueError(
+            f"{self.name} has no info {missing!r}: none came in {steps} steps of random "
+            f"actions. {checks.near_matches(missing, seen - {missing})}"
+        )
 
     @functools.cached_property
     def _specs(self) -> list[Any]:
@@ -310,7 +310,8 @@ class CartPole(Masked):
     def _reset_some(self, done: np.ndarray) -> PyTree:
         env = self.env
         env.state[:, done] = env.np_random.uniform(env.low, env.high, (4, done.sum()))
-        env.steps[done], env.prev_done[done] = 0, False
+        env.steps[done] = 0
+        env.prev_done[done] = False
         return self._read_obs(env.state.T[done])
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -26,10 +26,13 @@ class Adapter(Dynamics):
 
     env: Any = dataclasses.field(compare=False)
     identity: Any  # from `identity`: adapters with an equal one share compiled code
-    info_keys: tuple[str, ...]
+    info_keys: Iterable[str]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "info_keys", checks.info_keys(self.info_keys))
 
     def convert(self, out: Outcome) -> Outcome:
-        """Gives a step in the suite's types a float reward, bool flags and only the chosen info."""
+        """Converts a suite's step to a float reward and bool flags, with only the chosen info."""
         return out._replace(
             info=pick_info(self.name, out.info, self.info_keys),
             reward=jnp.asarray(out.reward).astype(trees.wide_float(out.reward)),
@@ -40,15 +43,23 @@ class Adapter(Dynamics):
 
 def load(module: str, extra: str, *, is_32_bit: bool = False) -> ModuleType:
     """Imports an optional package, or says which extra installs it."""
-    with constructing(), jax.enable_x64(jax.enable_x64.value and not is_32_bit):
+    with constructing(is_32_bit=is_32_bit):
         return extras.require(module, extra, "This environment")
 
 
 @contextlib.contextmanager
-def constructing() -> Iterator[None]:
-    """For a suite's constructors. Their arrays outlive traces and meshes, so belong to none."""
-    with fragile.outside_traces(), jax.set_mesh(None), numpy_promotion():
+def constructing(*, is_32_bit: bool = False) -> Iterator[None]:
+    """Runs a suite's constructor outside any trace or mesh, since its arrays outlive both."""
+    x64 = jax.enable_x64.value and not is_32_bit
+    with fragile.outside_traces(), jax.set_mesh(None), numpy_promotion(), jax.enable_x64(x64):
         yield
+
+
+def make(suite: str, name: str, known: Iterable[str], build: Callable, /, **options: Any) -> Any:
+    """Checks an id, and returns `build(name, **options)`, made with x64 off."""
+    require_id(suite, name, known)
+    with constructing(is_32_bit=True):
+        return build(name, **options)
 
 
 def require_id(suite: str, name: str, known: Iterable[str], hint: str = "") -> None:
@@ -110,7 +121,7 @@ def comes_from(value: Any, package: str) -> bool:
 
 
 def rebuild(parts: list[tuple[type, dict[str, Any]]], env: Any = None) -> Any:
-    """Makes layers around `env` from classes and attributes. Forwarding wrappers break `copy`."""
+    """Wraps `env` in layers given as `(class, attributes)`. `copy` fails on forwarding wrappers."""
     for kind, attributes in reversed(parts):
         layer: Any = object.__new__(kind)
         vars(layer).update(attributes if env is None else {**attributes, "_env": env})
@@ -149,7 +160,7 @@ def flag(value: Any) -> jax.Array:
     return jnp.asarray(one_flag(value)).astype(bool).reshape(())
 
 
-def pick_info(env_name: str, info: Mapping[str, Any], keys: tuple[str, ...]) -> PyTree:
+def pick_info(env_name: str, info: Mapping[str, Any], keys: Iterable[str]) -> PyTree:
     """Returns the chosen entries of `info`, or None if none is chosen."""
     for key in keys:
         if key not in info:

@@ -81,7 +81,8 @@ def from_brax(
         **options: With an id, arguments of the environment's constructor, such as `backend`.
     """
     if isinstance(env, str):
-        brax, name = _adapter.load("brax.envs", "brax"), env
+        brax = _adapter.load("brax.envs", "brax")
+        name = env
         hint = "For MuJoCo Playground, pass what mujoco_playground.registry.load returns."
         _adapter.require_id("brax", name, brax._envs, hint)
         with _adapter.constructing():
@@ -94,7 +95,8 @@ def from_brax(
                 f"env must be a Brax id, or a Brax or MuJoCo Playground environment, got "
                 f"{type(env).__name__}."
             )
-        identity, name = env, type(_adapter.layers(env, "env")[-1]).__name__
+        identity = env
+        name = type(_adapter.layers(env, "env")[-1]).__name__
         env = _unbatched(env)
 
     own_limit = None
@@ -113,8 +115,8 @@ def from_brax(
     config = getattr(env, "_config", None)
     repeat = 1 if own_limit else checks.size("action_repeat", getattr(config, "action_repeat", 1))
     pooled = _warp.pooled(env) if getattr(config, "impl", None) == "warp" else {}
-    keys, physics = checks.info_keys(info_keys), _physics.arrays(env)
-    adapted = _env.new(_Brax(env, identity, keys, own_limit, repeat, pooled, physics, name=name))
+    model = _physics.arrays(env)
+    adapted = _env.new(_Brax(env, identity, info_keys, own_limit, repeat, pooled, model, name=name))
     if max_steps is None:
         if own_limit is not None:
             return adapted

@@ -4,9 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import chex
-import jax
 
-from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env
 from jaxroll.envs._dynamics import Outcome
@@ -56,7 +54,7 @@ def from_craftax(
     identity = env
     if isinstance(env, str):
         _adapter.require_id("craftax", env, _IDS)
-        with _adapter.constructing(), jax.enable_x64(False):
+        with _adapter.constructing(is_32_bit=True):
             registry = _adapter.load("craftax.craftax_env", "craftax")
             env = registry.make_craftax_env_from_name(env, auto_reset=False)
     elif not isinstance(env, bases.EnvironmentAutoReset | bases.EnvironmentNoAutoReset):
@@ -64,6 +62,6 @@ def from_craftax(
             f"env must be a Craftax id or an unwrapped Craftax environment, got "
             f"{type(env).__name__}. envs.from_gymnax steps an environment through its wrappers."
         )
-    name, keys = str(env.name).replace("-NoAutoReset", ""), checks.info_keys(info_keys)
+    name = str(env.name).replace("-NoAutoReset", "")
     params = _adapter.override(name, env.default_params if params is None else params, changes)
-    return _env.new(_Craftax(env, identity, keys, name=name, is_32_bit=True), params)
+    return _env.new(_Craftax(env, identity, info_keys, name=name, is_32_bit=True), params)

@@ -36,9 +36,10 @@ def split_done(
     Returns:
         `(next_obs, terminated, truncated)`.
     """
-    next_obs, done = result[0], _adapter.flag(result[3])
-    limit, losses = limit_name(params), []
-    terminated = done
+    next_obs = result[0]
+    terminated = done = _adapter.flag(result[3])
+    limit = limit_name(params)
+    losses = []
     if limit is None:
         losses.append(
             "its time limit, if it has one, counts as termination, because it has no parameter "
@@ -46,13 +47,11 @@ def split_done(
         )
     else:
         later = _params.by_name(params)[limit] + _adapter.LIMIT_MARGIN
-        unlimited = step(_params.replace(params, {limit: later}))
-        terminated = done & _adapter.flag(unlimited[3])
+        final_obs, _, _, still_done, *_ = step(_params.replace(params, {limit: later}))
+        terminated = done & _adapter.flag(still_done)
         if may_reset:
             next_obs = jax.tree.map(
-                lambda final, seen: jnp.where(done & ~terminated, final, seen),
-                unlimited[0],
-                next_obs,
+                lambda final, seen: jnp.where(done & ~terminated, final, seen), final_obs, next_obs
             )
     if may_reset:
         losses.append("if it resets itself, next_obs of a terminated step is a new episode's start")

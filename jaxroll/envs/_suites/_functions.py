@@ -1,7 +1,7 @@
 """Environments written as two functions."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -17,11 +17,11 @@ from jaxroll.envs._spaces import Discrete
 from jaxroll.envs._transforms import _shared
 from jaxroll.envs._transforms._time_limit import TimeLimit, time_limit
 
-_RESET_RESULTS = [("state", "obs")]
-_STEP_RESULTS = [
-    ("state", "obs", "reward", "terminated", "info"),
-    ("state", "obs", "reward", "terminated", "truncated", "info"),
-]
+_STEP_RESULT = ("state", "obs", "reward", "terminated", "info")
+_RESULTS: dict[str, list[tuple[str, ...]]] = {
+    "reset": [("state", "obs")],
+    "step": [_STEP_RESULT, ("state", "obs", "reward", "terminated", "truncated", "info")],
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +32,12 @@ class _Functions(Dynamics):
     mask_function: Callable[[PyTree], PyTree] | None
 
     def reset(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree]:
-        return _call(self.reset_function, (key,), params, "reset", _RESET_RESULTS)
+        return _call("reset", self.reset_function, {"key": key}, params)
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
-        state, obs, reward, terminated, *truncated, info = _call(
-            self.step_function, (key, state, action), params, "step", _STEP_RESULTS
-        )
+        arguments = {"key": key, "state": state, "action": action}
+        result = _call("step", self.step_function, arguments, params)
+        state, obs, reward, terminated, *truncated, info = result
         if not jax.tree_util.treedef_is_leaf(trees.structure(reward)):
             raise TypeError(
                 f"step's reward must be one array, got {type(reward).__name__}. Stack the rewards "
@@ -45,9 +45,8 @@ class _Functions(Dynamics):
             )
         if getattr(reward, "dtype", type(reward)) in (bool, np.bool_):
             raise TypeError(
-                f"step's reward is a bool. It must return ({', '.join(_STEP_RESULTS[0])}), with "
-                "the state first, and not Gymnasium's five values. If a bool is meant, make it a "
-                "float."
+                f"step's reward is a bool. It must return ({', '.join(_STEP_RESULT)}), with the "
+                "state first, and not Gymnasium's five values. If a bool is meant, make it a float."
             )
         cut = checks.flags(f"{self.name}: truncated", truncated[0], ()) if truncated else False
         return Outcome(state, obs, reward, terminated, cut, info)
@@ -114,18 +113,14 @@ def from_functions(
     return _env.wrap(env, TimeLimit, limit=checks.int32_size("max_steps", max_steps))
 
 
-def _call(
-    function: Callable[..., Any],
-    args: tuple,
-    params: PyTree,
-    name: str,
-    forms: Sequence[tuple[str, ...]],
-) -> Any:
-    names = ("key", "state", "action")[: len(args)] + (() if params is None else ("params",))
-    with checks.calling(f"{name} is called as {name}({', '.join(names)}), for one environment."):
-        out = closures.call(function, *args, *(() if params is None else (params,)))
-    if not isinstance(out, tuple) or len(out) not in map(len, forms):
+def _call(name: str, function: Callable[..., Any], args: dict[str, Any], params: PyTree) -> Any:
+    """Calls the user's `reset` or `step`, and checks how many values it returns."""
+    if params is not None:
+        args = {**args, "params": params}
+    with checks.calling(f"{name} is called as {name}({', '.join(args)}), for one environment."):
+        out = closures.call(function, *args.values())
+    if not isinstance(out, tuple) or len(out) not in map(len, _RESULTS[name]):
         got = f"{len(out)} values" if isinstance(out, tuple) else type(out).__name__
-        wanted = " or ".join(f"({', '.join(form)})" for form in forms)
+        wanted = " or ".join(f"({', '.join(form)})" for form in _RESULTS[name])
         raise TypeError(f"{name} must return {wanted}, got {got}.")
     return out

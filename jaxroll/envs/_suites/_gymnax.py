@@ -34,14 +34,14 @@ class _NoReset:
         params = self.default_params if params is None else params
         key = jax.random.split(key)[0]  # as in gymnax, so that the steps are the same
         obs, state, reward, terminated, info = self.step_env(key, state, action, params)
-        flags = terminated, self.is_truncated(state, params)
-        info = {**info, **dict(zip(_EXACT_INFO, (*flags, obs), strict=True))}
-        return obs, state, reward, *flags, info
+        truncated = self.is_truncated(state, params)
+        info = {**info, "terminated": terminated, "truncated": truncated, "final_observation": obs}
+        return obs, state, reward, terminated, truncated, info
 
 
 @dataclasses.dataclass(frozen=True)
 class _Gymnax(_adapter.Adapter):
-    bare: bool  # no wrapper or override adds to `step_env` and `reset_env`, so those are called
+    bare: bool  # it has no wrapper or own `step`, so `step_env` and `reset_env` are called directly
     auto_reset: bool = True  # False under a wrapper of ours, which needs `reset` for each episode
 
     @property
@@ -51,8 +51,8 @@ class _Gymnax(_adapter.Adapter):
 
         if not isinstance(self.env, Environment):
             return True
-        owners = [_owner(self.env, name) for name in ("is_terminal", "is_terminated")]
-        return owners[0] is not Environment and owners[1] is Environment
+        has_old_method = _owner(self.env, "is_terminal") is not Environment
+        return has_old_method and _owner(self.env, "is_terminated") is Environment
 
     def _call(self, method: Any, *args: Any) -> Any:
         """Calls a method of the environment. A user's own class may read attributes that change."""
@@ -97,9 +97,8 @@ class _Gymnax(_adapter.Adapter):
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
         bare = self.bare
-        step = functools.partial(
-            self._call, self.env.step_env if bare else self.env.step, key, state, action
-        )
+        method = self.env.step_env if bare else self.env.step
+        step = functools.partial(self._call, method, key, state, action)
         result = step(params)
         if len(result) not in (5, 6):
             raise TypeError(f"{self.name}: step must return 5 or 6 values, got {len(result)}.")
@@ -113,7 +112,8 @@ class _Gymnax(_adapter.Adapter):
                     f"{self.name}: info has no 'final_observation', so the last observation of an "
                     "episode is lost. A wrapper must pass that entry on."
                 )
-            obs, next_obs = next_obs, info["final_observation"]
+            obs = next_obs
+            next_obs = info["final_observation"]
             flags = flags if len(flags) == 2 else [info["terminated"], info["truncated"]]
         else:
             next_obs, *flags = _five_values.split_done(
@@ -138,9 +138,8 @@ class _Gymnax(_adapter.Adapter):
         depth = next((i for i, x in enumerate(layers) if isinstance(x, Environment)), -1)
         if _owner(layers[depth], "step") is not Environment:  # its own code resets, and that stays
             return dataclasses.replace(self, auto_reset=False)
-        env = _adapter.rebuild(
-            [(type(x), vars(x)) for x in layers[:depth]], _NoReset(layers[depth])
-        )
+        wrappers = [(type(layer), vars(layer)) for layer in layers[:depth]]
+        env = _adapter.rebuild(wrappers, _NoReset(layers[depth]))
         return dataclasses.replace(self, env=env, auto_reset=False, has_final_state=True)
 
     def action_space(self, params: PyTree) -> PyTree:
@@ -174,11 +173,8 @@ def make(name: str, *, info_keys: Iterable[str] = (), **params: Any) -> Env:
 
     checks.instance("name", name, str, "For an environment object, use envs.from_gymnax.")
     _adapter.require_id("gymnax", name, gymnax.registered_envs)
-    accepted = [
-        p.name
-        for p in inspect.signature(gymnax.registration._registry[name]).parameters.values()
-        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
+    arguments = inspect.signature(gymnax.registration._registry[name]).parameters.values()
+    accepted = [p.name for p in arguments if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     options = {key: params.pop(key) for key in accepted if key in params}
     with _adapter.constructing():
         env, defaults = gymnax.make(name, **options)
@@ -217,22 +213,17 @@ def from_gymnax(env: Any, params: PyTree = None, *, info_keys: Iterable[str] = (
 
 
 def _adapt(env: Any, identity: Any, info_keys: Iterable[str]) -> _Gymnax:
-    name, layers = str(getattr(env, "name", type(env).__name__)), _adapter.layers(env, "_env")
+    name = str(getattr(env, "name", type(env).__name__))
     # Wrappers forward `step_env` too, so having one does not make an environment bare.
     declaring = [kind for kind in type(env).__mro__ if "step_env" in vars(kind)]
     bare = len(declaring) > 1 and _owner(env, "step") is _owner(env, "reset") is declaring[-1]
     # Of gymnax's own environments, only bare classic control is sound with x64 on.
-    module = type(layers[-1]).__module__
+    module = type(_adapter.layers(env, "_env")[-1]).__module__
     is_32_bit = module.startswith("gymnax.") and not (bare and "classic_control" in module)
     if is_32_bit:
         env = _adapter.with_32_bits(env)
-    keys = checks.info_keys(info_keys)
-    traits: dict[str, Any] = {
-        "checks_actions": bare,
-        "is_32_bit": is_32_bit,
-        "has_final_state": bare,
-    }
-    return _Gymnax(env, identity, keys, bare, name=name, **traits)
+    traits: dict[str, Any] = {"checks_actions": bare, "has_final_state": bare}
+    return _Gymnax(env, identity, info_keys, bare, name=name, is_32_bit=is_32_bit, **traits)
 
 
 def _owner(env: Any, attribute: str) -> type | None:

@@ -12,7 +12,6 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env
 from jaxroll.envs._dynamics import Outcome
@@ -136,33 +135,31 @@ def from_jaxmarl(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> 
     jaxmarl = _load_quietly()
     if isinstance(env, str):
         name = env
-        _adapter.require_id("jaxmarl", name, jaxmarl.registered_envs)
-        no_reset = {"auto_reset": False} if name in _MABRAX_IDS else {}
-        with _adapter.constructing(), jax.enable_x64(False):
-            env = jaxmarl.make(name, **(options | no_reset))
+        given = options | {"auto_reset": False} if name in _MABRAX_IDS else options
+        env = _adapter.make("jaxmarl", name, jaxmarl.registered_envs, jaxmarl.make, **given)
         identity = _adapter.identity(name, options, env)
     else:
         _adapter.refuse_options(options)
         while type(env).__name__ in _LOG_WRAPPERS and _adapter.comes_from(env, "jaxmarl"):
             env = env._env
-        identity, name = env, type(_adapter.layers(env, "_env")[-1]).__name__
+        identity = env
+        name = type(_adapter.layers(env, "_env")[-1]).__name__
     layers = _adapter.layers(env, "_env")
     if not isinstance(layers[-1], jaxmarl.environments.MultiAgentEnv):
         raise TypeError(f"env must be a JaxMARL id or environment, got {type(env).__name__}.")
     for layer in layers:
         _check_steps_without_reset(name, layer)
-    kinds, keys = frozenset(_adapter.class_names(layers[-1])), checks.info_keys(info_keys)
+    kinds = frozenset(_adapter.class_names(layers[-1]))
     with _adapter.constructing():
         space = _agents.joint_space(name, [env.action_space(agent) for agent in env.agents])
     env = _adapter.with_32_bits(env)
-    later, agents = _adapter.with_later_limit(env, "max_steps"), tuple(map(str, env.agents))
-    return _env.new(
-        _JaxMarl(env, identity, keys, kinds, space, later, name=name, agents=agents, is_32_bit=True)
-    )
+    later = _adapter.with_later_limit(env, "max_steps")
+    traits: dict[str, Any] = {"agents": tuple(map(str, env.agents)), "is_32_bit": True}
+    return _env.new(_JaxMarl(env, identity, info_keys, kinds, space, later, name=name, **traits))
 
 
 def _load_quietly() -> ModuleType:
-    """Its import prints, and points `sys.stdout` at the terminal, away from a notebook."""
+    """Imports JaxMARL, which otherwise prints, and points `sys.stdout` away from a notebook."""
     streams = {name: getattr(sys, name) for name in ("stdout", "stderr", "__stdout__")}
     if "jaxmarl" not in sys.modules:
         vars(sys).update(dict.fromkeys(["stdout", "__stdout__"], io.StringIO()))
@@ -173,7 +170,7 @@ def _load_quietly() -> ModuleType:
 
 
 def _check_steps_without_reset(name: str, layer: Any) -> None:
-    """Refuses a layer whose changes are in `step`: the adapter calls `step_env`, past them."""
+    """Refuses a layer that works through `step`, which the adapter skips by calling `step_env`."""
     for members in map(vars, (layer, *type(layer).__mro__)):
         if "step_env" in members:
             break

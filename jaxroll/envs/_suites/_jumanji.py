@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _spaces
 from jaxroll.envs._dynamics import Outcome
@@ -38,13 +37,14 @@ class _Jumanji(_adapter.Adapter):
             return after, timestep, timestep.last() & jnp.all(timestep.discount == 0)
 
         after, timestep, terminated = step_in(self.env)
-        if (later := _adapter.with_later_limit(self.env, "time_limit")) is not None:
+        later = _adapter.with_later_limit(self.env, "time_limit")
+        if later is not None:
             # Most environments report their limit as a termination. A true one also happens with
             # a later limit. The compiler merges what the two steps have in common.
             terminated &= step_in(later)[2]
         truncated = timestep.last() & ~terminated
-        obs, reward, info = timestep.observation, timestep.reward, timestep.extras or {}
-        return self.convert(Outcome(after, obs, reward, terminated, truncated, info))
+        out = Outcome(after, timestep.observation, timestep.reward, terminated, truncated)
+        return self.convert(out._replace(info=timestep.extras or {}))
 
     def action_space(self, params: PyTree) -> Box | Discrete:
         spec = self.env.action_spec
@@ -58,7 +58,8 @@ class _Jumanji(_adapter.Adapter):
         return getattr(self.env, "time_limit", None)
 
     def random_action(self, key: chex.PRNGKey, obs: PyTree, params: PyTree) -> PyTree:
-        space, mask = self.action_space(params), getattr(obs, "action_mask", None)
+        space = self.action_space(params)
+        mask = getattr(obs, "action_mask", None)
         if mask is None or isinstance(space, Box):
             return _spaces.sample(space, key)
         joint = type(self.env.unwrapped).__name__ in _JOINT_MASKS
@@ -87,9 +88,8 @@ def from_jumanji(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> 
     batching = (wrappers.AutoResetWrapper, wrappers.VmapWrapper, wrappers.VmapAutoResetWrapper)
     if isinstance(env, str):
         name = env
-        _adapter.require_id("jumanji", name, jumanji.registered_environments())
-        with _adapter.constructing(), jax.enable_x64(False):
-            env = jumanji.make(name, **options)
+        known = jumanji.registered_environments()
+        env = _adapter.make("jumanji", name, known, jumanji.make, **options)
         identity = _adapter.identity(name, options, env)
     else:
         _adapter.refuse_options(options)
@@ -97,10 +97,10 @@ def from_jumanji(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> 
             raise TypeError(f"env must be a Jumanji id or environment, got {type(env).__name__}.")
         while type(env) in batching:
             env = env._env
-        identity, name = env, type(env.unwrapped).__name__
+        identity = env
+        name = type(env.unwrapped).__name__
     for layer in _adapter.layers(env, "_env"):
         if isinstance(layer, batching):
             _adapter.refuse_wrapper(name, layer)
-    keys = checks.info_keys(info_keys)
     is_32_bit = _adapter.comes_from(env.unwrapped, "jumanji")
-    return _env.new(_Jumanji(env, identity, keys, name=name, is_32_bit=is_32_bit))
+    return _env.new(_Jumanji(env, identity, info_keys, name=name, is_32_bit=is_32_bit))

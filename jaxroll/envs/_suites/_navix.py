@@ -4,11 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import chex
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env
 from jaxroll.envs._dynamics import Outcome
@@ -50,15 +48,13 @@ def from_navix(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> En
     # The environments cannot be hashed. Their bound methods can, by the object that they belong to.
     if isinstance(env, str):
         name = env
-        _adapter.require_id("navix", name, navix.registry())
-        with _adapter.constructing(), jax.enable_x64(False):
-            env = navix.make(name, **options)
+        env = _adapter.make("navix", name, navix.registry(), navix.make, **options)
         identity = _adapter.identity(name, options, env.step)
     else:
         _adapter.refuse_options(options)
         env = env.env if type(env).__name__ == "ToGymnax" else env
         if not isinstance(env, navix.Environment):
             raise TypeError(f"env must be a Navix id or environment, got {type(env).__name__}.")
-        identity, name = env.step, type(env).__name__
-    keys = checks.info_keys(info_keys)
-    return _env.new(_Navix(env, identity, keys, name=name, is_32_bit=True))
+        identity = env.step
+        name = type(env).__name__
+    return _env.new(_Navix(env, identity, info_keys, name=name, is_32_bit=True))

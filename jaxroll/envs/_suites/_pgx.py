@@ -48,18 +48,18 @@ def from_pgx(env: Any) -> Env:
     Args:
         env: A Pgx id such as `"tic_tac_toe"`, or a game such as `pgx.go.Go(size=5)`.
     """
-    pgx, identity = _adapter.load("pgx", "pgx", is_32_bit=True), env
-    with _adapter.constructing(), jax.enable_x64(False):
-        if isinstance(env, str):
-            _adapter.require_id("pgx", env, pgx.available_envs())
-            env = pgx.make(env)
-        elif not isinstance(env, pgx.Env):
-            raise TypeError(f"env must be a Pgx id or game, got {type(env).__name__}.")
-        if getattr(inspect.unwrap(env.step), "__module__", None) == "pgx.experimental.wrappers":
-            raise ValueError(
-                f"{env.id}'s step is wrapped in auto_reset, which loses the final position. The "
-                "collector resets environments: pass the game without it."
-            )
+    pgx = _adapter.load("pgx", "pgx", is_32_bit=True)
+    identity = env
+    if isinstance(env, str):
+        env = _adapter.make("pgx", env, pgx.available_envs(), pgx.make)
+    elif not isinstance(env, pgx.Env):
+        raise TypeError(f"env must be a Pgx id or game, got {type(env).__name__}.")
+    if getattr(inspect.unwrap(env.step), "__module__", None) == "pgx.experimental.wrappers":
+        raise ValueError(
+            f"{env.id}'s step is wrapped in auto_reset, which loses the final position. The "
+            "collector resets environments: pass the game without it."
+        )
+    with _adapter.constructing(is_32_bit=True):
         (size,) = jax.eval_shape(lambda: env.init(jax.random.key(0))).legal_action_mask.shape
     return _env.new(_Pgx(env, identity, (), size, name=env.id, is_32_bit=True))
 

@@ -1,4 +1,4 @@
-"""MuJoCo Warp's arrays that all environments share, and that so have no environment axis.
+"""MuJoCo Warp's arrays that all environments share, and which therefore have no environment axis.
 
 They are constant tables, and a pool of contacts that every step fills anew. A collector's state
 leaves them out, so that it can be reset in part, sharded and checkpointed like any other.

@@ -3,7 +3,6 @@
 from typing import Any
 
 import chex
-import jax
 import jax.numpy as jnp
 
 from jaxroll._core.trees import PyTree
@@ -46,12 +45,12 @@ def from_xminigrid(env: Any, params: PyTree = None, **changes: Any) -> Env:
         params: Its parameters, as `xminigrid.make` returns them. An id has its own by default.
         **changes: Override single parameters, such as `ruleset`, `max_steps` or `view_size`.
     """
-    xminigrid, identity = _adapter.load("xminigrid", "xminigrid", is_32_bit=True), env
+    xminigrid = _adapter.load("xminigrid", "xminigrid", is_32_bit=True)
+    identity = env
     if isinstance(env, str):
         name = env
-        _adapter.require_id("xminigrid", name, xminigrid.registered_environments())
-        with _adapter.constructing(), jax.enable_x64(False):
-            env, defaults = xminigrid.make(name)
+        known = xminigrid.registered_environments()
+        env, defaults = _adapter.make("xminigrid", name, known, xminigrid.make)
         params = defaults if params is None else params
     elif isinstance(env, xminigrid.environment.Environment):
         name = type(_adapter.layers(env, "_env")[-1]).__name__

@@ -33,8 +33,7 @@ class _MapAction(Wrapper):
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:
         name = "map_action: fn(action)"
         action = trees.strong(_shared.call(name, self.function, action))
-        if self.inner.checks_actions and (space := super().action_space(params)) is not None:
-            _spaces.check_action(space, action, name)
+        _spaces.check_action(_env.reliable_space(self.inner, params.inner), action, name)
         return super().step(key, state, action, params)
 
     def action_space(self, params: Layer) -> PyTree:
@@ -88,7 +87,6 @@ def map_action(
     return _env.wrap(env, _MapAction, **fields, checks_actions=True)
 
 
-@dataclasses.dataclass(frozen=True)
 class _RescaleAction(Wrapper):
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:
         def rescale(part: Box | Discrete, x: jax.Array) -> jax.Array:
@@ -161,8 +159,9 @@ class _RepeatAction(Wrapper):
             )
 
         def repeat(carry: PyTree, next_key: chex.PRNGKey) -> tuple[PyTree, None]:
-            after, out = once(*carry[:2])
-            moved = (next_key, after, carry[2] + out.reward)
+            key, state, total = carry
+            after, out = once(key, state)
+            moved = (next_key, after, total + out.reward)
             return trees.select(out.terminated | out.truncated, carry, moved), None
 
         def all_but_last(unroll: bool = False) -> PyTree:

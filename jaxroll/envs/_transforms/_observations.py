@@ -16,7 +16,7 @@ from jaxroll.envs._dynamics import Dynamics, Outcome, conform
 from jaxroll.envs._env import Env
 from jaxroll.envs._params import Layer
 from jaxroll.envs._transforms import _shared
-from jaxroll.envs._wrapper import Wrapper
+from jaxroll.envs._wrapper import NestsObs, Wrapper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +33,10 @@ class _MapObs(Wrapper):
 
     def random_action(self, key: chex.PRNGKey, obs: PyTree, params: Layer) -> PyTree:
         """Rebuilds the part of the old observation that the draw reads: the action mask."""
-        old = checks.spec(_types(_first_obs, self.inner, key, params.inner))
+        old = checks.spec(_result_types(_first_obs, self.inner, key, params.inner))
         draw = functools.partial(self.inner.random_action, key, params=params.inner)
-        leaves, needed = jax.tree.leaves(trees.zeros(old)), _shared.reads(draw, old)
+        leaves = jax.tree.leaves(trees.zeros(old))
+        needed = _shared.reads(draw, old)
         sources = fragile.passed_on(self._observe, old) if any(needed) else []
         for i, (path, _) in enumerate(jax.tree.leaves_with_path(old)):
             if not needed[i]:
@@ -73,7 +74,7 @@ def map_obs(env: Env, fn: Callable[[PyTree], PyTree]) -> Env:
 
 
 @dataclasses.dataclass(frozen=True)
-class _WithState(Wrapper):
+class _WithState(NestsObs):
     function: Callable[[PyTree], PyTree]
 
     def reset(self, key: chex.PRNGKey, params: Layer) -> tuple[PyTree, PyTree]:
@@ -84,9 +85,6 @@ class _WithState(Wrapper):
         out = super().step(key, state, action, params)
         after = conform(self, "state", out.state, state)
         return out._replace(next_obs=self._observe(after, out.next_obs))
-
-    def random_action(self, key: chex.PRNGKey, obs: PyTree, params: Layer) -> PyTree:
-        return super().random_action(key, obs["obs"], params)
 
     def _observe(self, state: PyTree, obs: PyTree) -> PyTree:
         seen = _shared.call("with_state: fn(raw)", self.function, self.raw(state))
@@ -137,7 +135,8 @@ class _StackFrames(Wrapper):
 
         out = super().step(key, state, action, params)
         axes, frame = self._split(out.next_obs)
-        if trees.structure(frame) == trees.structure(example := state["frames"]):
+        example = state["frames"]
+        if trees.structure(frame) == trees.structure(example):  # otherwise `conform` raises
             example = jax.eval_shape(lambda x: self._newest(axes, x), example)
         frame = conform(self, "the obs given to stack_frames", frame, example)
         frames = jax.tree.map(push, axes, state["frames"], frame)
@@ -147,7 +146,7 @@ class _StackFrames(Wrapper):
     def random_action(self, key: chex.PRNGKey, obs: PyTree, params: Layer) -> PyTree:
         newest = _overlay(obs, self._newest(*self._split(obs)))
         if any(x.shape == (1,) for x in jax.tree.leaves(newest)):  # which may have been a scalar
-            old = _types(_first_obs, self.inner, key, params.inner)
+            old = _result_types(_first_obs, self.inner, key, params.inner)
             newest = jax.tree.map(lambda x, like: x.reshape(like.shape), newest, old)
         return super().random_action(key, newest, params)
 
@@ -158,13 +157,15 @@ class _StackFrames(Wrapper):
         """Returns the axes and the leaves to stack, as trees like `obs` with None for the rest."""
 
         def pick(path: Any, x: Any, axis: int | None) -> Any:
+            if axis is None:
+                return None
             rank = max(jnp.ndim(x), 1)
-            if axis is not None and not -rank <= axis < rank:
+            if not -rank <= axis < rank:
                 raise ValueError(
                     f"stack_frames: obs{jax.tree_util.keystr(path)} of shape {jnp.shape(x)} has no "
                     f"axis {axis}. Add one with map_obs, or give this leaf another axis or None."
                 )
-            return None if axis is None else x if jnp.ndim(x) else jnp.asarray(x)[None]
+            return x if jnp.ndim(x) else jnp.asarray(x)[None]
 
         given = self.axis_structure.unflatten(self.axis_leaves)
         axes = trees.structure(obs).unflatten(checks.leaf_axes("stack_frames: axis", given, obs))
@@ -198,24 +199,21 @@ def stack_frames(env: Env, n: int, *, axis: PyTree = -1) -> Env:
     return _env.wrap(env, _StackFrames, size=size, axis_leaves=axes, axis_structure=structure)
 
 
-@dataclasses.dataclass(frozen=True)
-class _WithPrevious(Wrapper):
+class _WithPrevious(NestsObs):
     def reset(self, key: chex.PRNGKey, params: Layer) -> tuple[PyTree, PyTree]:
         state, obs = super().reset(key, params)
         action = trees.zeros(_spaces.example(self.action_space(params)))
         inner = trees.strong(state["inner"])
-        reward = trees.zeros(_types(_reward, self.inner, key, inner, action, params.inner))
+        reward = trees.zeros(_result_types(_reward, self.inner, key, inner, action, params.inner))
         return state, {"obs": obs, "action": action, "reward": reward}
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:
-        out, space = super().step(key, state, action, params), self.action_space(params)
+        out = super().step(key, state, action, params)
+        space = self.action_space(params)
         _spaces.check_action(space, action, "with_previous: one environment's action")
         action = jax.tree.map(lambda x, y: x.astype(y.dtype), action, _spaces.example(space))
         obs = {"obs": out.next_obs, "action": action, "reward": trees.strong(out.reward)}
         return out._replace(next_obs=obs)
-
-    def random_action(self, key: chex.PRNGKey, obs: PyTree, params: Layer) -> PyTree:
-        return super().random_action(key, obs["obs"], params)
 
 
 def with_previous(env: Env) -> Env:
@@ -250,14 +248,14 @@ def _overlay(tree: PyTree, part: PyTree) -> PyTree:
     return jax.tree.map(lambda old, new: old if new is None else new, tree, part)
 
 
-def _types(function: Callable[..., PyTree], dynamics: Dynamics, *arguments: Any) -> PyTree:
+def _result_types(function: Callable[..., PyTree], dynamics: Dynamics, *arguments: Any) -> PyTree:
     """Traces `function` for the types of its result. The last argument is the parameters."""
     leaves = set(map(id, jax.tree.leaves(arguments[-1])))
     named = jax.tree.leaves(_params.by_name(arguments[-1]))
     if any(isinstance(x, jax.core.Tracer) and id(x) not in leaves for x in named):
-        # A static field that is drawn or set per environment, which `jit` could not compare.
+        # A static field is drawn or set per environment. `jit` cannot compare such a tracer.
         return jax.eval_shape(lambda: function(dynamics, *arguments))
-    return jax.jit(function, static_argnums=0).eval_shape(dynamics, *arguments)  # remembered
+    return jax.jit(function, static_argnums=0).eval_shape(dynamics, *arguments)  # cached by `jit`
 
 
 def _first_obs(dynamics: Dynamics, key: chex.PRNGKey, params: PyTree) -> PyTree:

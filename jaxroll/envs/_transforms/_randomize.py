@@ -33,23 +33,24 @@ class Randomize(Wrapper):
 
     def reset(self, key: chex.PRNGKey, params: Layer) -> tuple[PyTree, PyTree]:
         sample_key, key = jax.random.split(key)
-        drawn = trees.strong(
-            dict(closures.call(self.sample, sample_key, params.own.get("settings")))
-        )
+        settings = params.own.get("settings")
+        drawn = trees.strong(dict(closures.call(self.sample, sample_key, settings)))
         if self.draws_seed:
-            key = (jax.random.key if trees.is_key(key) else jax.random.PRNGKey)(drawn["seed"])
-        with self._naming_static_use():
-            state, obs = super().reset(key, self._with(drawn, params))
+            new_key = jax.random.key if trees.is_key(key) else jax.random.PRNGKey
+            key = new_key(drawn["seed"])
+        with self._using(drawn, params) as changed:
+            state, obs = super().reset(key, changed)
         return {**state, "drawn": drawn}, obs
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:
-        if (running := tuple(state["drawn"])) != self.names:
+        drawn = state["drawn"]
+        if tuple(drawn) != self.names:
             raise ValueError(
-                f"randomize: the running episodes drew {running}, but sample draws {self.names}. "
-                "Start them anew, with collector.init or envs.reset."
+                f"randomize: the running episodes drew {tuple(drawn)}, but sample draws "
+                f"{self.names}. Start them anew, with collector.init or envs.reset."
             )
-        with self._naming_static_use():
-            out = super().step(key, state, action, self._with(state["drawn"], params))
+        with self._using(drawn, params) as changed:
+            out = super().step(key, state, action, changed)
         if not self.info_keys:
             return out
         info = {} if out.info is None else out.info
@@ -58,33 +59,27 @@ class Randomize(Wrapper):
                 f"randomize adds what it drew to info, which must be a dict or None, but "
                 f"{self.name}'s is a {type(info).__name__}. To add nothing, give info_keys=()."
             )
-        if taken := [name for name in self.info_keys if name in info]:
+        taken = [name for name in self.info_keys if name in info]
+        if taken:
             raise ValueError(
                 f"randomize: {self.name}'s info has an entry {taken[0]!r} already. Leave it out "
                 "of randomize's info_keys."
             )
-        return out._replace(info={**info, **{k: state["drawn"][k] for k in self.info_keys}})
+        return out._replace(info={**info, **{name: drawn[name] for name in self.info_keys}})
 
     def max_steps(self, params: Layer) -> Any:
         return None if self.draws_limit else super().max_steps(params)
 
-    def drawn_params(self) -> tuple[str, ...]:
-        return (*super().drawn_params(), *self.names)
-
-    def _with(self, drawn: dict[str, Any], params: Layer) -> Layer:
-        changes = {k: x for k, x in drawn.items() if not (self.draws_seed and k == "seed")}
-        return params._replace(inner=_params.replace(params.inner, changes))
-
     @contextlib.contextmanager
-    def _naming_static_use(self) -> Iterator[None]:
-        try:
-            yield
-        except TypeError as error:  # JAX's errors for a traced shape, index or branch are these
-            error.add_note(
-                f"randomize draws {self.names}, which are therefore traced. A parameter that sets "
-                "a shape or a Python branch cannot be drawn."
-            )
-            raise
+    def _using(self, drawn: dict[str, Any], params: Layer) -> Iterator[Layer]:
+        """Yields `params` with the drawn values, and explains an error from their being traced."""
+        changes = {k: x for k, x in drawn.items() if not (self.draws_seed and k == "seed")}
+        note = (
+            f"randomize draws {self.names}, which are therefore traced. A parameter that sets "
+            "a shape or a Python branch cannot be drawn."
+        )
+        with _shared.noting(TypeError, note):  # what JAX raises for a traced shape or branch
+            yield params._replace(inner=_params.replace(params.inner, changes))
 
 
 def randomize(
@@ -114,7 +109,7 @@ def randomize(
     """
     _shared.check_env("randomize", env, "a gymnasium.Wrapper whose reset draws its parameters")
     _shared.check_function("randomize: sample", sample)
-    with _named():
+    with _naming_randomize():
         casts.check_host_integers("settings", settings)
         checks.spec(settings, name="settings")
         own = {} if settings is None else {"settings": trees.strong(settings)}
@@ -124,10 +119,11 @@ def randomize(
                 return _with_settings(env, depth, layer, own, keys)
 
         params = _env.all_params(env)
-        drawn = _describe(env, sample, own, params)
+        varied = _varied_params(env)
+        drawn = _drawn_types(env, sample, own, params)
         for name in drawn:
-            if other := _set_by(env, name):
-                raise ValueError(f"{name!r} is already set by {other}.")
+            if name in varied:
+                raise ValueError(f"{name!r} is already set by {varied[name]}.")
         for name in keys or ():
             if name not in drawn:
                 raise ValueError(f"{name!r} is not drawn. {checks.near_matches(name, drawn)}")
@@ -143,6 +139,7 @@ def randomize(
         own,
         sample=sample,
         names=tuple(drawn),
+        drawn_params=(*env._dynamics.drawn_params, *drawn),
         info_keys=tuple(drawn) if keys is None else keys,
         draws_seed=len(changes) < len(drawn),
         draws_limit=_depends(env._dynamics.max_steps, params, changes),
@@ -160,22 +157,22 @@ def _with_settings(
         having = "settings: give new ones" if old[depth] else "no settings"
         raise ValueError(f"env already has this sample, with {having}.")
     params = _env.all_params(dataclasses.replace(env, _wrapper_params=old[: depth + 1]))
-    for name in _params.by_name(params).keys() - _params.by_name(params.inner).keys():
-        if other := _set_by(env, name):
-            raise ValueError(f"{name!r} is set by {other}: change it there.")
-    if (names := tuple(_describe(env, layer.sample, own, params.inner))) != layer.names:
+    for name, setter in _varied_params(env).items():
+        if name in _params.by_name(params) and name not in _params.by_name(params.inner):
+            raise ValueError(f"{name!r} is set by {setter}: change it there.")
+    names = tuple(_drawn_types(env, layer.sample, own, params.inner))
+    if names != layer.names:
         raise ValueError(f"sample drew {layer.names} before, and now draws {names}.")
     return dataclasses.replace(env, _wrapper_params=(*old[:depth], own, *old[depth + 1 :]))
 
 
-def _set_by(env: Env, name: str) -> str | None:
-    """Names what already varies a parameter, if anything does."""
-    if name in env._per_env:
-        return "per_env"
-    return "another randomize" if name in env._dynamics.drawn_params() else None
+def _varied_params(env: Env) -> dict[str, str]:
+    """Maps the name of each parameter that is already varied to what varies it."""
+    drawn = dict.fromkeys(env._dynamics.drawn_params, "another randomize")
+    return drawn | dict.fromkeys(env._per_env, "per_env")
 
 
-def _describe(env: Env, sample: Sample, own: dict[str, PyTree], params: PyTree) -> dict[str, Any]:
+def _drawn_types(env: Env, sample: Sample, own: dict, params: PyTree) -> dict[str, Any]:
     """Traces `sample`, checks its values against `params`, and returns their types by name."""
 
     def draw() -> dict[str, Any]:
@@ -195,14 +192,15 @@ def _describe(env: Env, sample: Sample, own: dict[str, PyTree], params: PyTree) 
 
 def _check_value(name: str, value: PyTree, default: PyTree) -> None:
     got = checks.spec(value, name=name)
-    wanted, given = jax.tree.map(jnp.shape, default), jax.tree.map(lambda x: x.shape, got)
+    wanted = jax.tree.map(jnp.shape, default)
+    given = jax.tree.map(lambda x: x.shape, got)
     if given != wanted:
         raise ValueError(f"{name}: expected shape {wanted}, for one environment, got {given}.")
-    for new, old in zip(
-        jax.tree.leaves(got), map(jax.typeof, jax.tree.leaves(default)), strict=True
-    ):
-        inexact = [jax.dtypes.issubdtype(x.dtype, jnp.inexact) for x in (new, old)]
-        if inexact == [True, False] and not old.weak_type:  # a Python `1` may stand for `1.0`
+    old_types = map(jax.typeof, jax.tree.leaves(default))
+    for new, old in zip(jax.tree.leaves(got), old_types, strict=True):
+        # A default of a Python `1`, which is weakly typed, may stand for `1.0`.
+        takes_floats = old.weak_type or jax.dtypes.issubdtype(old.dtype, jnp.inexact)
+        if jax.dtypes.issubdtype(new.dtype, jnp.inexact) and not takes_floats:
             raise TypeError(f"{name}: expected dtype {old.dtype}, got {new.dtype}.")
 
 
@@ -218,7 +216,7 @@ def _depends(method: Callable[[PyTree], Any], params: PyTree, changes: dict[str,
 
 
 @contextlib.contextmanager
-def _named() -> Iterator[None]:
+def _naming_randomize() -> Iterator[None]:
     """Starts the messages of errors in the arguments with the transform's name."""
     try:
         yield

@@ -1,6 +1,7 @@
-"""What the transforms share."""
+"""Checking the arguments of transforms, and calling the functions that users give them."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ def check_env(transform: str, env: Env, instead: str) -> None:
 
 
 def check_function(name: str, function: Any) -> None:
-    """Checks a function that compiled code is looked up by."""
+    """Checks that `function` is callable, and hashable: it is part of `jit`'s cache key."""
     if not callable(function):
         raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
     try:
@@ -32,13 +33,20 @@ def check_function(name: str, function: Any) -> None:
         raise TypeError(f"{name} must be hashable: call the {kind} from a function.") from None
 
 
+@contextlib.contextmanager
+def noting(kind: type[Exception], note: str) -> Iterator[None]:
+    """Adds `note` to an error of this kind that the block raises."""
+    try:
+        yield
+    except kind as error:
+        error.add_note(note)
+        raise
+
+
 def call(contract: str, function: Callable[[PyTree], PyTree], argument: PyTree) -> PyTree:
     """Calls a user's function, which must return arrays. Every error names `contract`."""
-    try:
+    with noting(Exception, f"This was raised in {contract}, which is called for one environment."):
         result = closures.call(function, trees.strong(argument))
-    except Exception as error:
-        error.add_note(f"This was raised in {contract}, which is called for one environment.")
-        raise
     if not jax.tree.leaves(checks.spec(result, name=contract)):
         raise TypeError(f"{contract} must return arrays, got {result!r}.")
     return result

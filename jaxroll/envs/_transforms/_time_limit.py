@@ -29,7 +29,8 @@ class TimeLimit(Wrapper):
         return {**state, "time": jnp.int32(0)}, obs
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:
-        out, time = super().step(key, state, action, params), state["time"] + 1
+        out = super().step(key, state, action, params)
+        time = state["time"] + 1
         truncated = out.truncated | (time >= self._limit(params))
         return out._replace(state={**out.state, "time": time}, truncated=truncated)
 

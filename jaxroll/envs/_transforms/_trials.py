@@ -14,11 +14,11 @@ from jaxroll.envs._dynamics import Outcome, checked_flags, conform
 from jaxroll.envs._env import Env
 from jaxroll.envs._params import Layer
 from jaxroll.envs._transforms import _shared
-from jaxroll.envs._wrapper import Wrapper
+from jaxroll.envs._wrapper import NestsObs
 
 
 @dataclasses.dataclass(frozen=True)
-class Trials(Wrapper):
+class Trials(NestsObs):
     """Restarts `inner` until `num_episodes` of its episodes have ended.
 
     It stores the first start, not its key: with new settings, the key would draw another task.
@@ -34,7 +34,8 @@ class Trials(Wrapper):
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:
         if self.same_start:
-            out, start = super().step(key, state, action, params), state["start"]
+            out = super().step(key, state, action, params)
+            start = state["start"]
         else:
             key, reset_key = jax.random.split(key)
             out = super().step(key, state, action, params)
@@ -42,11 +43,9 @@ class Trials(Wrapper):
         terminated, truncated = checked_flags(self, out)
         last = state["episode"] >= self.num_episodes - 1  # past it, if the number was lowered
         again = (terminated | truncated) & ~last
-        after = (
-            conform(self, "state", out.state["inner"], start[0]),
-            conform(self, "obs", out.next_obs, start[1]),
-        )
-        inner, obs = trees.select(again, start, after)
+        inner = conform(self, "state", out.state["inner"], start[0])
+        obs = conform(self, "obs", out.next_obs, start[1])
+        inner, obs = trees.select(again, start, (inner, obs))
         return out._replace(
             state={**state, "inner": inner, "episode": state["episode"] + again},
             next_obs={"obs": obs, "first": again},
@@ -55,14 +54,12 @@ class Trials(Wrapper):
         )
 
     def max_steps(self, params: Layer) -> Any:
-        limit, count = super().max_steps(params), self.num_episodes
+        limit = super().max_steps(params)
         if limit is None:
             return None
+        # A huge limit may stand for "none", and the product must still fit an int32.
         smaller = jnp.minimum if isinstance(limit, jax.Array) else min
-        return smaller(limit, (2**31 - 1) // count) * count  # a limit may stand for "none"
-
-    def random_action(self, key: chex.PRNGKey, obs: PyTree, params: Layer) -> PyTree:
-        return super().random_action(key, obs["obs"], params)
+        return smaller(limit, (2**31 - 1) // self.num_episodes) * self.num_episodes
 
 
 def trials(env: Env, *, num_episodes: int, same_start: bool = True) -> Env:
@@ -88,7 +85,8 @@ def trials(env: Env, *, num_episodes: int, same_start: bool = True) -> Env:
     _shared.check_env("trials", env, instead)
     num_episodes = checks.int32_size("trials: num_episodes", num_episodes)
     checks.instance("trials: same_start", same_start, bool)
-    if not same_start and (drawn := env._dynamics.drawn_params()):
+    drawn = env._dynamics.drawn_params
+    if drawn and not same_start:
         raise ValueError(
             f"trials: with same_start=False, each episode would draw {drawn[0]!r} anew. Apply "
             "randomize after trials, so that it draws once for each trial."

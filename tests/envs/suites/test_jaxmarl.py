@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxroll import checkpoint, collector, envs, returns
-from jaxroll.envs._suites import _jaxmarl
+from jaxroll.envs._suites import _adapter, _jaxmarl
 from tests.envs.support import SUITE_MARKS, assert_as_package, assert_same, numpy_rules, run, trace
 
 pytestmark = SUITE_MARKS
@@ -219,9 +219,7 @@ def test_the_import_leaves_the_streams_alone(jaxmarl, monkeypatch, capfd):
         print("Importing", flush=True)
 
     monkeypatch.delitem(sys.modules, "jaxmarl")
-    monkeypatch.setattr(
-        _jaxmarl._suites.extras, "importlib", types.SimpleNamespace(import_module=noisy)
-    )
+    monkeypatch.setattr(_adapter.extras, "importlib", types.SimpleNamespace(import_module=noisy))
     before = sys.stdout, sys.stderr, sys.__stdout__
     _jaxmarl._load_quietly()
     assert (sys.stdout, sys.stderr, sys.__stdout__) == before and not capfd.readouterr().out

@@ -1,4 +1,4 @@
-"""What the model in `test_transform_stacks.py` does not cover."""
+"""What the model in `test_stacks.py` does not cover."""
 
 import functools
 import operator
