@@ -21,7 +21,8 @@ KEY = jax.random.key(0)
 
 
 def run(env, policy, params, num_envs=35, num_steps=8, key=KEY, carry=None, **options):
-    col = collector.init(env, key, num_envs=num_envs, carry=carry)
+    with platforms.forced(None):  # `init` is the same on all platforms, so compile it once
+        col = collector.init(env, key, num_envs=num_envs, carry=carry)
     return collector.collect(col, env, policy, params, key, num_steps=num_steps, **options)
 
 
@@ -47,7 +48,7 @@ def test_boundaries_are_exact_and_both_strategies_agree(seed, chance):
 
 @pytest.mark.usefixtures("three_sides")
 def test_starts_are_independent_when_all_end_at_once():
-    starts = np.asarray(run(walk(), stop_with_chance, 1.0, 64, 32)[1].obs[..., 1])
+    starts = np.asarray(run(walk(), stop_with_chance, 1.0, 64, 32)[1].obs)[..., 1]
     assert len(np.unique(starts)) >= starts.size - 2
     assert stats.kstest(starts.ravel(), "uniform").pvalue > 1e-3
     for a, b in ((starts[1:], starts[:-1]), (starts[:, 1:], starts[:, :-1])):
@@ -74,7 +75,7 @@ def test_vmapped_runs_equal_separate_ones():
         return run(walk(), stop_with_chance, chance, key=key, reset="lazy")
 
     keys, chances = jax.random.split(KEY), jnp.array([0.1, 0.9])
-    together = jax.vmap(one)(keys, chances)
+    together = jax.device_get(jax.vmap(one)(keys, chances))
     for i in range(2):
         assert_trees_close(at(together, i), one(keys[i], float(chances[i])))
 
@@ -91,7 +92,7 @@ def test_gradients_flow_through_dynamics_and_resets(reset):
         return run(env, policy, action, 32, 4, reset=reset)[1].reward.mean(1).sum()
 
     # Two episodes, each rewarded (start + a) + (start + 2a).
-    assert jax.grad(total, (0, 1))(0.5, 3.0) == (6, 4)
+    assert jax.device_get(jax.jit(jax.grad(total, (0, 1)))(0.5, 3.0)) == (6, 4)
 
 
 def cell(weight, obs, carry):
@@ -106,15 +107,22 @@ def recurrent(weight, obs, key, carry):
 
 @pytest.mark.usefixtures("three_sides")
 def test_carries_restart_after_either_ending_and_unroll_repeats_them():
-    col, s = run(walk(), recurrent, 0.9, carry=7.0)
+    col, s = jax.device_get(run(walk(), recurrent, 0.9, carry=7.0))
     np.testing.assert_array_equal(s.extras["carry"] == 7, s.obs[..., 0] == 0)
     assert (s.truncated & ~s.terminated).any() and (s.terminated & ~s.truncated).any()
-    _, last = collector.unroll(cell, 0.9, s.obs, s.done, s.extras["carry"][0], carry=7.0)
+
+    def replay(x):
+        return collector.unroll(cell, 0.9, x.obs, x.done, x.extras["carry"][0], carry=7.0)
+
+    @jax.jit
+    def replay_all_and_a_sample(s):
+        buf = rollout.finish(rollout.from_steps(s), s.reward, s.reward, gamma=1, lam=1)
+        batch = rollout.sample(buf, KEY, 0, num_minibatches=2, sequence_length=4).steps
+        return replay(s)[1], replay(batch)[0], batch.extras["logit"]
+
+    last, logits, collected_logits = replay_all_and_a_sample(s)
     np.testing.assert_allclose(last, col.carry, atol=1e-6)
-    buf = rollout.finish(rollout.from_steps(s), s.reward, s.reward, gamma=1, lam=1)
-    b = rollout.sample(buf, KEY, 0, num_minibatches=2, sequence_length=4).steps
-    logits, _ = collector.unroll(cell, 0.9, b.obs, b.done, b.extras["carry"][0], carry=7.0)
-    np.testing.assert_allclose(logits, b.extras["logit"], atol=1e-6)
+    np.testing.assert_allclose(logits, collected_logits, atol=1e-6)
 
 
 def odd_extras(params, obs, key):
@@ -224,9 +232,9 @@ def test_random_policy_is_uniform_over_each_environment_s_own_bounds():
 
 
 def test_a_policy_is_compiled_once():
-    col, _ = run(walk(), stop_with_chance, 0.5, 4)
+    col, _ = run(walk(), stop_with_chance, 0.5, reset="lazy")
     with compilations() as compiled:
-        collector.collect(col, walk(), stop_with_chance, 0.25, KEY, num_steps=8)
+        collector.collect(col, walk(), stop_with_chance, 0.25, KEY, num_steps=8, reset="lazy")
     assert not compiled
 
 

@@ -66,7 +66,7 @@ def test_populations_of_recurrent_policies_and_episodes_cut_off():
             collector.collect_episodes(walk(9), count_up, limit, KEY, **options),
         )
 
-    records, batch = jax.vmap(both)(jnp.array([2, 4, 5]))
+    records, batch = jax.device_get(jax.vmap(both)(jnp.array([2, 4, 5])))
     for result in (records, batch):
         assert result.length.tolist() == [[2] * 3, [4] * 3, [4] * 3]
         assert result.complete.tolist() == [[True] * 3, [True] * 3, [False] * 3]

@@ -98,7 +98,7 @@ def test_a_host_environment_is_reset_in_part(mode):
     col = collector.init(env, KEY, num_envs=3, carry=7)
     old, _ = collector.collect(col, env, remembering, None, KEY, num_steps=3)
     col = collector.reset(old, env, KEY, mask=[False, False, True])
-    _, steps = collector.collect(col, env, remembering, None, KEY, num_steps=3)
+    steps = jax.device_get(collector.collect(col, env, remembering, None, KEY, num_steps=3)[1])
     assert steps.obs[..., 0].T.tolist() == [[300, 400, 500], [101, 200, 201], [100, 101, 102]]
     assert steps.extras["carry"][0].tolist() == [7, 8, 7] and not steps.done[:, 2].any()
     with pytest.raises(ValueError, match="out of date"):
@@ -130,7 +130,7 @@ def test_a_pool_of_cartpoles_is_reset_in_part(suite):
     )
     col = collector.reset(old, env, KEY, mask=MASK)
     assert (abs(col.obs[MASK]) <= 0.05).all() and (col.obs[~MASK] == old.obs[~MASK]).all()
-    _, steps = collector.collect(col, env, push, None, KEY, num_steps=5)
+    steps = jax.device_get(collector.collect(col, env, push, None, KEY, num_steps=5)[1])
     assert steps.truncated.argmax(0).tolist() == [4, 1, 1, 4]
     moved = steps.obs[0, :, 0] + 0.02 * steps.obs[0, :, 1]  # Euler's step, from the obs returned
     np.testing.assert_allclose(steps.next_obs[0, :, 0], moved, atol=1e-6)
@@ -142,7 +142,7 @@ def test_a_group_shares_its_start_and_not_its_actions():
             walk(9), stop_with_chance, 0.3, KEY, num_episodes=12, max_steps=9, **options
         )
 
-    alone, grouped = play(), play(group_size=4)
+    alone, grouped = jax.device_get((play(), play(group_size=4)))
     assert len(np.unique(alone.obs[0, :, 1])) == 12
     assert_trees_close(grouped.obs[0], np.repeat(alone.obs[0, :3], 4, 0))
     assert_trees_close(grouped.action, alone.action)
@@ -163,7 +163,7 @@ def test_groups_on_the_host_share_a_seed():
                 env, collector.random_policy(env), None, KEY, **options
             )
 
-    batch = play("sync")
+    batch = jax.device_get(play("sync"))
     assert (batch.obs[0, ::2] == batch.obs[0, 1::2]).all()
     assert (batch.obs[0, 0] != batch.obs[0, 2]).all()
     assert (batch.action[:, ::2] != batch.action[:, 1::2]).any(0).all()

@@ -59,11 +59,16 @@ def test_next_inputs_see_the_carry_before_a_reset_and_a_burn_in_has_no_gradient(
             decay, weight, x, done, start, carry=7.0, burn_in=burn_in, **options
         )
 
-    (outputs, last), (slopes, _) = jax.jvp(lambda w: run(w, next_inputs=next_x), [0.5], [1.0])
+    @jax.jit
+    def results(weight):
+        both = jax.jvp(lambda w: run(w, next_inputs=next_x), [weight], [jnp.ones_like(weight)])
+        return both, run(weight)[0], jax.grad(lambda w: run(w)[0].sum())(weight)
+
+    ((outputs, last), (slopes, _)), alone, gradient = jax.device_get(results(0.5))
     np.testing.assert_allclose([*outputs, *slopes], expected, 1e-5)
     np.testing.assert_allclose(last, carry, 1e-5)
-    np.testing.assert_allclose(run(0.5)[0], expected[0], 1e-5)
-    np.testing.assert_allclose(jax.grad(lambda w: run(w)[0].sum())(0.5), expected[2].sum(), 1e-5)
+    np.testing.assert_allclose(alone, expected[0], 1e-5)
+    np.testing.assert_allclose(gradient, expected[2].sum(), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxroll import checkpoint, collector, envs, sharding
+from jaxroll._core import platforms
 from jaxroll.envs import _env
 from jaxroll.envs._dynamics import Dynamics, Outcome
 from jaxroll.envs._params import Layer
@@ -111,8 +112,11 @@ def sometimes_stop(params, obs, key):
 
 
 def collect_twice(env, num_envs, **options):
-    col, parts = collector.init(env, KEY, num_envs=num_envs), []
-    for key in jax.random.split(KEY):
+    with platforms.forced(None):  # these are the same on all platforms, so compile them once
+        col = collector.init(env, KEY, num_envs=num_envs)
+        keys = list(jax.random.split(KEY))
+    parts = []
+    for key in keys:
         col, steps = collector.collect(col, env, sometimes_stop, None, key, num_steps=6, **options)
         parts.append(steps)
     return jax.tree.map(lambda *x: np.concatenate(x), *parts)
@@ -194,7 +198,7 @@ def test_a_layer_s_parameter_is_traced_and_keeps_its_name_under_more_layers():
 
 def test_whole_episodes_equal_the_model():
     env, options = line(*STACK), {"num_episodes": 6, "max_steps": 3}
-    batch = collector.collect_episodes(env, sometimes_stop, None, KEY, **options)
+    batch = jax.device_get(collector.collect_episodes(env, sometimes_stop, None, KEY, **options))
     for i, length in enumerate(batch.length.tolist()):
         model = Model(STACK)
         expected = [model.reset(), *(model.step()[0] for _ in range(length))]

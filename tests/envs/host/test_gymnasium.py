@@ -285,9 +285,8 @@ def test_whole_episodes(wrap):
     records = collector.evaluate(env, always(2), None, KEY, num_episodes=2, max_steps=4)
     assert records.length.tolist() == [1, 2]
 
-    batch = collector.collect_episodes(
-        env, remembering, None, KEY, num_episodes=3, max_steps=6, carry=7
-    )
+    options = {"num_episodes": 3, "max_steps": 6, "carry": 7}
+    batch = jax.device_get(collector.collect_episodes(env, remembering, None, KEY, **options))
     assert batch.obs[:, 1, 0].tolist() == [0, 1, 2, 0, 0, 0, 0]
     assert batch.extras["carry"][:, 2].tolist() == [7, 8, 9, 10, 11, 0]
 

@@ -31,6 +31,7 @@ def test_steps_are_those_of_the_raw_environment():
     start = collector.init(env, jax.random.key(0), num_envs=2)
     state = start._env_state
     _, steps = collector.collect(start, env, policy, None, jax.random.key(1), num_steps=12)
+    steps = jax.device_get(steps)
     assert steps.terminated[:, 0].any() and not steps.terminated[:, 1].any()
     assert steps.truncated[:, 1].tolist() == [False] * 11 + [True]
 
@@ -101,6 +102,7 @@ def test_playground_steps_as_in_its_own_training_wrapper(name, config, reset):
     state = state.tree_replace({"data.qpos": start.qpos, "data.qvel": start.qvel})
     policy = always([0.3] * raw.action_size)
     _, steps = collector.collect(col, env, policy, None, keys[0], num_steps=16, reset=reset)
+    steps = jax.device_get(steps)
     for t in range(15):
         with numpy_rules():
             state = step(state, steps.action[t])

@@ -39,7 +39,7 @@ def test_a_crash_on_the_last_step_terminates():
         for t in range(3):
             state, timestep = step(state, steps.action[t])
             got = jax.tree.map(lambda x, t=t: x[t][last >= t], (steps.next_obs, steps.reward))
-            wanted = (timestep.observation, timestep.reward)
+            wanted = jax.device_get((timestep.observation, timestep.reward))
             assert_same(got, jax.tree.map(lambda x, t=t: x[last >= t], wanted))
 
 
@@ -76,7 +76,7 @@ def test_the_random_policy_is_uniform_over_the_mask(name, mask, allowed):
     obs = jax.tree.map(lambda x: jnp.zeros(900), collector.example(env, policy, None).obs)
     obs = obs._replace(action_mask=np.broadcast_to(mask, (900, *mask.shape)))
     drawn, counts = np.unique(
-        policy(None, obs, KEY)[0].reshape(900, -1), axis=0, return_counts=True
+        jax.jit(policy)(None, obs, KEY)[0].reshape(900, -1), axis=0, return_counts=True
     )
     assert drawn.tolist() == allowed
     assert scipy.stats.chisquare(counts).pvalue > 1e-3

@@ -1,5 +1,7 @@
 """`randomize` and `trials`."""
 
+import functools
+
 import gymnasium
 import gymnax
 import jax
@@ -57,11 +59,23 @@ def play(col, env, chance=0.3, key=KEY, reset="lazy"):
     return collector.collect(col, env, stop, chance, key, num_steps=T, reset=reset)
 
 
-def two_stages(env, seed, chance, reset="lazy"):
+# Outside `jit`, each call would trace the environment's functions again.
+start_jitted = jax.jit(start)
+play_jitted = jax.jit(play)
+
+
+@functools.cache
+def stages(name):
+    env = STACKS[name][0]()
+    return env, envs.randomize(env, slope, 10.0)
+
+
+def two_stages(name, seed, chance):
     """Plays with slopes from [0, 1), then from [10, 11). Returns each environment's steps."""
+    env, later = stages(name)
     keys = jax.random.split(jax.random.key(seed), 3)
-    col, first = play(start(env, keys[0]), env, chance, keys[1], reset)
-    _, second = play(col, envs.randomize(env, slope, 10.0), chance, keys[2], reset)
+    col, first = play_jitted(start_jitted(env, keys[0]), env, chance, keys[1])
+    _, second = play_jitted(col, later, chance, keys[2])
     steps = jax.tree.map(lambda *x: np.concatenate(x), first, second)
     return [[at(steps, t, i) for t in range(2 * T)] for i in range(N)]
 
@@ -113,18 +127,18 @@ STACKS = {
 @pytest.mark.parametrize("name", STACKS)
 @given(st.integers(0, 10**6), st.sampled_from([0.0, 0.3, 1.0]))
 def test_episodes_keep_what_they_drew_when_the_settings_change(name, seed, chance):
-    make, num_episodes, same_start = STACKS[name]
-    env = make()
-    assert env.max_steps == LIMIT * num_episodes
-    for steps in two_stages(env, seed, chance):
+    _, num_episodes, same_start = STACKS[name]
+    assert stages(name)[0].max_steps == LIMIT * num_episodes
+    for steps in two_stages(name, seed, chance):
         assert_follows_the_model(steps, num_episodes, same_start)
 
 
 def test_every_kind_of_reset_draws_the_same():
     env = envs.randomize(ramp(), slope, 0.0)
-    lazy = play(start(env), env)
+    col = start_jitted(env, KEY)
     with platforms.forced("cuda"):  # which draws all starts before the loop
-        assert_trees_close(play(start(env), env, reset="always"), lazy)
+        ahead = play(col, env, reset="always")
+    assert_trees_close(ahead, play_jitted(col, env, 0.3, KEY))
 
 
 def test_new_settings_are_traced_by_the_same_code():
@@ -139,7 +153,7 @@ def test_new_settings_are_traced_by_the_same_code():
 
 def test_what_was_drawn_is_logged_with_its_episode(tmp_path):
     env = envs.randomize(ramp(), slope, 0.0)
-    steps = play(start(env), env)[1]
+    steps = play_jitted(start_jitted(env, KEY), env, 0.3, KEY)[1]
     mon = monitor.init(num_envs=N, example=collector.example(env, stop, 0.0, carry=0))
     with logs.MonitorWriter(tmp_path) as writer:
         writer.write(monitor.drain(monitor.extend(mon, steps))[1])

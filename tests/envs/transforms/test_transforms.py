@@ -208,7 +208,8 @@ def test_a_stack_is_sharded_saved_and_pickled(tmp_path):
     col = sharding.data_parallel(update, first, mesh=mesh)(first, KEY)[0]
     assert_trees_close(col, expected, 1e-5)
     checkpoint.save(tmp_path / "run", (env, col))
-    assert_trees_close(checkpoint.restore(tmp_path / "run", (env, expected)), (env, col))
+    blank = jax.tree.map(np.zeros_like, expected)
+    assert_trees_close(checkpoint.restore(tmp_path / "run", (env, blank)), (env, col))
     copy = pickle.loads(pickle.dumps(stacked(envs.make("Pendulum-v1"))))
     assert jax.tree.structure(copy) == jax.tree.structure(stacked(envs.make("Pendulum-v1")))
 
@@ -233,7 +234,7 @@ def test_a_stack_compiles_to_no_more_than_the_same_code_by_hand():
     for side in (row.ours, row.peers[0]):  # the peer that unrolls, which is the faster
         program = jax.jit(side.step).lower(side.state).compile()
         sizes.append(program.as_text().count(" = "))
-        steps.append(program(side.state)[-1])
+        steps.append(jax.device_get(program(side.state)[-1]))
     assert sizes[0] <= sizes[1]
     assert_trees_close(*(x.done for x in steps))
     assert_trees_close(*(at(x, np.r_[:4, 40:44]) for x in steps), 1e-3)  # later, roundings grow
