@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxroll import transition
-from jaxroll._core.trees import PyTree
 from jaxroll.transition import Transition
 
 _NUMBERS_AT_ONCE = 2**20  # bounds the temporary arrays when images are compared
@@ -17,7 +16,8 @@ def same_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Compares row by row. NaN equals itself, and floats are compared in the narrower dtype."""
     floats = a.dtype.kind == b.dtype.kind == "f"
     dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize) if floats else None
-    same, rows = np.empty(len(a), bool), max(1, _NUMBERS_AT_ONCE // max(1, a[:1].size))
+    same = np.empty(len(a), bool)
+    rows = max(1, _NUMBERS_AT_ONCE // max(1, a[:1].size))
     for start in range(0, len(a), rows):
         x, y = (np.asarray(z[start : start + rows], dtype) for z in (a, b))
         equal = (x == y) | ((x != x) & (y != y))
@@ -64,9 +64,10 @@ def with_successors(
         lacking: The steps with an unknown successor. By default, all that have a flag set.
     """
     terminated = np.asarray(steps.terminated)
-    done = terminated | np.asarray(steps.truncated)
-    lacking = done if lacking is None else lacking
-    if keep_terminated is None and (lost := lacking & terminated).any():
+    if lacking is None:
+        lacking = terminated | np.asarray(steps.truncated)
+    lost = lacking & terminated
+    if keep_terminated is None and lost.any():
         warnings.warn(
             f"Dropped {lost.sum()} terminated step(s), and their rewards, because the data lacks "
             "their final observations. On a sparse task those may be all the rewards. Pass "
@@ -75,13 +76,10 @@ def with_successors(
         )
     drop = lacking & ~terminated if keep_terminated else lacking
     rows = np.flatnonzero(~drop)
-
-    def take(tree: PyTree, index: np.ndarray) -> PyTree:
-        return jax.tree.map(lambda x: x[index], tree)
-
-    kept = take(transition.cut(steps, np.roll(drop, -1)), rows)
+    kept = jax.tree.map(lambda x: x[rows], transition.cut(steps, np.roll(drop, -1)))
     if steps.next_obs is None:
-        return dataclasses.replace(kept, next_obs=take(steps.obs, rows + ~lacking[rows]))
+        successors = np.where(lacking[rows], rows, rows + 1)
+        return dataclasses.replace(kept, next_obs=jax.tree.map(lambda x: x[successors], steps.obs))
     unknown = lacking[rows]
     for x, y in zip(jax.tree.leaves(kept.obs), jax.tree.leaves(kept.next_obs), strict=True):
         y[unknown] = x[unknown]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxroll import transition
-from jaxroll._core import checks
+from jaxroll._core import checks, extras
 from jaxroll.datasets import _boundaries, _sources
 from jaxroll.transition import Transition
 
@@ -55,14 +55,15 @@ def from_d4rl(
                 f"{data.title} has 'masks' or 'valids', as OGBench's do, whose 'terminals' are not "
                 "terminations. Use from_ogbench."
             )
-        obs, terminated = data.read("observations"), data.flag("terminals")
+        obs = data.read("observations")
+        terminated = data.flag("terminals")
         has_timeouts = "timeouts" in data
         steps = Transition(
             obs=obs,
             action=data.read("actions"),
             reward=data.scalars("rewards"),
             terminated=terminated,
-            truncated=data.flag("timeouts") if has_timeouts else terminated & False,
+            truncated=data.flag("timeouts") if has_timeouts else np.zeros_like(terminated),
             next_obs=data.read("next_observations") if "next_observations" in data else None,
             info=data.info(info_keys, "infos/"),
         )
@@ -84,7 +85,7 @@ def from_d4rl(
 
 
 def _open(path: Path) -> Any:
-    return _sources.require("h5py", "d4rl").File(path, "r")
+    return extras.require("h5py", "d4rl", "This format").File(path, "r")
 
 
 def _time_limits(title: str, terminated: np.ndarray, max_steps: int | None) -> np.ndarray:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxroll import transition
-from jaxroll._core import checks
+from jaxroll._core import checks, extras
 from jaxroll._core.trees import PyTree
 from jaxroll.datasets import _boundaries, _sources
 from jaxroll.transition import Transition
@@ -24,7 +24,7 @@ def from_minari(dataset: Any, *, info_keys: Iterable[str] = ()) -> Transition:
             downloaded.
         info_keys: The entries of `infos` to put in `info`. A step gets what `env.step` returned.
     """
-    minari = _sources.require("minari", "minari")
+    minari = extras.require("minari", "minari", "This format")
     if isinstance(dataset, str):
         try:
             with _sources.reading(dataset, "a Minari dataset"):
@@ -38,25 +38,24 @@ def from_minari(dataset: Any, *, info_keys: Iterable[str] = ()) -> Transition:
     with _sources.reading(dataset.id, "a Minari dataset"):
         parts = list(episodes(dataset, checks.info_keys(info_keys)))
     if not parts:
-        obs, action = no_rows(dataset.observation_space), no_rows(dataset.action_space)
+        obs = no_rows(dataset.observation_space)
         flags: Any = np.zeros(0, bool)
-        return Transition(obs, action, np.zeros(0), flags, flags, obs)
+        return Transition(obs, no_rows(dataset.action_space), np.zeros(0), flags, flags, obs)
     return jax.tree.map(lambda *x: np.concatenate(x), *parts)
 
 
 def episodes(dataset: Any, info_keys: tuple[str, ...]) -> Iterator[Transition]:
     """Yields each episode's steps, and checks that they are alike and that none is missing."""
-    total, first = 0, None
+    total = 0
+    first: dict[str, PyTree] = {}
     for episode in dataset if len(dataset) else ():
         title = f"Episode {episode.id} of {dataset.id}"
         steps = _steps(title, episode, info_keys)
         shapes = {k: jax.tree.map(lambda x: x.shape[1:], v) for k, v in vars(steps).items()}
-        first = first or shapes
         for name, shape in shapes.items():
-            if shape != first[name]:
-                raise ValueError(
-                    f"{title}: {name} has shape {shape}, but had {first[name]} before."
-                )
+            had = first.setdefault(name, shape)
+            if shape != had:
+                raise ValueError(f"{title}: {name} has shape {shape}, but had {had} before.")
         total += len(steps.terminated)
         yield steps
     if total < dataset.total_steps:
@@ -90,9 +89,8 @@ def _steps(title: str, episode: Any, info_keys: tuple[str, ...]) -> Transition:
 
     seen = checked("observations", episode.observations, size + 1)
     # The first row of an info is that of the reset. Datasets made by hand often have none.
-    infos = {
-        key: _sources.Columns(f"{title}: infos", episode.infos or {}).read(key) for key in info_keys
-    }
+    where = f"{title}: infos"
+    infos = {key: _sources.Columns(where, episode.infos or {}).read(key) for key in info_keys}
     infos = checked("infos", infos, size, size + 1)
     steps = Transition(
         obs=jax.tree.map(lambda x: x[:-1], seen),

@@ -46,8 +46,8 @@ def from_ogbench(arrays_or_path: _sources.Source, *, info_keys: Iterable[str] = 
             obs=obs,
             action=data.read("actions"),
             reward=data.scalars("rewards") if "rewards" in data else None,
-            terminated=~data.flag("masks") if "masks" in data else ends & False,
-            truncated=ends & False,
+            terminated=~data.flag("masks") if "masks" in data else np.zeros_like(ends),
+            truncated=np.zeros_like(ends),
             next_obs=data.read("next_observations") if paired else None,
             info=data.info(info_keys),
         )

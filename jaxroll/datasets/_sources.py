@@ -7,22 +7,16 @@ import textwrap
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxroll._core import casts, checks, extras
+from jaxroll._core import casts, checks
 from jaxroll._core.trees import PyTree
 from jaxroll._io import paths
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
-
-
-def require(module: str, extra: str) -> ModuleType:
-    """Imports an optional package, or says which extra installs it."""
-    return extras.require(module, extra, "This format")
 
 
 def find(title: str, group: Any, name: str) -> Any:
@@ -42,7 +36,9 @@ class Columns:
     """Named arrays that must all start with the same axes. `title` is their name in errors."""
 
     def __init__(self, title: str, group: Mapping[str, Any], rank: int = 1) -> None:
-        self.title, self._group, self._rank = title, group, rank
+        self.title = title
+        self._group = group
+        self._rank = rank
         self._first: tuple[str, tuple[int, ...]] | None = None
 
     def __contains__(self, name: str) -> bool:
@@ -54,7 +50,8 @@ class Columns:
         if isinstance(value, Mapping):
             return {key: self.read(f"{name}/{key}") for key in value}
         x = numeric(f"{self.title}: {name!r}", value)
-        first, axes = self._first = self._first or (name, x.shape[: self._rank])
+        self._first = self._first or (name, x.shape[: self._rank])
+        first, axes = self._first
         if x.ndim < self._rank:
             raise ValueError(f"{self.title}: {name!r} has shape {x.shape}, with no time axis.")
         if x.shape[: self._rank] != axes:
@@ -66,9 +63,8 @@ class Columns:
 
     def scalars(self, name: str) -> PyTree:
         """Like `read`, but takes the last axis off an `[M, 1]` column."""
-        return jax.tree.map(
-            lambda x: x[..., 0] if x.shape[self._rank :] == (1,) else x, self.read(name)
-        )
+        tree = self.read(name)
+        return jax.tree.map(lambda x: x[..., 0] if x.shape[self._rank :] == (1,) else x, tree)
 
     def flag(self, name: str) -> Any:
         """Returns one bool per step."""
@@ -118,7 +114,6 @@ def numeric(where: str, value: Any) -> np.ndarray:
 
 
 def as_bool(where: str, x: np.ndarray) -> np.ndarray:
-    """Converts flags of any dtype."""
     if not casts.fits(x, np.bool_):
         raise ValueError(f"{where} must hold only 0 and 1, got {x[(x != 0) & (x != 1)][0]}.")
     return x.astype(bool)

@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxroll import _step_ids, transition
-from jaxroll._core import checks
+from jaxroll._core import checks, extras
 from jaxroll._core.trees import PyTree
 from jaxroll.datasets import _boundaries, _from_minari, _sources
 from jaxroll.transition import Transition, batch_shape
@@ -53,10 +53,11 @@ def to_minari(
         jpeg_encoding: Store images as JPEG, which is smaller and changes them.
         metadata: More entries for Minari's metadata, such as `description` or `author`.
     """
-    minari = _sources.require("minari", "minari")
-    gymnasium = _sources.require("gymnasium", "minari")
+    minari = extras.require("minari", "minari", "This format")
+    gymnasium = extras.require("gymnasium", "minari", "This format")
     shape = batch_shape("steps", steps, (1, 2))
-    rank, kept = len(shape), np.asarray(checks.mask(mask, shape))
+    rank = len(shape)
+    kept = np.asarray(checks.mask(mask, shape))
     ids = transition.ids_of("steps", steps, shape)
     steps = _on_host(transition.without_ids(steps), rank)
     if ids is not None:
@@ -73,10 +74,10 @@ def to_minari(
     if env is not None:
         env = gymnasium.make(env) if isinstance(env, str) else env
         checks.instance("env", env, gymnasium.Env, "Give a Gymnasium environment or its id.")
-        observation_space = (
-            env.observation_space if observation_space is None else observation_space
-        )
-        action_space = env.action_space if action_space is None else action_space
+        if observation_space is None:
+            observation_space = env.observation_space
+        if action_space is None:
+            action_space = env.action_space
     entries = {**(metadata or {}), "dataset_id": dataset_id, "minari_version": minari.__version__}
     for key in entries.keys() & {"author", "author_email"}:  # Minari takes these only as sets
         entries[key] = {entries[key]} if isinstance(entries[key], str) else set(entries[key])
@@ -122,7 +123,8 @@ def _on_host(steps: Transition, rank: int) -> Transition:
             raise ValueError(f"{where}: Minari needs keys that are strings with no slash.")
         if isinstance(x, np.ndarray) and x.dtype == object:  # text
             return x
-        if (x := _sources.numeric(where, x)).dtype.kind == "V":
+        x = _sources.numeric(where, x)
+        if x.dtype.kind == "V":
             raise TypeError(f"{where}: Minari stores only NumPy's own dtypes, got {x.dtype}.")
         return x
 
@@ -136,7 +138,8 @@ def _space(spaces: Any, name: str, tree: PyTree, rank: int, given: Any = None) -
     if given is not None:
         checks.instance(f"The space of {name}", given, spaces.Space)
         wanted = jax.tree.map(lambda x: x.shape[1:], _from_minari.no_rows(given))
-        if (got := jax.tree.map(lambda x: x.shape[rank:], tree)) != wanted:
+        got = jax.tree.map(lambda x: x.shape[rank:], tree)
+        if got != wanted:
             raise ValueError(f"steps.{name} has shape {got}, but its space has {wanted}.")
         return given
     if type(tree) is dict:
@@ -169,18 +172,15 @@ def _split(steps: Transition, mask: np.ndarray) -> Iterator[Transition]:
 
 
 def _entries(episode: Transition) -> dict[str, Any]:
-    def with_reset(x: np.ndarray) -> list[Any]:  # Arrow reads back a list of scalars, not an array
-        return [np.zeros_like(x)[0], *x]
-
+    seen = jax.tree.map(lambda x, y: np.concatenate([x, y[-1:]]), episode.obs, episode.next_obs)
     return {
-        "observations": jax.tree.map(
-            lambda x, y: np.concatenate([x, y[-1:]]), episode.obs, episode.next_obs
-        ),
+        "observations": seen,
         "actions": episode.action,
         "rewards": episode.reward,
         "terminations": episode.terminated,
         "truncations": episode.truncated,
-        "infos": jax.tree.map(with_reset, episode.info or {}),
+        # The first row is the reset's. Arrow reads back a list of scalars, but not an array.
+        "infos": jax.tree.map(lambda x: [np.zeros_like(x)[0], *x], episode.info or {}),
     }
 
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxroll import transition
-from jaxroll._core import checks
+from jaxroll._core import checks, extras
 from jaxroll._core.trees import PyTree
 from jaxroll._io import paths
 from jaxroll.datasets import _boundaries, _sources
@@ -91,7 +91,7 @@ def _experience(path: Path, names: list[str]) -> dict[str, Any]:
     for name in names:
         _sources.find(str(path), stored, name)
     heads = {name if name in stored else name.partition("/")[0] for name in names}
-    vault = _sources.require("flashbax.vault", "vault").Vault
+    vault = extras.require("flashbax.vault", "vault", "This format").Vault
     # flashbax returns JAX arrays, which would otherwise be narrowed and go to an accelerator.
     try:
         with jax.enable_x64(True), jax.default_device("cpu"):
@@ -105,11 +105,12 @@ def _team_flags(path: Path, fields: Mapping[str, PyTree], values: dict[str, Any]
     """Reduces flags that may be one for each agent, as an axis or a dict, to one for each step."""
     by_agent = {}
     for field in ("terminated", "truncated"):
-        if columns := jax.tree.leaves(values[field]):
-            flags = np.hstack([x.reshape(len(x), math.prod(x.shape[1:])) for x in columns])
-            by_agent[field] = _sources.as_bool(f"{path}: {fields[field]!r}", flags)
+        flags = [x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(values[field])]
+        if flags:
+            by_agent[field] = _sources.as_bool(f"{path}: {fields[field]!r}", np.hstack(flags))
     unset = np.zeros_like(next(iter(by_agent.values())))
-    terminated, truncated = by_agent.get("terminated", unset), by_agent.get("truncated", unset)
+    terminated = by_agent.get("terminated", unset)
+    truncated = by_agent.get("truncated", unset)
     counts = terminated.shape[1], truncated.shape[1]
     if counts[0] != counts[1] and 1 not in counts:
         raise ValueError(f"{path}: terminated has {counts[0]} flags a step, truncated {counts[1]}.")

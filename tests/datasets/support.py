@@ -95,11 +95,17 @@ def ogbench_rows(episodes):
     return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
 
 
-def share_of_joined_windows(steps):
+@jax.jit
+def _sample_windows(steps):
     buf = replay.init(jax.tree.map(lambda x: x[0], steps), capacity=len(steps.terminated))
     buf = replay.extend(buf, steps)
     batch = replay.sample_n_step(buf, jax.random.key(0), 2048, n=5, gamma=0.9).data
-    return np.mean(np.asarray(batch.obs) // 100 != np.asarray(batch.next_obs) // 100)
+    return batch.obs, batch.next_obs
+
+
+def share_of_joined_windows(steps):
+    obs, next_obs = map(np.asarray, _sample_windows(steps))
+    return np.mean(obs // 100 != next_obs // 100)
 
 
 EPISODES = [
