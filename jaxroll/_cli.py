@@ -1,12 +1,13 @@
 """The `jaxroll` command: summaries and plots of logs."""
 
 import argparse
+import functools
 import io
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import pandas as pd
 
@@ -82,22 +83,24 @@ def _summary(args: argparse.Namespace) -> None:
     by = args.by or _groups.varying(frames)
     shown = list(dict.fromkeys([*_labels.names_in(frames), *by]))
     _groups.check_names(frames, by)
-    lines, scores = [], []
+    lines = []
+    scores = []
     for run, (table, column, folder) in tables.items():
         for values, rows in _groups.split(table, shown):
             score, figures = _describe(run, rows, column, args.last)
-            setting = dict(zip(shown, values, strict=True))
-            lines.append({"run": run} | _as_text(setting) | figures)
-            scores.append(((folder, *(setting[name] for name in by)), score))
+            lines.append({"run": run} | _label_cells(shown, values) | figures)
+            scores.append(((folder, *(values[shown.index(name)] for name in by)), score))
     _print(lines)
     if by:
+        lines = []
+        for (folder, *setting), group in _groups.gather(scores).items():
+            # Each run counts once, however many episodes it has.
+            statistics = pd.Series(group).agg(["mean", "std", "min", "max"], skipna=False)
+            figures = {"runs": len(group), **statistics.add_suffix("_of_runs")}
+            line = {"DIR": folder} if len(args.folders) > 1 else {}
+            lines.append(line | _label_cells(by, setting) | figures)
         print()
-        _print(
-            [
-                ({"DIR": folder} if len(args.folders) > 1 else {}) | _over_runs(by, values, group)
-                for (folder, *values), group in _groups.gather(scores).items()
-            ]
-        )
+        _print(lines)
 
 
 def _describe(
@@ -108,34 +111,25 @@ def _describe(
         steps = _experiments.step_column([table])
         line = {"rows": len(table), steps: table[steps].max() if steps in table else None}
     else:
-        if "complete" in table and (cut := table["complete"].isin([False]).sum()):
-            warnings.warn(f"{run} counts {cut} episode(s) that were cut off", stacklevel=1)
+        _experiments.warn_if_cut_off(run, table)
         line = {"episodes": len(table), "steps": table["l"].sum(), "seconds": table["t"].max()}
         last = last or _EPISODES
     values = pd.Series(_experiments.numbers(table, column) if len(table) else [], dtype=float)
-    recent, name = values.tail(last or 1), "return" if column == "r" else column
-    line |= {
-        f"{name}_mean": (mean := recent.mean(skipna=False)),
-        f"{name}_std": recent.std(ddof=0, skipna=False),
-    }
+    recent = values.tail(last or 1)
+    mean = recent.mean(skipna=False)
+    name = "return" if column == "r" else column
+    line |= {f"{name}_mean": mean, f"{name}_std": recent.std(ddof=0, skipna=False)}
     if column == "r":
-        return mean, line | {
-            "return_best": values.max(),
-            "length_mean": table["l"].tail(len(recent)).mean(),
-        }
-    return mean, line | {f"{name}_min": values.min(), f"{name}_max": values.max()}
+        line |= {"return_best": values.max(), "length_mean": table["l"].tail(len(recent)).mean()}
+    else:
+        line |= {f"{name}_min": values.min(), f"{name}_max": values.max()}
+    return mean, line
 
 
-def _over_runs(by: list[str], values: list[Any], scores: list[float]) -> dict[str, Any]:
-    """Returns a setting's line. Each run counts once, however many episodes it has."""
-    each = pd.Series(scores)
-    figures = each.agg(["mean", "std", "min", "max"], skipna=False).add_suffix("_of_runs")
-    return _as_text(dict(zip(by, values, strict=True))) | {"runs": len(each), **figures}
-
-
-def _as_text(setting: dict[str, Any]) -> dict[str, str]:
-    """Spells labels out, since two may agree in the six digits that the figures get."""
-    return {f"{name}=": str(value) for name, value in setting.items()}
+def _label_cells(names: Sequence[str], values: Sequence[Any]) -> dict[str, str]:
+    """Returns labels as text, since two may agree in the six digits that figures are cut to."""
+    # The "=", which `_print` removes, keeps a label apart from a figure of the same name.
+    return {f"{name}=": str(value) for name, value in zip(names, values, strict=True)}
 
 
 def _print(lines: list[dict[str, Any]]) -> None:
@@ -150,18 +144,18 @@ def _plot(args: argparse.Namespace) -> None:
 
     figure = Figure(layout="constrained")
     ax = figure.subplots()
-    options = {name: getattr(args, name) for name in ("x", "estimator", "bins")}
+    draw: Any = functools.partial(plot.learning_curve, x=args.x, estimator=args.estimator, ax=ax)
     found = [_experiments.load(x, args.y, args.x, strict=args.strict) for x in args.folders]
     _experiments.use_one_unit([table for runs in found for table in runs.tables.values()])
     for folder, runs in zip(args.folders, found, strict=True):
         tables = list(runs.tables.values())
         by = args.by or _groups.varying(tables)
-        label = folder if len(tables) == 1 or by else f"{folder} ({len(tables)} runs)"
-        label = None if by and len(args.folders) == 1 else label
+        if by:
+            label = folder if len(args.folders) > 1 else None
+        else:
+            label = folder if len(tables) == 1 else f"{folder} ({len(tables)} runs)"
         try:
-            plot.learning_curve(
-                cast(Any, runs), y=runs.column, by=by, label=label, ax=ax, **options
-            )
+            draw(runs, y=runs.column, bins=args.bins, by=by, label=label)
         except ValueError as error:
             raise ValueError(f"{folder}: {error}") from None
     known = Path(args.out).suffix[1:].lower() in figure.canvas.get_supported_filetypes()

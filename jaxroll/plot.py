@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from jaxroll import logs
-from jaxroll.logs._read import _experiments, _groups, _progress
+from jaxroll.logs._read import _experiments, _groups, _progress, _results
 from jaxroll.logs._read._experiments import numbers
 from jaxroll.monitor._records import Records
 from jaxroll.transition import Transition
@@ -83,20 +83,22 @@ def learning_curve(
     if by is None:
         by = _groups.varying(tables)
     by = [by] if isinstance(by, str) else list(by)
-    y = next((runs.column for runs in found), y)
+    y = found[0].column if found else y  # With only evaluations, `r` is their mean return.
     is_progress = x == "steps" and any(map(_progress.is_progress, tables))
     steps = _experiments.step_column(tables) if is_progress else ""
 
     _groups.check_names(tables, by)
     groups = _groups.gather(part for table in tables for part in _groups.split(table, by))
-    curves, empty = [], 0
+    curves = []
+    empty = 0
     for values, group in groups.items():
         runs = [_points(table, steps or x, y) for table in group]
-        if points := [(xs, ys) for xs, ys in runs if len(xs)]:
+        points = [(xs, ys) for xs, ys in runs if len(xs)]
+        empty += len(group) - len(points)
+        if points:
             pairs = (f"{name}={value}" for name, value in zip(by, values, strict=True))
             name = ": ".join(filter(None, [label, ", ".join(pairs)]))
             curves.append((name, *_binned(points, bins, keep_few=is_progress)))
-        empty += len(runs) - len(points)
     kind = "row" if is_progress else "episode"
     if not curves:
         raise ValueError(f"There is no finished {kind} with a value of {y!r} to plot")
@@ -121,10 +123,10 @@ def learning_curve(
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.grid(alpha=0.3)
     if any(name for name, _, _ in curves):
-        many = len(ax.get_legend_handles_labels()[1]) > _MAX_LEGEND // 2
-        ax.legend(
-            **{"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"} if many else {}
-        )
+        if len(ax.get_legend_handles_labels()[1]) > _MAX_LEGEND // 2:
+            ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
+        else:
+            ax.legend()
     return ax
 
 
@@ -167,7 +169,9 @@ def _runs(
         source = logs.to_dataframe(source, run_axis=run_axis)
     if not isinstance(source, pd.DataFrame):
         raise TypeError(f"Expected a path, Records or a DataFrame, got {type(source).__name__}")
-    return [_experiments.of_table(source, y)]
+    if _progress.is_progress(source):  # In a table, NaN stands for a row without the column.
+        source = source[~np.isnan(numbers(source, y))]
+    return [_experiments.Runs(_results.split_runs(source), y)]
 
 
 def _points(frame: pd.DataFrame, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
@@ -183,8 +187,7 @@ def _points(frame: pd.DataFrame, x: str, y: str) -> tuple[np.ndarray, np.ndarray
     else:
         xs = numbers(frame, "l").cumsum()
     ys = numbers(frame, y)
-    if "complete" in frame and (cut := frame["complete"].isin([False]).sum()):
-        warnings.warn(f"The curve counts {cut} episode(s) that were cut off", stacklevel=2)
+    _experiments.warn_if_cut_off("The curve", frame)
     if not np.isfinite(xs).all():
         raise ValueError(f"Cannot plot against x={x!r}: an episode has no finite value of it")
     finite = np.isfinite(ys)
@@ -201,7 +204,8 @@ def _binned(
     first = points[0][0]
     if keep_few and len(first) <= bins and all(np.array_equal(xs, first) for xs, _ in points):
         return first, np.array([ys for _, ys in points])
-    start, end = min(xs.min() for xs, _ in points), min(xs.max() for xs, _ in points)
+    start = min(xs.min() for xs, _ in points)
+    end = min(xs.max() for xs, _ in points)
     edges = np.linspace(start, end, bins + 1)
     means = []
     for xs, ys in points:

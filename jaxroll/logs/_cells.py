@@ -21,7 +21,8 @@ _UNSTORABLE = re.compile("[␀␊␍\ud800-\udfff]")
 
 def check(text: str) -> None:
     """Refuses text that would be read back as other text."""
-    if found := _UNSTORABLE.search(text):
+    found = _UNSTORABLE.search(text)
+    if found:
         raise ValueError(
             f"Cannot write {text[:80]!r} to a CSV log: {found[0]!r} would not be read back. "
             "Replace that character."
@@ -45,7 +46,8 @@ def encode(value: object) -> str:
         text = "'" + text
     if not _NEEDS_QUOTES.search(text):
         return text
-    csv.writer(cell := io.StringIO(), quoting=csv.QUOTE_ALL, lineterminator="").writerow([text])
+    cell = io.StringIO()
+    csv.writer(cell, quoting=csv.QUOTE_ALL, lineterminator="").writerow([text])
     return cell.getvalue()
 
 

@@ -11,6 +11,8 @@ from jaxroll._core.count import Count
 from jaxroll._core.trees import is_key
 
 T = TypeVar("T")
+# The columns of a monitor log that no label, constant or info value may take.
+RESERVED = ("r", "l", "t", "step", "env", "truncated", "complete", "run", "index")
 
 
 def arrays(tree: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:

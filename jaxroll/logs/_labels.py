@@ -15,12 +15,11 @@ import pandas as pd
 
 from jaxroll._io import files, stores
 from jaxroll.logs import _cells, _flatten
-from jaxroll.logs._write import _records
 
 FILE = "labels.json"
 LOCK = ".lock"  # which `driver.run` leaves in its folder
 MONITOR = "monitor"  # the label that tells a run's monitors apart
-_MARKS = LOCK, FILE, "progress.csv", "progress.jsonl"  # of a run's folder; a copy may lack some
+_RUN_FILES = LOCK, FILE, "progress.csv", "progress.jsonl"  # A copy of a run may lack some.
 _KEY = "jaxroll_labels"
 _MAX_BYTES = 64 * 2**20
 
@@ -33,7 +32,7 @@ def checked(labels: Mapping[str, Any] | None, runs_shape: tuple[int, ...]) -> La
         raise TypeError(f'labels must be a dict, such as {{"lr": rates}}, got {labels!r:.80}')
     result = {}
     for name, given in (labels or {}).items():
-        if not isinstance(name, str) or name in ("", MONITOR, *_records.RESERVED):
+        if not isinstance(name, str) or name in ("", MONITOR, *_flatten.RESERVED):
             raise ValueError(f"A label cannot be named {name!r}. Give it another name.")
         result[name] = [_scalar(name, x) for x in _per_run(name, given, runs_shape)]
         for text in (name, *result[name]):
@@ -59,10 +58,10 @@ def _per_run(name: str, given: Any, shape: tuple[int, ...]) -> list[Any]:
 
 
 def _scalar(name: str, value: Any) -> Any:
-    cells = _flatten.scalars({name: value})
-    if [column for column, _ in cells] != [name] or cells[0][1] != cells[0][1] or cells[0][1] == "":
+    cells = dict(_flatten.scalars({name: value}))
+    if list(cells) != [name] or pd.isna(cells[name]) or cells[name] == "":
         raise ValueError(f"The label {name!r} has the value {value!r}. Use a number or a string.")
-    return cells[0][1]
+    return cells[name]
 
 
 def store(folder: Path, labels: Labels) -> None:
@@ -80,9 +79,11 @@ def store(folder: Path, labels: Labels) -> None:
 
 def load(folder: Path) -> Labels:
     """Returns the labels that are recorded in a folder, if any."""
-    if not (file := folder / FILE).is_file() or stores.at(file).size() > _MAX_BYTES:
+    file = folder / FILE
+    if not file.is_file() or stores.at(file).size() > _MAX_BYTES:
         return {}
-    if not (data := stores.at(file).read()):
+    data = stores.at(file).read()
+    if not data:
         warnings.warn(f"{file} is empty, so it names no labels to group runs by", stacklevel=2)
     if _KEY.encode() not in data.replace(b"\0", b""):  # Another program's file.
         return {}
@@ -93,9 +94,9 @@ def load(folder: Path) -> Labels:
 
 
 def run_folder(folder: Path) -> Path:
-    """Returns the folder above one that holds one of a run's monitors, and otherwise `folder`."""
+    """Returns the run's folder: the parent if `folder` is one monitor's, and else `folder`."""
     both = folder, stores.at(folder).parent()
-    return next((x for x in both if any((x / name).is_file() for name in _MARKS)), folder)
+    return next((x for x in both if any((x / name).is_file() for name in _RUN_FILES)), folder)
 
 
 def names_for(folder: Path) -> list[str]:

@@ -25,14 +25,16 @@ def read(path: Path) -> pd.DataFrame:
         arrays = _arrays(data)
     except Exception as error:  # zipfile and NumPy raise a dozen kinds for a damaged file.
         raise ValueError(f"{path} cannot be read as evaluations: {error}") from None
-    table = {STEPS: arrays.pop("timesteps")}
-    return pd.DataFrame(table | {_MEANS[name]: x.mean(1, np.float64) for name, x in arrays.items()})
+    steps = arrays.pop("timesteps")
+    means = {_MEANS[name]: x.reshape(len(x), -1).mean(1, np.float64) for name, x in arrays.items()}
+    return pd.DataFrame({STEPS: steps} | means)
 
 
 def _arrays(data: bytes) -> dict[str, np.ndarray]:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = {x.filename.removesuffix(".npy"): x for x in archive.infolist()}
-        if missing := {"timesteps", "results"} - members.keys():
+        missing = {"timesteps", "results"} - members.keys()
+        if missing:
             raise ValueError(f"it has no {min(missing)!r}, only {list(members)[:10]}")
         arrays: dict[str, np.ndarray] = {}
         for name in ("timesteps", *(name for name in _MEANS if name in members)):
@@ -48,7 +50,7 @@ def _arrays(data: bytes) -> dict[str, np.ndarray]:
         if not fits or x.dtype.kind not in "biuf":
             shape = "[evaluations]" if x is steps else f"[{len(steps)}, episodes]"
             raise ValueError(f"{name!r} is {x.dtype}{list(x.shape)}, not numbers of shape {shape}")
-    return {name: x if x is steps else x.reshape(len(x), -1) for name, x in arrays.items()}
+    return arrays
 
 
 def _check_size(subject: object, size: int) -> None:

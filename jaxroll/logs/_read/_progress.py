@@ -45,11 +45,11 @@ def load_progress(path: str | os.PathLike[str], *, strict: bool = False) -> pd.D
     path = paths.locate(path)
     with stores.at(path).reading():
         if path.is_dir():
-            file = next((path / name for name in NAMES if (path / name).is_file()), None)
-            if file is None:
-                raise FileNotFoundError(f"No progress table ({', '.join(NAMES)}) in {path}")
-            path = file
-        elif not path.exists():
+            for name in NAMES:
+                if (path / name).is_file():
+                    return read(path / name, strict)
+            raise FileNotFoundError(f"No progress table ({', '.join(NAMES)}) in {path}")
+        if not path.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
         return read(path, strict)
 
@@ -61,10 +61,7 @@ def read(path: Path, strict: bool, having: str | None = None) -> pd.DataFrame:
         frame = _evaluations.read(path)
     else:
         source = Source(path)
-        if path.suffix in (".json", ".jsonl"):
-            frame = _table.read_json_lines(source, {}, having=having)
-        else:
-            frame = _table.read_csv(source, {}, labels=labels, having=having)
+        frame = _table.read(source, {}, labels, having)
         source.report(strict=strict)
     frame.attrs[_MARK] = True
     return _labels.marked(frame, labels)

@@ -1,5 +1,6 @@
 """Finds and reads monitor logs."""
 
+import functools
 import os
 import re
 import warnings
@@ -17,7 +18,7 @@ from jaxroll.logs._read._source import Source
 SET_ASIDE = ".set-aside"  # ends the name of a folder with a run that has been overwritten
 _SUFFIXES = ("monitor.csv", "monitor.json")
 _WORKER_FILE = re.compile(r"monitor[._-]?[0-9]+\.csv")
-_NUMBERED_FILE = re.compile(r"(.*\.)?([0-9]+)\.monitor\.csv")
+_NUMBERED_FILE = re.compile(r"(.*\.|)([0-9]+)\.monitor\.csv")
 _COLUMNS = {"r": _table.NUMBER, "l": _table.WHOLE, "t": _table.FINITE}
 # Not json.loads: a spreadsheet splits the header into cells, quotes them and doubles the quotes.
 _T_START = re.compile(r"""t_start["'“”]*\s*:\s*(-?[0-9]+(?:[.,][0-9]+)?(?:[eE][+-]?[0-9]+)?)""")
@@ -85,11 +86,12 @@ def load_results(path: str | os.PathLike[str], *, strict: bool = False) -> pd.Da
            index    r   l    t
         0      0  9.5  20  0.1
     """
-    files = get_monitor_files(path)
+    files = list(map(paths.locate, get_monitor_files(path)))
     if not files:
         raise no_logs_error(paths.locate(path))
-    labels = _labels.names_for(paths.locate(files[0]).parent)
-    return _labels.marked(_merge([_read(paths.locate(x), strict, labels) for x in files]), labels)
+    labels = _labels.names_for(files[0].parent)
+    # Not a comprehension: in Python 3.11 that is a frame, which the warnings would point at.
+    return _merge(list(map(functools.partial(_read, strict=strict, labels=labels), files)))
 
 
 def load_runs(path: str | os.PathLike[str], *, strict: bool = False) -> dict[str, pd.DataFrame]:
@@ -120,15 +122,15 @@ def load_runs(path: str | os.PathLike[str], *, strict: bool = False) -> dict[str
     """
     root = paths.locate(path)
     with stores.at(root).reading():
-        if runs := read_runs(root, log_folders(root), strict):
-            return runs
-        raise no_logs_error(root)
+        runs = read_runs(root, log_folders(root), strict)
+        if not runs:
+            raise no_logs_error(root)
+    return runs
 
 
 def read_runs(root: Path, folders: list[Path], strict: bool) -> dict[str, pd.DataFrame]:
     """Reads the runs in the folders from `log_folders(root)`."""
     runs: dict[str, list[tuple[float, pd.DataFrame]]] = {}
-    labels_of: dict[str, list[str]] = {}
     for folder in folders:
         name = Path(*folder.relative_to(root).parts)
         labels = _labels.names_for(folder.parent if folder.is_file() else folder)
@@ -137,10 +139,10 @@ def read_runs(root: Path, folders: list[Path], strict: bool) -> dict[str, pd.Dat
         several = len(set(map(_prefix, found))) > 1
         for file, (t_start, frame) in found.items():
             prefix = _prefix(file) if several else ""
-            for run, rows in _split_runs(file, prefix, frame) if has_runs else [(prefix, frame)]:
-                runs.setdefault(key := (name / run).as_posix(), []).append((t_start, rows))
-                labels_of[key] = labels
-    return in_natural_order({x: _labels.marked(_merge(runs[x]), labels_of[x]) for x in runs})
+            parts = split_runs(frame, file, prefix) if has_runs else {prefix: frame}
+            for run, rows in parts.items():
+                runs.setdefault((name / run).as_posix(), []).append((t_start, rows))
+    return in_natural_order({name: _merge(parts) for name, parts in runs.items()})
 
 
 def in_natural_order(runs: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
@@ -155,15 +157,17 @@ def _prefix(file: str) -> str:
     return prefix if prefix.strip("0123456789.") else ""
 
 
-def _split_runs(file: str, prefix: str, frame: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    """Names the runs in a log as `MonitorWriter` names their files: `3`, or `ppo.3`."""
+def split_runs(frame: pd.DataFrame, file: str = "", prefix: str = "") -> dict[str, pd.DataFrame]:
+    """Splits a table by `run`. Runs are named as `MonitorWriter` names files: `3`, or `ppo.3`."""
     numbered = _NUMBERED_FILE.fullmatch(file)
     if frame.empty and numbered:  # It has no `run` column yet.
-        return [("".join(numbered.groups("")), frame)]
+        return {numbered[1] + numbered[2]: frame}
     if frame.empty or "run" not in frame:
-        return [(prefix, frame)]
-    stem = (numbered[1] or "") if numbered else prefix and prefix + "."
-    return [(f"{stem}{run}", rows) for run, rows in frame.groupby("run", dropna=False)]
+        return {prefix: frame}
+    stem = f"{prefix}." if prefix else ""
+    if numbered:
+        stem = numbered[1]
+    return {f"{stem}{run}": rows for run, rows in frame.groupby("run", dropna=False)}
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
@@ -179,14 +183,15 @@ def log_folders(root: Path) -> list[Path]:
     """Returns the topmost folders with `*monitor.csv` logs, and the others with `monitor0.csv`."""
     if root.is_file():
         return [root]
-    standard, by_worker = [], []
+    standard = []
+    by_worker = []
     for folder, below, names in walk(root):
-        if any("monitor" in name for name in names) and (files := _monitor_files(folder)):
-            if files[0].name.endswith(_SUFFIXES):
-                standard.append(folder)
-                below.clear()
-            else:
-                by_worker.append(folder)
+        files = _monitor_files(folder) if any("monitor" in name for name in names) else []
+        if files and files[0].name.endswith(_SUFFIXES):
+            standard.append(folder)
+            below.clear()
+        elif files:
+            by_worker.append(folder)
     others = [f for f in by_worker if not any(s.is_relative_to(f) for s in standard)]
     if standard:  # Then a `monitor0.csv` without a header is taken for another program's file.
         others = [f for f in others if all(map(_has_header, _monitor_files(f)))]
@@ -201,7 +206,6 @@ def _has_header(file: Path) -> bool:
 
 
 def no_logs_error(path: Path) -> LoadMonitorResultsError:
-    """Returns the error for a path without monitor logs."""
     if not path.exists():
         return LoadMonitorResultsError(f"No monitor logs at {path}: it does not exist")
     return LoadMonitorResultsError(f"No monitor logs (*monitor.csv, *monitor.json) in {path}")
@@ -211,21 +215,19 @@ def _read(path: Path, strict: bool, labels: list[str]) -> tuple[float, pd.DataFr
     """Returns a log's start time, infinite if it has no header yet, and its rows."""
     try:
         source = Source(path)
-        t_start, frame = _t_start(source), _table.empty(_COLUMNS)
-        if t_start is not None and path.suffix == ".json":
-            frame = _table.read_json_lines(source, _COLUMNS)
-        elif t_start is not None:
-            frame = _table.read_csv(source, _COLUMNS, labels=labels)
+        t_start = _t_start(source)
+        frame = _table.read(source, _COLUMNS, labels)
         source.report(strict=strict)
     except ValueError as error:
         raise LoadMonitorResultsError(str(error)) from None
-    if len(falls := np.flatnonzero(np.diff(frame["t"].to_numpy()) < 0)):
+    falls = np.flatnonzero(np.diff(frame["t"].to_numpy()) < 0)
+    if len(falls):
         warnings.warn(
             f"{path}: t falls at episode {falls[0] + 2}, as when Stable-Baselines3 resumes a log. "
             "The episodes keep the file's order, but t is not the time since the log began.",
             stacklevel=3,
         )
-    return np.inf if t_start is None else t_start, frame
+    return np.inf if t_start is None else t_start, _labels.marked(frame, labels)
 
 
 def _t_start(source: Source) -> float | None:
@@ -235,7 +237,8 @@ def _t_start(source: Source) -> float | None:
         return None
     number = source.line - 1
     while line is not None:
-        if match := _T_START.search(line):
+        match = _T_START.search(line)
+        if match:
             return float(match[1].replace(",", "."))
         line = None if _TABLE_ROW.match(line) else source.next_line()
     raise source.error(number, f'expected a header like #{{"t_start": 0.0}}, found {first[:80]!r}')
@@ -257,6 +260,6 @@ def _merge(logs: Sequence[tuple[float, pd.DataFrame]]) -> pd.DataFrame:
     frame = pd.concat(frames or [rows for _, rows in logs])
     if len(frames) > 1:
         # What was written after a restart of the clock follows all that was written before one.
-        keys = (_sort_keys(x["t"].to_numpy(), start - origin) for start, x in logs if len(x))
-        frame = frame.take(np.lexsort(tuple(map(np.concatenate, zip(*keys, strict=True)))))
+        keys = [_sort_keys(x["t"].to_numpy(), start - origin) for start, x in logs if len(x)]
+        frame = frame.take(np.lexsort(np.concatenate(keys, axis=1)))
     return frame.reset_index(names="level_0" if "index" in frame else "index")

@@ -1,40 +1,22 @@
 """The lines of a log that is being read, and the damaged rows among them."""
 
-import codecs
 import io
 import re
 import warnings
 from pathlib import Path
 
-import charset_normalizer
-
 from jaxroll._io import stores
+from jaxroll.logs._text import MAX_LINE_BYTES, decode
 
-MAX_LINE_BYTES = 1 << 20
 _MAX_LINES_NAMED = 10
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _BLANK = re.compile(r'[\s,;|"]*|"?sep=."?[\s,;]*')
 _WORKBOOK_SIGNATURES = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
-
-
-def to_utf8(data: bytes) -> bytes:
-    """Converts UTF-8, UTF-16 or Windows-1252 to UTF-8 without a BOM."""
-    if data.isascii():  # Copying a large log would take a third as long as parsing it.
-        return data
-    data = data.removeprefix(codecs.BOM_UTF8)
-    # A torn last line may end inside a character, so it is left out. UTF-16 needs an even length.
-    whole_lines = data[: (data.rfind(b"\n") + 1) // 2 * 2 or None]
-    # chunk_size=0 turns off the scoring of text, so the first encoding that decodes it is chosen.
-    match = charset_normalizer.from_bytes(
-        whole_lines, cp_isolation=_ENCODINGS, steps=1, chunk_size=0, preemptive_behaviour=False
-    ).best()
-    return data.decode(match.encoding if match else "utf_8", errors="replace").encode()
 
 
 def _read_bytes(path: Path) -> bytes:
     """Reads a file, but not past the start of a line that is far over the limit."""
     with stores.at(path).open() as file, io.BytesIO() as data:
-        while block := file.read(4 * MAX_LINE_BYTES):
+        while block := file.read(2 * MAX_LINE_BYTES):
             data.write(block)
             if not any(end in block for end in (b"\n", b"\r", b"\0")):
                 break
@@ -42,22 +24,29 @@ def _read_bytes(path: Path) -> bytes:
 
 
 class Source:
-    """A file's whole lines in `data`. Reading has reached `offset`, where line `line` starts."""
+    """A file's whole lines, as UTF-8 in `data`. Reading has reached `offset`, on line `line`."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.offset, self.line = path, 0, 1
+        self.path = path
+        self.offset = 0
+        self.line = 1
         self.damaged: dict[int, str] = {}  # The reason that each row is left out, by line number.
         data = _read_bytes(path)
         if data.startswith(_WORKBOOK_SIGNATURES):
             raise self.error(1, "this is a workbook or an archive; save it as CSV text")
-        data = to_utf8(data)
+        # A torn last line may end inside a character, so it is decoded apart from the whole ones.
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if b"\0" in data[:100]:  # In UTF-16 a line end is two bytes, and one of them is NUL.
+            end += end % 2
+        data = decode(data[:end]).encode() + decode(data[end:]).encode()
         if b"\0" in data:  # A second writer leaves a hole of any size. It is one damaged row.
             data = re.sub(rb"\0+", b"\0", data)
         if b"\n" not in data[: MAX_LINE_BYTES + 1] and b"\r" in data.rstrip():
             data = data.replace(b"\r", b"\n")
         start = 0
         while start + MAX_LINE_BYTES < len(data):
-            if (end := data.rfind(b"\n", start, start + MAX_LINE_BYTES + 1)) < 0:
+            end = data.rfind(b"\n", start, start + MAX_LINE_BYTES + 1)
+            if end < 0:
                 line = data.count(b"\n", 0, start) + 1
                 raise self.error(line, f"longer than the limit of {MAX_LINE_BYTES} bytes")
             start = end + 1
@@ -66,9 +55,11 @@ class Source:
 
     def next_line(self) -> str | None:
         """Consumes and returns the next line that is not blank, or None at the end."""
-        while end := self.data.find(b"\n", self.offset) + 1:
+        while self.offset < len(self.data):
+            end = self.data.index(b"\n", self.offset) + 1
             text = self.data[self.offset : end].decode().rstrip("\r\n")
-            self.offset, self.line = end, self.line + 1
+            self.offset = end
+            self.line += 1
             if not _BLANK.fullmatch(text):
                 return text
         return None
@@ -94,5 +85,4 @@ class Source:
         if count and strict:
             raise ValueError("\n".join(named))
         if count:
-            message = "\n".join([f"Left out {count} damaged row(s):", *named])
-            warnings.warn(message, stacklevel=4)
+            warnings.warn("\n".join([f"Left out {count} damaged row(s):", *named]), stacklevel=4)

@@ -35,67 +35,40 @@ class ColumnType(NamedTuple):
     dtype: type
 
 
+ColumnTypes = Mapping[str, ColumnType]
 NUMBER = ColumnType("a number", re.compile(rf"{_FINITE}|[+-]?(?i:nan|inf|infinity)"), np.float64)
 FINITE = ColumnType("a finite number", re.compile(_FINITE), np.float64)
 # Not 1.000 or 1,000: those may be a thousand.
 WHOLE = ColumnType("a whole number", re.compile(r"\+?[0-9]{1,15}([.,](00?|0{4,}))?"), np.int64)
 
 
-def empty(columns: Mapping[str, ColumnType]) -> pd.DataFrame:
-    """Returns a table with no rows."""
-    return pd.DataFrame({name: np.empty(0, kind.dtype) for name, kind in columns.items()})
-
-
-def read_json_lines(
-    source: Source, required: Mapping[str, ColumnType], *, having: str | None = None
+def read(
+    source: Source, required: ColumnTypes, labels: Sequence[str], having: str | None = None
 ) -> pd.DataFrame:
-    """Reads a JSON object from each line. `having` is as for `read_csv`."""
-    rows = []
-    for number, line in enumerate(source.lines(), source.line):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError):
-            row = None
-        if not isinstance(row, dict):
-            source.damaged[number] = "not a JSON object"
-        elif reason := _invalid_cell(row, required):
-            source.damaged[number] = reason
-        else:
-            rows.append(row | {name: float(str(row[name]).replace(",", ".")) for name in required})
-    rows = [row for row in rows if having in row] or rows
-    dtypes = {name: kind.dtype for name, kind in required.items()}
-    return pd.DataFrame(rows).astype(dtypes) if rows else empty(required)
-
-
-def read_csv(
-    source: Source,
-    required: Mapping[str, ColumnType],
-    *,
-    labels: Sequence[str] = (),
-    having: str | None = None,
-) -> pd.DataFrame:
-    """Reads a line of column names and the rows under it.
+    """Reads the rest of a log: JSON lines if its suffix says so, or column names and CSV rows.
 
     `labels` may mix numbers and text. If there is a column `having`, rows that do not give it are
     left out: in the frame, they would look like those that give NaN.
     """
+    if source.path.suffix in (".json", ".jsonl"):
+        return _read_json_lines(source, required, having)
     header = source.next_line()
     if header is None:
-        return empty(required)
+        return _empty(required)
     reader = _CsvReader(source, header, required)
-    if (frame := reader.read_clean()) is None:
+    frame = reader.read_clean()
+    if frame is None:
         frame = reader.read_line_by_line(having)
     if frame.empty:
-        return empty({name: required.get(name, NUMBER) for name in reader.names})
+        return _empty({name: required.get(name, NUMBER) for name in reader.names})
     frame.columns = pd.Index(reader.names)
     for name in reader.names:
         if name in required:
             frame[name] = frame[name].astype(required[name].dtype)
         elif is_text(frame[name]):
             texts = frame[name].dropna().unique().tolist()
-            if name not in labels and (cell := _malformed_number(texts)) is not None:
+            cell = None if name in labels else _malformed_number(texts)
+            if cell is not None:
                 warnings.warn(
                     f"{source.path}, line {(frame[name] == cell).idxmax()}: "
                     f"{cell[:40]!r} is not a plain number, so all of {name!r} is read as text",
@@ -110,39 +83,68 @@ def is_text(column: pd.Series) -> bool:
     return pd.api.types.infer_dtype(column) == "string"
 
 
+def _empty(columns: ColumnTypes) -> pd.DataFrame:
+    return pd.DataFrame({name: np.empty(0, kind.dtype) for name, kind in columns.items()})
+
+
+def _read_json_lines(source: Source, required: ColumnTypes, having: str | None) -> pd.DataFrame:
+    rows = []
+    for number, line in enumerate(source.lines(), source.line):
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            row = None
+        reason: str | None = "not a JSON object"
+        if isinstance(row, dict):  # Text keeps its quotes here, so "1,234" is not a number.
+            reason = _invalid_cell({name: json.dumps(row.get(name)) for name in required}, required)
+        if not reason:
+            rows.append(row)
+        elif line.strip():
+            source.damaged[number] = reason
+    rows = [row for row in rows if having in row] or rows
+    dtypes = {name: kind.dtype for name, kind in required.items()}
+    return pd.DataFrame(rows).astype(dtypes) if rows else _empty(required)
+
+
 class _CsvReader:
     """Reads the rows under a line of column names, into a frame indexed by line number."""
 
-    def __init__(self, source: Source, header: str, required: Mapping[str, ColumnType]) -> None:
-        self._source, self._header, self._required = source, header, required
+    def __init__(self, source: Source, header: str, required: ColumnTypes) -> None:
+        self._source = source
+        self._header = header
+        self._required = required
         self._error = functools.partial(source.error, source.line - 1)
         unquoted = _cells.QUOTED.sub("", header)
         self._delimiter = delimiter = max(",;\t|", key=unquoted.count)
         self._padded = delimiter + " " in unquoted or " " + delimiter in unquoted
         try:
-            cells = _cells.split(header, delimiter)
+            names = list(map(_cells.decode, self._split(header)))
         except csv.Error as error:
             raise self._error(f"expected column names, but {error}") from None
-        names = [_cells.decode(cell.strip() if self._padded else cell) for cell in cells]
-        absent = required.keys() - set(names)  # These may be in capitals, or have spaces around.
-        names = [n.strip().lower() if n.strip().lower() in absent else n for n in names]
         while names and not names[-1]:
             names.pop()
         self.names = [name or f"Unnamed: {i}" for i, name in enumerate(names)]
         if len(set(self.names)) < len(names):
             raise self._error(f"a column name is repeated in {header[:80]!r}")
         if not required.keys() <= set(names):
-            raise self._error(f"expected the columns {', '.join(required)}, found {header[:80]!r}")
-        if "\0" in header or all(map(NUMBER.pattern.fullmatch, cells)):
+            found = f"found {header[:80]!r}; this line must name them, spelled exactly so"
+            raise self._error(f"expected the columns {', '.join(required)}, {found}")
+        if "\0" in header or all(map(NUMBER.pattern.fullmatch, _cells.split(header, delimiter))):
             raise self._error(f"expected column names, found {header[:80]!r}")
+
+    def _split(self, line: str) -> list[str]:
+        cells = _cells.split(line, self._delimiter)
+        return [cell.strip() for cell in cells] if self._padded else cells
 
     def read_clean(self) -> pd.DataFrame | None:
         """Returns the rows if every line is a valid row in plain CSV, or else None."""
-        data, offset = self._source.data, self._source.offset
+        data = self._source.data
+        offset = self._source.offset
         if self._delimiter != "," or self._padded or not self._required or b"\0" in data:
             return None
-        if data.endswith(b"\r\r\n"):
-            data, offset = data[offset:].replace(b"\r\r\n", b"\n"), 0
+        if data.endswith(b"\r\r\n"):  # As the csv module writes on Windows without newline="".
+            data = data[offset:].replace(b"\r\r\n", b"\n")
+            offset = 0
         file = io.BytesIO(data)
         file.seek(offset)
         try:
@@ -170,7 +172,8 @@ class _CsvReader:
         if having in self.names:
             column = self.names.index(having)
             rows = {number: cells for number, cells in rows.items() if cells[column].strip()}
-        csv.writer(text := io.StringIO(), quoting=csv.QUOTE_ALL).writerows(rows.values())
+        text = io.StringIO()
+        csv.writer(text, quoting=csv.QUOTE_ALL).writerows(rows.values())
         if len(self.names) == 1 and (  # Then the one name may be a title above the real ones.
             len(self._source.damaged) > len(rows) or re.search("[;\t|]", text.getvalue())
         ):
@@ -182,25 +185,28 @@ class _CsvReader:
 
     def _valid_rows(self) -> Iterator[tuple[int, list[str]]]:
         """Yields each valid row's line number and cells."""
-        lines, index = self._source.lines(), 0
-        while index < len(lines):
-            line, number = lines[index], self._source.line + index
-            index += 1
-            if not line.strip(self._delimiter + ' \t\r"'):
-                continue
-            if line.count('"') % 2:
-                # A quoted cell may span lines, but a stray quote must not swallow valid rows.
-                for end in range(index, len(lines)):
-                    if lines[end].count('"') % 2:
-                        if self._is_row(joined := "\n".join(lines[index - 1 : end + 1])):
-                            line, index = joined, end + 1
-                        break
-                    if self._is_row(lines[end]):
-                        break
+        lines = self._source.lines()
+        start = 0
+        while start < len(lines):
+            number = self._source.line + start
+            stop = self._row_end(lines, start) if lines[start].count('"') % 2 else start + 1
+            line = "\n".join(lines[start:stop])
+            start = stop
             try:
-                yield number, self._split_row(line)
+                if line.strip(self._delimiter + ' \t\r"'):
+                    yield number, self._split_row(line)
             except csv.Error as error:
                 self._source.damaged[number] = str(error)
+
+    def _row_end(self, lines: list[str], start: int) -> int:
+        """Returns the index after a row whose first line leaves a quote open."""
+        # A quoted cell may span lines, but a stray quote must not swallow valid rows.
+        for end in range(start + 1, len(lines)):
+            if lines[end].count('"') % 2:
+                return end + 1 if self._is_row("\n".join(lines[start : end + 1])) else start + 1
+            if self._is_row(lines[end]):
+                break
+        return start + 1
 
     def _is_row(self, line: str) -> bool:
         try:
@@ -214,14 +220,13 @@ class _CsvReader:
             raise csv.Error("it holds NUL bytes, as when two programs write one file")
         if "\r" in line and "\r" in _cells.QUOTED.sub("", line):
             raise csv.Error("rows run together, as when two programs write one file")
-        cells, count = _cells.split(line, self._delimiter), len(self.names)
-        if len(cells) < count or "".join(cells[count:]).strip():
-            raise csv.Error(f"{len(cells)} cell(s) for {count} columns in {line[:40]!r}")
-        cells = [cell.strip() for cell in cells[:count]] if self._padded else cells[:count]
-        if reason := _invalid_cell(dict(zip(self.names, cells, strict=True)), self._required):
-            raise csv.Error(reason)
-        if cells == self.names:
-            raise csv.Error("it repeats the column names")
+        cells = self._split(line)
+        if len(cells) < len(self.names) or "".join(cells[len(self.names) :]).strip():
+            raise csv.Error(f"{len(cells)} cell(s) for {len(self.names)} columns in {line[:40]!r}")
+        cells = cells[: len(self.names)]
+        reason = _invalid_cell(dict(zip(self.names, cells, strict=True)), self._required)
+        if reason or cells == self.names:
+            raise csv.Error(reason or "it repeats the column names")
         return cells
 
     def _use_decimal_points(self, rows: Mapping[int, list[str]]) -> None:
@@ -233,49 +238,43 @@ class _CsvReader:
         is_decimal = False
         for number, cells in rows.items():
             for i in columns:
-                if match := _DECIMAL.fullmatch(cell := cells[i].strip()):
-                    first.setdefault(match[1], (number, cell))
-                    ambiguous = match[1] == "," or self._delimiter == ";"
+                match = _DECIMAL.fullmatch(cells[i].strip())
+                if match:
+                    cell, mark = match.group(0, 1)
+                    first.setdefault(mark, (number, cell))
+                    ambiguous = mark == "," or self._delimiter == ";"
                     is_decimal = is_decimal or not (ambiguous and _MAYBE_THOUSANDS.fullmatch(cell))
-                    cells[i] = cell.replace(",", ".") if match[1] == "," else cells[i]
+                    cells[i] = cell.replace(",", ".") if mark == "," else cells[i]
             for i in required:
                 cells[i] = cells[i].strip().lower().replace(",", ".").removeprefix("+")
-        if len(first) > 1:
+        if len(first) > 1 or (first and not is_decimal):
+            found = " and ".join(f"{cell!r} on line {line}" for line, cell in first.values())
             raise self._source.error(
-                first[","][0],
-                f"{first[','][1]!r} has a comma but {first['.'][1]!r} on line {first['.'][0]} has "
-                "a point, so either may separate thousands; save the file with one decimal mark "
-                "and no thousands separators",
-            )
-        if first and not is_decimal:
-            [(number, cell)] = first.values()
-            raise self._source.error(
-                number,
-                f"{cell!r} may have a decimal mark or a thousands separator, and no other cell "
-                "tells which; save the file without thousands separators, or with other than 3 "
-                "decimals",
+                max(line for line, _ in first.values()),
+                f"a mark in {found} may be decimal or may separate thousands; save the file with "
+                "one decimal mark, no thousands separators, and other than 3 decimals",
             )
 
 
 def _parse(file: IO[Any]) -> pd.DataFrame:
     start = file.tell()
-    read: Any = functools.partial(
+    parse: Any = functools.partial(
         pd.read_csv, header=None, skip_blank_lines=False, keep_default_na=False, na_values=_MISSING
     )
     # Parsing in chunks is much faster, but is only right if they agree on each column's type.
     with warnings.catch_warnings(action="error", category=pd.errors.DtypeWarning):
         try:
-            return read(file)
+            return parse(file)
         except pd.errors.DtypeWarning:
             file.seek(start)
-            return read(file, low_memory=False)
+            return parse(file, low_memory=False)
 
 
-def _invalid_cell(row: Mapping[str, Any], required: Mapping[str, ColumnType]) -> str | None:
+def _invalid_cell(row: Mapping[str, str], required: ColumnTypes) -> str | None:
     """Says which required cell is not of its type, if any."""
     for name, kind in required.items():
-        if not kind.pattern.fullmatch((cell := str(row.get(name, ""))).strip()):
-            return f"{name} is {cell[:40]!r}, not {kind.description}"
+        if not kind.pattern.fullmatch(row[name].strip()):
+            return f"{name} is {row[name][:40]!r}, not {kind.description}"
     return None
 
 

@@ -13,7 +13,7 @@ from typing import IO
 
 from jaxroll._io import files
 from jaxroll.logs import _cells
-from jaxroll.logs._read._source import MAX_LINE_BYTES, to_utf8
+from jaxroll.logs._text import MAX_LINE_BYTES, decode
 
 _BLOCK_BYTES = 1 << 20
 
@@ -96,10 +96,10 @@ class LineFile:
         """Returns a line, counting from 1, with its line end if it has one."""
         with self._reading() as file:
             lines = [file.readline(MAX_LINE_BYTES + 1) for _ in range(number)]
-        return to_utf8(lines[-1]).decode()
+        return decode(lines[-1])
 
     def tail(self) -> list[bytes]:
-        """Returns the last 100 whole lines, or those of them in the last block."""
+        """Returns the last 100 whole lines, or as many of them as are in the last MiB."""
         start = max(self.size()[1] - _BLOCK_BYTES, 0)
         with self._reading(start) as file:
             return file.read().split(b"\n")[1 if start else self._header_lines : -1][-100:]
@@ -145,12 +145,12 @@ class LineFile:
 
     def truncate(self, num_lines: int, num_bytes: int) -> None:
         """Goes back to an earlier `size`: now, or at the next use if a full disk refuses that."""
-        self._lines, self._pending_size = num_lines, num_bytes
+        self._lines = num_lines
+        self._pending_size = num_bytes
         with contextlib.suppress(OSError):
             self.size()
 
     def sync(self) -> None:
-        """Forces what has been written onto the disk."""
         with self._descriptor() as fd:
             os.fsync(fd)
 
@@ -194,7 +194,8 @@ class CsvFile(LineFile):
                     f"{', '.join(names)}, found {line[:80]!r}. Move it, or use another path."
                 )
         self.repair()
-        append({self: self.encode([*preamble, ",".join(names)][self._lines :])})
+        missing = [*preamble, ",".join(names)][self._lines :]  # A kill may have left some of them.
+        append({self: self.encode(missing)})
 
     def prepare(self, columns: Mapping[str, Sequence[str]]) -> bytes:
         """Returns the bytes to `append` for columns of encoded cells, and adds the new columns."""
@@ -210,8 +211,9 @@ class CsvFile(LineFile):
     def _add_columns(self, new: list[str]) -> None:
         """Replaces the file with a wider copy, which is locked before it takes the file's name."""
         old = wider = self._file
+        names = self.names + new
         with self._descriptor() as fd:
-            before, names = os.fstat(fd), self.names + new
+            before = os.fstat(fd)
         try:
             with files.replacing(self.path.resolve(), durable=self.rows > 0) as temporary:
                 with temporary.open("wb") as file, self._reading() as lines:
@@ -219,11 +221,15 @@ class CsvFile(LineFile):
                 if sys.platform == "win32":  # It cannot replace an open file.
                     old.close()
                 if not old.closed:
-                    _lock(temporary, wider := temporary.open("a+b"))
-            self._file, self.names = wider, names
+                    wider = temporary.open("a+b")
+                    _lock(temporary, wider)
+            self._file = wider
+            self.names = names
         except BaseException:
+            # If Ctrl-C came after the replace, the log is the wider file all the same.
             if self.path.exists() and not os.path.samestat(before, self.path.stat()):
-                self._file, self.names = wider, names  # Ctrl-C came after the replace.
+                self._file = wider
+                self.names = names
             raise
         finally:
             for unused in {old, wider} - {self._file}:
@@ -242,7 +248,8 @@ class CsvFile(LineFile):
                 in_quotes = not in_quotes
             elif line.count(b",") >= len(self.names) - 1:  # A whole row: that quote was stray.
                 in_quotes = False
-            if not in_quotes and (row := line.rstrip(b"\r\n")):
-                self._check_length(row := row + b"," * len(new), "With more columns, an old row")
-                line = row + b"\n"
+            row = line.rstrip(b"\r\n")
+            if row and not in_quotes:
+                line = row + b"," * len(new) + b"\n"
+                self._check_length(line[:-1], "With more columns, an old row")
             yield line

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +50,6 @@ class _Statistics:
                 np.maximum(self.high, values.max()),
             )
 
-    def cells(self, name: str) -> list[tuple[str, float]]:
-        std = (self.squared_deviations / max(self.count, 1)) ** 0.5
-        values = {"mean": self.mean, "std": std, "min": self.low, "max": self.high}
-        cells = [(f"{name}/{key}", float(x) if self.count else np.nan) for key, x in values.items()]
-        return [*cells, (f"{name}/count", self.count)]
-
 
 class Logger(Sink):
     """Writes rows of metrics to the terminal, to files and to any function.
@@ -97,7 +91,6 @@ class Logger(Sink):
                 raise ValueError(f"The output {output!r} needs a directory")
         self._clear_row()
         self._functions = [output for output in outputs if callable(output)]
-        self._encoders: dict[LineFile, Callable[..., bytes]] = {}
         self._csv = "csv" in outputs
         folder = paths.local(directory or "") if len(outputs) > len(self._functions) else Path()
         self._events = _outputs.TensorBoard(folder) if "tensorboard" in outputs else None
@@ -106,13 +99,9 @@ class Logger(Sink):
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             if "jsonl" in outputs:
-                self._add_file(lines := LineFile(folder / "progress.jsonl"))
-                lines.repair()
-                self._encoders[lines] = _outputs.to_json_lines
+                self._open(LineFile, folder / "progress.jsonl").repair()
             if self._csv:
-                self._add_file(table := CsvFile(folder / "progress.csv"))
-                table.start(["step"])
-                self._encoders[table] = _outputs.to_csv
+                self._open(CsvFile, folder / "progress.csv").start(["step"])
             on_error.pop_all()
 
     def _clear_row(self) -> None:
@@ -126,9 +115,10 @@ class Logger(Sink):
         for name in ("step", "run", ""):
             if name in row:
                 raise ValueError(f"A metric cannot be named {name!r}. Give it another name.")
-        for text in (*row, *map(_cells.escape_surrogates, row.values())) if self._csv else ():
-            if isinstance(text, str):
-                _cells.check(text)
+        if self._csv:
+            for text in (*row, *map(_cells.escape_surrogates, row.values())):
+                if isinstance(text, str):
+                    _cells.check(text)
         return row
 
     def record(self, metrics: Mapping[str, Any]) -> None:
@@ -172,8 +162,8 @@ class Logger(Sink):
             row = run_cell | self._row | self._check_cells(_flatten.scalars(metrics))
             row.update(_cells_of(self._statistics))
             try:
-                lines = {file: encode(file, row, step) for file, encode in self._encoders.items()}
-                _files.append(lines, then=lambda: self._events and self._events(row, step))
+                lines = {file: _outputs.to_line(file, row, step) for file in self._files}
+                _files.append(lines, then=lambda: self._events(row, step) if self._events else None)
             except ValueError:  # Drop the values, or every later row would be refused too.
                 self._clear_row()
                 raise
@@ -203,8 +193,12 @@ class Logger(Sink):
             warnings.warn(f"{unwritten} never written: call log({{}}, step) first", stacklevel=2)
 
 
-def _cells_of(statistics: Mapping[str, _Statistics]) -> list[tuple[str, float]]:
-    return [cell for name, value in statistics.items() for cell in value.cells(name)]
+def _cells_of(statistics: Mapping[str, _Statistics]) -> Iterator[tuple[str, float]]:
+    for name, x in statistics.items():
+        std = (x.squared_deviations / max(x.count, 1)) ** 0.5
+        for key, value in {"mean": x.mean, "std": std, "min": x.low, "max": x.high}.items():
+            yield f"{name}/{key}", float(value) if x.count else np.nan
+        yield f"{name}/count", x.count
 
 
 def _integer(name: str, value: Any) -> int:

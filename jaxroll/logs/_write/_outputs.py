@@ -14,10 +14,8 @@ from tqdm import tqdm
 from jaxroll.logs import _cells
 from jaxroll.logs._write._files import CsvFile, LineFile, append_bytes
 
-Row = dict[str, Any]
 
-
-def to_terminal(row: Row, step: int) -> None:
+def to_terminal(row: dict[str, Any], step: int) -> None:
     """Prints an aligned table, above any progress bar."""
     cells = [(_format(name), _format(value)) for name, value in {"step": step, **row}.items()]
     left, right = (max(map(len, column)) for column in zip(*cells, strict=True))
@@ -31,18 +29,15 @@ def _format(value: object) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def to_csv(file: CsvFile, row: Row, step: int) -> bytes:
-    """Returns the line to append to a CSV table."""
+def to_line(file: LineFile, row: dict[str, Any], step: int) -> bytes:
+    """Returns the bytes to append to a CSV table, or else to a file of JSON lines."""
     row = {"step": step, **row}
-    return file.prepare(
-        {name: [_cells.encode(_cells.escape_surrogates(x))] for name, x in row.items()}
-    )
-
-
-def to_json_lines(file: LineFile, row: Row, step: int) -> bytes:
-    """Returns a JSON object to append. JSON has no NaN or infinity, so those become null."""
+    if isinstance(file, CsvFile):
+        cells = {name: [_cells.encode(_cells.escape_surrogates(x))] for name, x in row.items()}
+        return file.prepare(cells)
+    # JSON has no NaN or infinity, so those become null.
     row = {k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in row.items()}
-    return file.encode([json.dumps({"step": step, **row})])
+    return file.encode([json.dumps(row)])
 
 
 class TensorBoard:
@@ -53,7 +48,7 @@ class TensorBoard:
         self._paths: dict[int | None, Path] = {}
         self._rewound = False
 
-    def __call__(self, row: Row, step: int) -> None:
+    def __call__(self, row: dict[str, Any], step: int) -> None:
         from tensorboardX import summary
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
@@ -63,8 +58,10 @@ class TensorBoard:
                 event.summary.MergeFrom(summary.text(name, value))
             elif name != "run":
                 event.summary.value.add(tag=name, simple_value=value)
-        events, run = [event], row.get("run")
-        if (path := self._paths.get(run)) is None:
+        events = [event]
+        run = row.get("run")
+        path = self._paths.get(run)
+        if path is None:
             folder = self._directory / ("" if run is None else f"run_{run}")
             folder.mkdir(parents=True, exist_ok=True)
             # At every START but the first, TensorBoard hides what it has from that step on.
@@ -80,7 +77,8 @@ class TensorBoard:
 
     def rewind(self) -> None:
         """Lets the rows that follow replace those already written for their steps."""
-        self._paths, self._rewound = {}, True
+        self._paths = {}
+        self._rewound = True
 
 
 def _tfrecord(data: bytes) -> bytes:

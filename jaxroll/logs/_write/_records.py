@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 
 from jaxroll.logs import _flatten
+from jaxroll.logs._flatten import RESERVED
 from jaxroll.monitor._records import Records, single_return
-
-RESERVED = ("r", "l", "t", "step", "env", "truncated", "complete", "run", "index")
 
 
 def runs(records: Records, run_axis: int | None) -> list[dict[str, np.ndarray]]:
@@ -22,7 +21,6 @@ def runs(records: Records, run_axis: int | None) -> list[dict[str, np.ndarray]]:
     if run_axis is not None and not 0 <= run_axis < valid.ndim - 1:
         raise ValueError(f"Records of shape {valid.shape} have no axis {run_axis} for runs")
     returns = _flatten.to_host(records.episode_return, "episode_return")
-    reward_axes = tuple(range(valid.ndim, returns.ndim))
     with np.errstate(invalid="ignore", over="ignore"):
         total = single_return(returns, valid.ndim, records.logged_return)
     fields = {"r": total, "l": records.length}
@@ -32,7 +30,8 @@ def runs(records: Records, run_axis: int | None) -> list[dict[str, np.ndarray]]:
     )
     fields |= {name: getattr(records, name) for name in ("step", "env", "truncated", "complete")}
     table: dict[str, np.ndarray] = {}
-    for name, value in [*fields.items(), *([("r", returns)] if reward_axes else [])]:
+    by_agent = [("r", returns)] if returns.ndim > valid.ndim else []
+    for name, value in [*fields.items(), *by_agent]:
         value = _flatten.to_host(value, name)
         if value.shape[: valid.ndim] != valid.shape:
             raise ValueError(f"Records: {name} has shape {value.shape}, but valid {valid.shape}")

@@ -5,11 +5,14 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Self
+from pathlib import Path
+from typing import Self, TypeVar
 
 import jax
 
 from jaxroll.logs._write._files import LineFile
+
+File = TypeVar("File", bound=LineFile)
 
 
 class Sink:
@@ -24,34 +27,34 @@ class Sink:
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
         self._row_in_files = False  # Whether the row being written has reached the files.
 
-    def _add_file(self, file: LineFile) -> None:
+    def _open(self, kind: type[File], path: Path) -> File:
+        file = self._resources.enter_context(contextlib.closing(kind(path)))
         self._files.append(file)
-        self._resources.callback(file.close)
+        return file
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         with self._lock:
             if self._closed:
-                raise ValueError(
-                    f"This {type(self).__name__} is closed. A jitted function keeps streaming to "
-                    "the one it was first traced with."
-                    if self._streamed
-                    else f"This {type(self).__name__} is closed"
-                )
+                advice = ". A jitted function keeps streaming to the one it was first traced with."
+                closed = f"This {type(self).__name__} is closed"
+                raise ValueError(closed + advice if self._streamed else closed)
             yield
 
     def _write_streamed(self, write: Callable[[], None]) -> None:
         """Queues a write that fails, since an error in a JAX callback fails all later ones."""
         with self._lock:
             self._pending.append(write)
-            if (error := self._write_pending()) and len(self._pending) == 1:
+            error = self._write_pending()
+            if error and len(self._pending) == 1:
                 # Not warnings.warn, which a filter can make raise.
                 logging.getLogger("jaxroll").warning("Streamed rows wait in memory: %s", error)
 
     def _write_pending(self) -> OSError | None:
         """Makes the queued writes in order. Returns the error that stops them, if any."""
         while self._pending:
-            write, self._row_in_files = self._pending.popleft(), False
+            write = self._pending.popleft()
+            self._row_in_files = False
             try:
                 write()
             except OSError as error:
@@ -65,7 +68,8 @@ class Sink:
         if self._streamed and not self._closed:
             jax.effects_barrier()
             with self._lock:
-                if error := self._write_pending():
+                error = self._write_pending()
+                if error:
                     error.add_note(f"{len(self._pending)} streamed write(s) are not in the logs.")
                     raise error
 

@@ -70,7 +70,7 @@ class MonitorWriter(Sink):
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             for run, run_cells in zip(runs, cells, strict=True):
-                self._add_file(file := CsvFile(_file_path(path, run)))
+                file = self._open(CsvFile, _file_path(path, run))
                 self._logs.append(_RunLog(file, header, run_cells))
                 if len(self._logs) > _MAX_OPEN_FILES:
                     file.close()
@@ -152,11 +152,13 @@ def _constant_cells(
         return value[run]
 
     values = _flatten.unique(_flatten.scalars(select_run("", constants)))
-    if taken := sorted(values.keys() & _records.RESERVED):
-        raise ValueError(f"The log has its own column {taken[0]!r}. Rename that constant.")
+    taken = values.keys() & _flatten.RESERVED
+    if taken:
+        raise ValueError(f"The log has its own column {min(taken)!r}. Rename that constant.")
     if "" in values:
         raise ValueError("A constant cannot be named ''. Give it a name.")
-    values |= {} if run is None else {"run": run}
+    if run is not None:
+        values["run"] = run
     return {name: _cells.encode(_cells.escape_surrogates(value)) for name, value in values.items()}
 
 
@@ -164,7 +166,7 @@ def _t_start(file: CsvFile, new_header: str) -> float:
     """Returns when the log began, having checked that it can be continued."""
     new = json.loads(new_header[1:])
     line = file.line(1)
-    if not line.endswith("\n") and line[:1] in "#":
+    if not line.endswith("\n") and line[:1] in ("", "#"):  # It is new, or its header is torn.
         return new["t_start"]
     try:
         old = json.loads(line.strip().removeprefix("#"))
@@ -182,9 +184,8 @@ def _t_start(file: CsvFile, new_header: str) -> float:
 
 
 def _latest_time(file: CsvFile) -> float:
-    latest = 0.0
+    times = [0.0]
     for line in file.tail():
         with contextlib.suppress(ValueError, IndexError):
-            if math.isfinite(t := float(line.split(b",")[file.names.index("t")])):
-                latest = max(latest, t)
-    return latest
+            times.append(float(line.split(b",")[file.names.index("t")]))
+    return max(filter(math.isfinite, times))

@@ -63,8 +63,10 @@ def test_other_arrays_are_refused(tmp_path, arrays, message):
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_a_damaged_file_is_never_misread(tmp_path, save):
-    save(file := tmp_path / "evaluations.npz", **ARRAYS)
-    data, refused = file.read_bytes(), 0
+    file = tmp_path / "evaluations.npz"
+    save(file, **ARRAYS)
+    data = file.read_bytes()
+    refused = 0
     cut = (data[:i] for i in range(0, len(data), 50))
     flipped = (data[:i] + bytes([data[i] ^ 0x41]) + data[i + 1 :] for i in range(len(data)))
     for damaged in (*cut, *flipped):

@@ -93,9 +93,11 @@ def test_a_log_torn_inside_a_character_keeps_its_other_text(tmp_path, encoding):
 
 
 def test_a_row_in_no_encoding_is_named_and_left_out(tmp_path):
-    save(tmp_path, f"{HEADER}\nr,l,t,note\n1,1,1,é\n".encode() + b"\x81\xff\n")
+    save(tmp_path, f"{HEADER}\nr,l,t,note\n1,2,3,é\n".encode() + b"\x81\xff\n")
     with pytest.warns(UserWarning, match="line 4"):
-        assert logs.load_results(tmp_path)["note"].tolist() == ["é"]
+        frame = logs.load_results(tmp_path)
+    assert episodes(frame) == [[1, 2, 3]]
+    assert frame["note"].tolist() == ["é".encode().decode("latin-1")]
 
 
 def test_quoted_cells_may_be_padded_or_long(tmp_path):
@@ -112,6 +114,12 @@ def test_json_log(tmp_path):
     save(tmp_path, "\n".join([HEADER[1:], *rows, *bad, ""]), "0.monitor.json")
     with pytest.warns(UserWarning, match="(?s)4 damaged.*line 5.*line 8"):
         assert episodes(logs.load_results(tmp_path)) == EPISODES
+
+
+def test_text_in_a_json_log_is_not_taken_for_a_number(tmp_path):
+    save(tmp_path, HEADER[1:] + '\n{"r": "1,234", "l": 2, "t": 3}\n', "monitor.json")
+    with pytest.warns(UserWarning, match="line 2: r is .*1,234.*not a number"):
+        assert episodes(logs.load_results(tmp_path)) == []
 
 
 def test_files_merge_on_wall_time(tmp_path):
@@ -176,10 +184,12 @@ def test_damaged_row_is_named_and_left_out(tmp_path, row, at):
 
 @pytest.mark.slow
 def test_damage_deep_in_a_large_file(tmp_path):
-    rows = ["1,2,3\n"] * 2**18  # The size of the pieces that pandas parses three columns in.
-    for bad in ("7,8,9,10\n", "x,8,9\n"):
-        save(tmp_path, "".join([HEADER, "\nr,l,t\n", *rows, bad, "1,2,3\n"]))
-        with pytest.raises(logs.LoadMonitorResultsError, match=f"line {2**18 + 3}:"):
+    names = "r,l,t" + "".join(f",x{i}" for i in range(60))
+    rest = ",0" * 60 + "\n"
+    rows = ["1,2,3" + rest] * 2**14  # The size of the pieces that pandas parses 63 columns in.
+    for bad in ("7,8,9,10", "x,8,9"):
+        save(tmp_path, "".join([f"{HEADER}\n{names}\n", *rows, bad + rest, rows[0]]))
+        with pytest.raises(logs.LoadMonitorResultsError, match=f"line {2**14 + 3}:"):
             logs.load_results(tmp_path, strict=True)
 
 
@@ -208,7 +218,9 @@ def test_a_file_cut_anywhere_gives_only_whole_episodes(tmp_path):
         (BODY + PLAIN, "line 1: expected a header"),
         ("My run\n-1.5,10,0.25\n" + PLAIN, "line 1: expected a header"),
         (HEADER + "\n1,2,3\n", "line 2: expected the columns r, l, t"),
+        (HEADER + "\nR,L,T\n", "line 2: expected the columns r, l, t, found 'R,L,T'.*exactly"),
         (HEADER + "\nr,l,t,r\n", "repeated"),
+        (HEADER + "\nr;l;t\n1,5;2;3\n1.5;2;4\n", "'1,5' on line 3 and '1.5' on line 4.*thousands"),
         (HEADER + '\nr,l,t\n"1,234",5,0.5\n', "line 3.*thousands"),
         (HEADER + '\nr,l,t\n987,200,12\n"1,234",200,13\n', "line 4.*thousands"),
         (HEADER + "\nr;l;t\n1.234;200;12\n", "line 3.*thousands"),
@@ -389,9 +401,27 @@ def test_labels_with_digits_draw_no_warning(tmp_path):
     assert logs.load_progress(tmp_path).to_dict("records") == rows
 
 
-def test_a_stray_byte_after_a_bom_keeps_the_column_names(tmp_path):
+def test_a_stray_byte_after_a_bom_keeps_the_values(tmp_path):
     save(tmp_path, b"\xef\xbb\xbfstep,n\n1,a\n2,caf\xe9\n", "progress.csv")
-    assert logs.load_progress(tmp_path).to_dict("list") == {"step": [1, 2], "n": ["a", "café"]}
+    assert logs.load_progress(tmp_path).to_numpy().tolist() == [[1, "a"], [2, "café"]]
+    save(tmp_path, f"\ufeff{HEADER}\nr,l,t,n\n1,2,3,".encode() + b"caf\xe9\n")
+    assert logs.load_results(tmp_path).to_numpy().tolist() == [[0, 1, 2, 3, "café"]]
+
+
+@pytest.mark.parametrize(
+    ("load", "name", "content"),
+    [
+        (logs.load_results, "monitor.csv", PLAIN + "1,2"),
+        (logs.load_results, "monitor.csv", PLAIN + "1,2,0.5\n"),
+        (logs.load_results, "monitor.csv", HEADER + "\nr,l,t,x\n1,2,3,5 ms\n"),
+        (logs.load_progress, "progress.csv", "step\n1\n2"),
+        (logs.load_progress, "progress.csv", "step,x\n1,5 ms\n"),
+    ],
+)
+def test_warnings_point_at_the_call(tmp_path, load, name, content):
+    with pytest.warns(UserWarning) as caught:
+        load(save(tmp_path, content, name))
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_a_long_cell_leaves_the_csv_modules_limit_alone(tmp_path):
