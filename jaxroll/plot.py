@@ -193,7 +193,7 @@ def _points(frame: pd.DataFrame, x: str, y: str) -> tuple[np.ndarray, np.ndarray
     finite = np.isfinite(ys)
     if not finite.all():
         kind = "row" if _progress.is_progress(frame) else "episode"
-        warnings.warn(f"Left out {np.sum(~finite)} {kind}(s) with no finite {y!r}", stacklevel=2)
+        warnings.warn(f"Left out {np.sum(~finite)} {kind}(s) with no finite {y!r}", stacklevel=3)
     return xs[finite], ys[finite]
 
 

@@ -65,9 +65,8 @@ def _check_fields(fields: Mapping[str, PyTree]) -> None:
     checks.instance("fields", fields, Mapping)
     for field, names in fields.items():
         if field not in _FIELDS:
-            raise ValueError(
-                f"fields: a Transition has no {field!r}. {checks.near_matches(field, _FIELDS)}"
-            )
+            hint = checks.near_matches(field, _FIELDS)
+            raise ValueError(f"fields: a Transition has no {field!r}. {hint}")
         for name in jax.tree.leaves(names):
             checks.instance(f"A name in fields[{field!r}]", name, str)
     for field in _REQUIRED:

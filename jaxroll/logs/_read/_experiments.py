@@ -129,6 +129,4 @@ def warn_if_cut_off(subject: str, table: pd.DataFrame) -> None:
 
 def _progress_files(root: Path) -> list[Path]:
     found = [] if root.is_file() else _results.walk(root)
-    return [
-        folder / name for folder, _, names in found for name in _progress.NAMES if name in names
-    ]
+    return [x / name for x, _, names in found for name in _progress.NAMES if name in names]

@@ -10,15 +10,24 @@ from jaxroll.logs._text import MAX_LINE_BYTES, decode
 
 _MAX_LINES_NAMED = 10
 _BLANK = re.compile(r'[\s,;|"]*|"?sep=."?[\s,;]*')
-_WORKBOOK_SIGNATURES = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
+_WORKBOOK_SIGNATURES = (b"PK\3\4", "\xd0\xcf\x11\xe0".encode())  # As they are once decoded.
 
 
-def _read_bytes(path: Path) -> bytes:
+def _read_utf8(path: Path) -> bytes:
     """Reads a file, but not past the start of a line that is far over the limit."""
     with stores.at(path).open() as file, io.BytesIO() as data:
+        # Block by block, since decoding a large log at once would add a third to the time.
         while block := file.read(2 * MAX_LINE_BYTES):
-            data.write(block)
-            if not any(end in block for end in (b"\n", b"\r", b"\0")):
+            if b"\n" in block and b"\0" not in block:
+                block += file.readline(2 * MAX_LINE_BYTES)
+            elif b"\r" in block or b"\0" in block:  # `readline` cannot find the end of such lines.
+                block += file.read()
+            # A torn last line may end inside a character, so it is kept apart from the whole ones.
+            end = max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
+            if b"\0" in block[:100]:  # In UTF-16 a line end is two bytes, one of them NUL.
+                end += end % 2
+            data.writelines(decode(part).encode() for part in (block[:end], block[end:]))
+            if not end:
                 break
         return data.getvalue()
 
@@ -31,14 +40,9 @@ class Source:
         self.offset = 0
         self.line = 1
         self.damaged: dict[int, str] = {}  # The reason that each row is left out, by line number.
-        data = _read_bytes(path)
+        data = _read_utf8(path)
         if data.startswith(_WORKBOOK_SIGNATURES):
             raise self.error(1, "this is a workbook or an archive; save it as CSV text")
-        # A torn last line may end inside a character, so it is decoded apart from the whole ones.
-        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if b"\0" in data[:100]:  # In UTF-16 a line end is two bytes, and one of them is NUL.
-            end += end % 2
-        data = decode(data[:end]).encode() + decode(data[end:]).encode()
         if b"\0" in data:  # A second writer leaves a hole of any size. It is one damaged row.
             data = re.sub(rb"\0+", b"\0", data)
         if b"\n" not in data[: MAX_LINE_BYTES + 1] and b"\r" in data.rstrip():
@@ -75,9 +79,8 @@ class Source:
     def report(self, *, strict: bool) -> None:
         """Warns of the damaged rows, or raises ValueError if `strict`."""
         if self._torn:
-            self.damaged[self.data.count(b"\n") + 1] = (
-                f"{self._torn[:40]!r} has no line end, so may be cut short (add one if it is not)"
-            )
+            reason = "has no line end, so may be cut short (add one if it is not)"
+            self.damaged[self.data.count(b"\n") + 1] = f"{self._torn[:40]!r} {reason}"
         count = len(self.damaged)
         named = [str(self.error(*row)) for row in list(self.damaged.items())[:_MAX_LINES_NAMED]]
         if count > len(named):

@@ -13,10 +13,8 @@ from jaxroll.monitor._records import Records, single_return
 def runs(records: Records, run_axis: int | None) -> list[dict[str, np.ndarray]]:
     """Returns each run's valid episodes as columns: `r`, `l`, the info values, then the rest."""
     if not isinstance(records, Records):
-        raise TypeError(
-            f"Expected Records, as in `mon, records = monitor.drain(mon)`, got "
-            f"{type(records).__name__}"
-        )
+        kind = type(records).__name__
+        raise TypeError(f"Expected Records, as in `mon, records = monitor.drain(mon)`, got {kind}")
     valid = _flatten.to_host(records.valid, "valid")
     if run_axis is not None and not 0 <= run_axis < valid.ndim - 1:
         raise ValueError(f"Records of shape {valid.shape} have no axis {run_axis} for runs")

@@ -176,10 +176,9 @@ def _t_start(file: CsvFile, new_header: str) -> float:
             f"Cannot append to {file.path}: line 1 is {line[:80]!r}, not a monitor header. "
             "Move the file, or use another path."
         ) from None
-    if len({old.get("env_id"), new["env_id"]} - {None, "None"}) > 1:
-        raise ValueError(
-            f"Cannot append {new['env_id']!r} to {file.path}, a log of {old['env_id']!r}"
-        )
+    env_id = old.get("env_id")
+    if len({env_id, new["env_id"]} - {None, "None"}) > 1:
+        raise ValueError(f"Cannot append {new['env_id']!r} to {file.path}, a log of {env_id!r}")
     return t_start
 
 

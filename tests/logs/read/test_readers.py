@@ -92,6 +92,15 @@ def test_a_log_torn_inside_a_character_keeps_its_other_text(tmp_path, encoding):
             assert logs.load_results(save(tmp_path, content[:size]))["note"].tolist() == ["é"]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "end"), [("utf-8", "\n"), ("utf-8", "\r"), ("utf-16-le", "\n"), ("cp1252", "\n")]
+)
+def test_no_character_is_split_between_the_blocks_of_a_large_file(tmp_path, encoding, end):
+    cells = ["€" * 300_000] * (8 if encoding == "cp1252" else 4)
+    save(tmp_path, encoded(end.join(["xy", *cells, ""]), encoding), "progress.csv")
+    assert logs.load_progress(tmp_path, strict=True).to_dict("list") == {"xy": cells}
+
+
 def test_a_row_in_no_encoding_is_named_and_left_out(tmp_path):
     save(tmp_path, f"{HEADER}\nr,l,t,note\n1,2,3,é\n".encode() + b"\x81\xff\n")
     with pytest.warns(UserWarning, match="line 4"):
@@ -225,6 +234,7 @@ def test_a_file_cut_anywhere_gives_only_whole_episodes(tmp_path):
         (HEADER + '\nr,l,t\n987,200,12\n"1,234",200,13\n', "line 4.*thousands"),
         (HEADER + "\nr;l;t\n1.234;200;12\n", "line 3.*thousands"),
         (b"PK\3\4rest", "workbook"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0\n\x81", "workbook"),
         pytest.param(PLAIN + "1" * (2**20 + 1) + "\n", "line 6.*1048576 bytes", id="long"),
     ],
 )
