@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxroll._core.trees import PyTree
 from jaxroll._io import processes, stores
-from jaxroll.checkpoint import _background, _bucket, _folder, _older, _parts, _plan
+from jaxroll.checkpoint import _background, _bucket, _manifest, _older, _parts, _plan
 
 T = TypeVar("T")
 
@@ -72,13 +72,13 @@ def save_with_notes(
         with (
             _bucket.replacing(root, manifest, guard)
             if isinstance(stores.at(root), stores.Bucket)
-            else _folder.replacing(root, manifest)
+            else _manifest.replacing(root, manifest)
         ) as folder:
             _parts.write(folder, parts)
 
     with jax.set_mesh(None):
         with processes.together():
-            root, plan = _folder.locate(path), _plan.make(tree)
+            root, plan = _manifest.locate(path), _plan.make(tree)
         manifest = {"notes": notes, "states": plan.states, "arrays": {}}
         parts = _parts.cut(plan, manifest["arrays"], copy=writer is not None)
         if writer is None:
@@ -109,8 +109,8 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
     if not isinstance(at, str | None):
         raise TypeError(f"at must be a string such as 'learner/params', got {at!r}")
     _background.wait()
-    folder, at = _folder.locate(path), (at or "").strip("/")
-    manifest = processes.from_first(lambda: _folder.read(folder))
+    folder, at = _manifest.locate(path), (at or "").strip("/")
+    manifest = processes.from_first(lambda: _manifest.read(folder))
     with processes.together():
         plan = _plan.make(like, at)
         with _bad_entries(folder):
@@ -124,7 +124,7 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
         if isinstance(stores.at(folder), stores.Bucket):
             processes.from_first(lambda: _bucket.verify(folder, manifest))
         else:
-            _folder.verify(folder, manifest)
+            _manifest.verify(folder, manifest)
     with jax.set_mesh(None):
         leaves = _parts.read(folder / manifest["folder"], plan, manifest["arrays"])
         leaves = _older.upgraded(plan, leaves)
@@ -149,4 +149,4 @@ def _bad_entries(path: Path) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, AttributeError) as error:
-        raise _folder.damaged(path, f"{_folder.MANIFEST} has a bad entry ({error!r})") from None
+        raise _manifest.damaged(path, f"{_manifest.MANIFEST} has a bad entry ({error!r})") from None

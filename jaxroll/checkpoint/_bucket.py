@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxroll._io import buckets, processes
-from jaxroll.checkpoint import _folder
+from jaxroll.checkpoint import _manifest
 
 Guard = Callable[[], None]  # Raises if this job may no longer write.
 
@@ -35,11 +35,11 @@ def claim(path: Path, guard: Guard, *, clear: bool = False) -> str:
     def claimed() -> bytes:
         nonlocal before
         guard()
-        before = {"folder": None} | ({} if clear else _folder.current(path))
-        return _folder.encode(path, before | {"saving": name})
+        before = {"folder": None} | ({} if clear else _manifest.current(path))
+        return _manifest.encode(path, before | {"saving": name})
 
-    buckets.replace(path / _folder.MANIFEST, claimed)
-    leftovers = (x for x in old if _folder.ARRAYS.fullmatch(x.partition("/")[0]))
+    buckets.replace(path / _manifest.MANIFEST, claimed)
+    leftovers = (x for x in old if _manifest.ARRAYS.fullmatch(x.partition("/")[0]))
     _delete(path / x for x in leftovers if x.partition("/")[0] != before["folder"])
     return name
 
@@ -50,9 +50,9 @@ def verify(path: Path, manifest: dict[str, Any]) -> None:
     found = _describe(folder)
     for name, saved in manifest["files"].items():
         if name not in found:
-            raise _folder.damaged(path, f"{folder / name} is missing")
+            raise _manifest.damaged(path, f"{folder / name} is missing")
         if any(saved.get(key, x) != x for key, x in found[name].items() if x is not None):
-            raise _folder.damaged(path, f"{folder / name} fails its checksum")
+            raise _manifest.damaged(path, f"{folder / name} fails its checksum")
 
 
 def _commit(folder: Path, manifest: dict[str, Any]) -> None:
@@ -60,16 +60,16 @@ def _commit(folder: Path, manifest: dict[str, Any]) -> None:
 
     def committed() -> bytes | None:
         nonlocal replaced
-        now = _folder.current(path)
+        now = _manifest.current(path)
         if now.get("folder") == folder.name:  # The write went through, and its answer was lost.
             return None
         if now.get("saving") != folder.name:
             _delete(folder / name for name in files)
             raise FileExistsError(f"Another save to {path} has begun, and replaces this one.")
         replaced = now["folder"]
-        return _folder.encode(path, {"folder": folder.name, **manifest, "files": files})
+        return _manifest.encode(path, {"folder": folder.name, **manifest, "files": files})
 
-    buckets.replace(path / _folder.MANIFEST, committed)
+    buckets.replace(path / _manifest.MANIFEST, committed)
     if replaced is not None:
         with contextlib.suppress(OSError):
             _delete(path / replaced / name for name in buckets.listing(path / replaced))

@@ -20,7 +20,7 @@ from jax.sharding import Sharding
 
 from jaxroll._core import fragile
 from jaxroll._io import processes, stores
-from jaxroll.checkpoint import _folder, _hosts
+from jaxroll.checkpoint import _hosts, _manifest
 
 
 def save(path: Path, arrays: dict[str, Any]) -> None:
@@ -69,7 +69,7 @@ def load(path: Path, shardings: dict[str, Sharding | None]) -> dict[str, Any]:
     except Exception as error:  # Orbax raises many types, plain Exception among them
         if stores.at(path).is_failure(error):
             raise
-        raise _folder.damaged(path.parent.parent, f"Orbax cannot read {path}") from error
+        raise _manifest.damaged(path.parent.parent, f"Orbax cannot read {path}") from error
 
 
 def _handler() -> Any:

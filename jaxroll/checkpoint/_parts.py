@@ -20,7 +20,7 @@ from jaxroll._core import casts, fragile, meshes
 from jaxroll._core.codecs import Codec
 from jaxroll._core.trees import is_key
 from jaxroll._io import processes
-from jaxroll.checkpoint import _background, _folder, _orbax
+from jaxroll.checkpoint import _background, _manifest, _orbax
 from jaxroll.checkpoint._plan import NEEDS_X64, Group, Plan, is_python, needs_x64
 
 _PART_BYTES = 64 * 2**20  # for each process
@@ -125,7 +125,7 @@ def _load(path: Path, wanted: dict[str, tuple[Any, Sharding | None]]) -> dict[st
         if not x.size:
             loaded[item] = np.zeros(x.shape, x.dtype)
         elif loaded[item].shape != x.shape:
-            raise _folder.damaged(path.parent.parent, f"{path} does not match the manifest")
+            raise _manifest.damaged(path.parent.parent, f"{path} does not match the manifest")
     return loaded
 
 

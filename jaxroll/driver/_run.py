@@ -22,7 +22,7 @@ from jaxroll.driver import _host_resume, _inputs
 from jaxroll.driver._bar import Bar
 from jaxroll.driver._chunks import _chunk, _compiled, _eager
 from jaxroll.driver._evaluation import Evaluate, Evaluations
-from jaxroll.driver._out._bucket_out import BucketOut
+from jaxroll.driver._out._bucket import BucketOut
 from jaxroll.driver._out._checkpoints import Checkpoints
 from jaxroll.driver._out._disk import Out
 from jaxroll.driver._out._logs import Logs, monitor_folders

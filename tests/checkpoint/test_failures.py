@@ -19,7 +19,7 @@ import pytest
 import tensorstore
 
 from jaxroll import checkpoint
-from jaxroll.checkpoint import _api, _folder
+from jaxroll.checkpoint import _api, _manifest
 
 MANIFEST = "jaxroll-checkpoint.json"
 
@@ -124,7 +124,7 @@ def test_a_fault_at_each_step_leaves_one_whole_checkpoint(
                     break
                 assert kind is OSError  # Path.mkdir ignores it if the folder is there
                 continue
-        outcomes.append(saved_number(path) if _folder.exists(path) else 0)
+        outcomes.append(saved_number(path) if _manifest.exists(path) else 0)
         assert_saves_again(path)
     assert outcomes == sorted(outcomes)
     assert set(outcomes) == {0 if is_first else 1, 2}
@@ -230,7 +230,7 @@ def test_a_manifest_past_the_limits_is_not_written(tmp_path, monkeypatch):
     _api.save_with_notes(tmp_path, 1, nested(98))
     with pytest.raises(ValueError, match="limit of 100 levels"):
         _api.save_with_notes(tmp_path, 2, nested(99))
-    monkeypatch.setattr(_folder, "_MAX_BYTES", 10_000)
+    monkeypatch.setattr(_manifest, "_MAX_BYTES", 10_000)
     with pytest.raises(ValueError, match="limit is 10,000"):
         checkpoint.save(tmp_path, {"x" * 10_000: 2})
     assert checkpoint.restore(tmp_path, 0) == 1

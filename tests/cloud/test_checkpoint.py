@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxroll import checkpoint, replay, sharding
-from jaxroll.checkpoint import _folder, _parts
+from jaxroll.checkpoint import _manifest, _parts
 
 pytestmark = pytest.mark.cloud
 
@@ -26,7 +26,7 @@ def value_at(url):
 
 
 def array_folders(emulator, url):
-    return {name.partition("/")[0] for name in emulator.objects(url)} - {_folder.MANIFEST}
+    return {name.partition("/")[0] for name in emulator.objects(url)} - {_manifest.MANIFEST}
 
 
 def test_a_tree_comes_back_here_on_a_mesh_and_from_a_download(emulator, url, tmp_path, monkeypatch):
@@ -86,7 +86,7 @@ def test_a_passing_error_is_retried(emulator, url, no_backoff, when):
 
     def fail(method, name):
         """Every other request for the manifest fails, and the first of each other kind."""
-        is_manifest = name.endswith(_folder.MANIFEST)
+        is_manifest = name.endswith(_manifest.MANIFEST)
         tries[kind := (method, is_manifest, "ocdbt" in name)] += 1
         return 503 * (tries[kind] % 2 if is_manifest else tries[kind] == 1)
 
@@ -98,7 +98,11 @@ def test_a_passing_error_is_retried(emulator, url, no_backoff, when):
 
 @pytest.mark.parametrize(
     ("status", "where", "kind"),
-    [(503, _folder.MANIFEST, OSError), (403, "ocdbt", PermissionError), (403, "", PermissionError)],
+    [
+        (503, _manifest.MANIFEST, OSError),
+        (403, "ocdbt", PermissionError),
+        (403, "", PermissionError),
+    ],
 )
 def test_a_lasting_error_leaves_the_old_checkpoint(emulator, url, no_backoff, status, where, kind):
     checkpoint.save(url, tree(1))

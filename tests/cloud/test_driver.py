@@ -10,13 +10,13 @@ import pytest
 from jaxroll import checkpoint, logs
 from jaxroll._cli import main
 from jaxroll._io import buckets
-from jaxroll.checkpoint import _background, _folder
+from jaxroll.checkpoint import _background, _manifest
 from tests.driver import resumable, test_sweeps
 from tests.driver.test_resume import Crash, assert_same_logs, count, crash_at, run
 
 pytestmark = pytest.mark.cloud
 
-MANIFEST = f"checkpoint/{_folder.MANIFEST}"
+MANIFEST = f"checkpoint/{_manifest.MANIFEST}"
 
 
 @pytest.fixture(autouse=True)
@@ -60,8 +60,8 @@ def test_logs_are_uploaded_as_the_run_goes(url, monkeypatch, scratch):
         seen.append(len(logs.load_progress(url)))
 
     seen = []
-    monkeypatch.setattr("jaxroll.driver._out._bucket_out._UPLOAD_SECONDS", 0)
-    monkeypatch.setattr("jaxroll.driver._out._bucket_out._UPLOAD_SHARE", 1e9)
+    monkeypatch.setattr("jaxroll.driver._out._bucket._UPLOAD_SECONDS", 0)
+    monkeypatch.setattr("jaxroll.driver._out._bucket._UPLOAD_SHARE", 1e9)
     run(url, count, {"n": 0}, chunk_size=10, callback=rows)
     assert seen == [10, 20, 30]
     assert not list(scratch.iterdir())

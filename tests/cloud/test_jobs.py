@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from jaxroll import checkpoint, logs
-from jaxroll.checkpoint import _folder
+from jaxroll.checkpoint import _manifest
 from tests.driver import resumable
 from tests.driver.test_resume import assert_same_logs, finish, run, start, wait_for
 from tests.examples import test_examples
@@ -16,7 +16,7 @@ __all__ = ["start"]
 
 pytestmark = pytest.mark.cloud
 
-MANIFEST = f"checkpoint/{_folder.MANIFEST}"
+MANIFEST = f"checkpoint/{_manifest.MANIFEST}"
 
 
 class Trap:

@@ -138,7 +138,7 @@ import itertools, signal, sys
 import filelock, jax, jax.numpy as jnp, pytest
 from jax.experimental import multihost_utils
 from jaxroll import driver, sharding
-from jaxroll.checkpoint import _folder
+from jaxroll.checkpoint import _manifest
 from jaxroll.driver._out import _logs
 
 out, rank, address = sys.argv[1], int(sys.argv[2]), "127.0.0.1:7021"
@@ -179,7 +179,7 @@ with filelock.FileLock(f"{out}/{'.other' if rank else '.lock'}"):
     with pytest.raises(RuntimeError if rank else FileExistsError, match="process 0|in use"):
         run(out=out, resume=True)
 with pytest.MonkeyPatch.context() as patch:  # The second host does not see the checkpoint yet.
-    patch.setattr(_folder, "exists", lambda path: rank == 0)
+    patch.setattr(_manifest, "exists", lambda path: rank == 0)
     result = run(out=out, resume=True)
     assert (result.state, result.metrics) == (6, None)
 

@@ -14,7 +14,7 @@ import jax
 from jaxroll import checkpoint
 from jaxroll._core.trees import is_key
 from jaxroll._io import processes, stores
-from jaxroll.checkpoint import _api, _background, _folder
+from jaxroll.checkpoint import _api, _background, _manifest
 from jaxroll.driver import _inputs
 from jaxroll.driver._evaluation import Evaluations
 from jaxroll.driver._out import _disk
@@ -58,7 +58,7 @@ class Checkpoints:
             raise ValueError(
                 "With several processes, checkpoints need a state from sharding.create"
             )
-        self._path = _folder.locate(out / _disk.CHECKPOINT)
+        self._path = _manifest.locate(out / _disk.CHECKPOINT)
         self._key = _inputs.on_host(jax.random.key_data(key) if is_key(key) else key).tolist()
 
     def updates_done(self) -> int:
@@ -74,8 +74,8 @@ class Checkpoints:
         return done
 
     def _read(self, path: Path, start: int) -> tuple[int, dict[str, Any]]:
-        if _folder.exists(path):
-            notes = _folder.read(path)["notes"]
+        if _manifest.exists(path):
+            notes = _manifest.read(path)["notes"]
             if self._resume:
                 return self._saved_updates(notes), notes
             # Without `resume`, a run may replace only its own past, or an untrained state.

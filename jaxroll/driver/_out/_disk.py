@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxroll._io import files
-from jaxroll.checkpoint import _folder
+from jaxroll.checkpoint import _manifest
 from jaxroll.logs import _labels
 from jaxroll.logs._read import _results
 
@@ -51,7 +51,7 @@ class Out:
         if (out := self.path) is None or not overwrite:
             return
         # The checkpoint goes first, so that a kill never leaves one without its logs.
-        is_saved = (out / CHECKPOINT / _folder.MANIFEST).exists()
+        is_saved = (out / CHECKPOINT / _manifest.MANIFEST).exists()
         if names := [CHECKPOINT] * is_saved + self._local_logs(out):
             aside = choose_aside(out, (x.name for x in out.iterdir()))
             for name in names:

@@ -17,7 +17,7 @@ from typing import Any
 
 from jaxroll import logs
 from jaxroll._io import buckets
-from jaxroll.checkpoint import _bucket, _folder
+from jaxroll.checkpoint import _bucket, _manifest
 from jaxroll.driver._out import _disk
 from jaxroll.logs import _labels
 
@@ -54,7 +54,7 @@ class BucketOut(_disk.Out):
     def take(self, stack: contextlib.ExitStack, *, overwrite: bool, saving: bool) -> None:
         """Replaces any job that is running here, and fetches the logs."""
         buckets.write(self.path / _labels.LOCK, self._token)
-        if saving or _folder.exists(self.path / _disk.CHECKPOINT):
+        if saving or _manifest.exists(self.path / _disk.CHECKPOINT):
             _bucket.claim(self.path / _disk.CHECKPOINT, self.guard)
         if overwrite:
             self._move_aside()
@@ -126,7 +126,7 @@ class BucketOut(_disk.Out):
     def _move_aside(self) -> None:
         """Copies the earlier run before it deletes any of it, since a bucket cannot rename."""
         found, saved = buckets.listing(self.path), self.path / _disk.CHECKPOINT
-        is_saved = _folder.exists(saved)
+        is_saved = _manifest.exists(saved)
         arrays = [x for x in found if is_saved and x.startswith(f"{_disk.CHECKPOINT}/")]
         if not (names := arrays + self._logs_among(found)):
             return
