@@ -2,7 +2,7 @@
 
 A bucket has no lock, append or rename. It can replace one object on the condition that nobody has
 written it since it was looked at, and every guarantee here is built on that. The client retries
-passing errors.
+transient errors.
 """
 
 import contextlib
@@ -26,9 +26,11 @@ _THREADS = 16
 
 def locate(url: str) -> Path:
     """Returns the `epath.Path` of a `gs://` URL. Nothing is asked of the network."""
-    if unsafe := _UNSAFE.search(url):
+    unsafe = _UNSAFE.search(url)
+    if unsafe:
         raise ValueError(f"{url} has {unsafe[0]!r} in it, which storage clients misread.")
-    if not (match := _NAME.fullmatch(url)):
+    match = _NAME.fullmatch(url)
+    if not match:
         raise ValueError(f"{url} names no bucket. Write gs://BUCKET/FOLDER.")
     extras.require("gcsfs", "gcs", url)
     from etils import epath
@@ -109,14 +111,15 @@ def write(path: Path, data: bytes, **condition: int) -> None:
 def replace(path: Path, content: Callable[[], bytes | None]) -> None:
     """Writes `content()`, unless that is None. If another write comes in between, starts again.
 
-    So what `content` has checked still holds when the object changes, as long as whoever makes it
-    false then writes this object.
+    `content` may check a condition elsewhere, such as who owns a run. It still holds at the write,
+    provided that whoever changes it also writes this object.
     """
     while True:
         generation = 0  # of an object that does not exist
         with accessing(path), contextlib.suppress(FileNotFoundError):
             generation = int(_client().info(str(path)).get("generation", 0))
-        if (data := content()) is None:
+        data = content()
+        if data is None:
             return
         with contextlib.suppress(FileExistsError):
             return write(path, data, if_generation_match=generation)

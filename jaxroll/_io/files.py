@@ -33,7 +33,8 @@ def lock(
     """
     is_lock_file = path.name.endswith(".lock") and not path.is_dir()
     if sys.platform == "win32" and not is_lock_file:
-        path, is_lock_file = path.with_name(path.name + ".lock"), True
+        path = path.with_name(path.name + ".lock")
+        is_lock_file = True
     with contextlib.ExitStack() as stack:
         try:
             if is_lock_file:

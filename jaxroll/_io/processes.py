@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -40,22 +40,38 @@ def is_first() -> bool:
 def where(condition: bool) -> list[int]:
     """Returns the processes in which `condition` holds."""
     if jax.process_count() == 1:
-        return [0] * condition
+        return [0] if condition else []
     if hasattr(_thread, "without_devices"):
         return sorted(_gather({} if condition else None))
     with jax.set_mesh(None):
         return np.flatnonzero(multihost_utils.process_allgather(np.int32(condition))).tolist()
 
 
+def largest(values: Sequence[int]) -> list[int]:
+    """Returns the largest of each value over all processes."""
+    with jax.set_mesh(None):
+        return np.max(multihost_utils.process_allgather(np.array(values, np.int32)), 0).tolist()
+
+
 @contextlib.contextmanager
-def together() -> Iterator[None]:
-    """Waits for all processes. If the block raises in one, it raises that kind of error in all."""
+def together(*, alone: bool = False, message: str | None = None) -> Iterator[None]:
+    """Waits for all processes. If the block raises in one, it raises that kind of error in all.
+
+    Args:
+        alone: The block concerns only this process, so the others are not asked.
+        message: If the block fails here, the others raise a RuntimeError with this instead.
+    """
+    if alone:
+        yield
+        return
     try:
         yield
     except BaseException as error:
-        _broadcast(_describe(error), source=where(True)[0])
+        told = error if message is None else RuntimeError(message)
+        _broadcast(_describe(told), source=where(True)[0])
         raise
-    if failed := where(False):
+    failed = where(False)
+    if failed:
         kind, args = _broadcast(None, source=failed[0])
         copy = getattr(builtins, kind)(*args)
         copy.add_note(f"This happened in process {failed[0]}.")
@@ -84,17 +100,19 @@ def _broadcast(value: Any, *, source: int) -> Any:
         return value
     if hasattr(_thread, "without_devices"):
         return _gather(value if jax.process_index() == source else None).get(source)
-    text, is_source = json.dumps(value).encode(), jax.process_index() == source
+    text = json.dumps(value).encode()
+    is_source = jax.process_index() == source
     with jax.set_mesh(None):
         size = int(multihost_utils.broadcast_one_to_all(np.int32(len(text)), is_source))
-        padded = max(4096, 1 << size.bit_length())  # each size is compiled
+        padded = max(4096, 1 << size.bit_length())  # few sizes, since each is compiled
         data = np.frombuffer(text[:size].ljust(padded), np.int32)
         return json.loads(multihost_utils.broadcast_one_to_all(data, is_source).tobytes())
 
 
 def _gather(value: Any) -> dict[int, Any]:
     """Returns the JSON value of each process that has one."""
-    client, folder = fragile.coordinator(), f"jaxroll/{next(_rounds)}/"
+    client = fragile.coordinator()
+    folder = f"jaxroll/{next(_rounds)}/"
     if value is not None:
         client.key_value_set(f"{folder}{jax.process_index()}", json.dumps(value))
     client.wait_at_barrier("jaxroll", _WAIT_MS)

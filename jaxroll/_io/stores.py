@@ -32,7 +32,12 @@ class Store(abc.ABC):
     """The operations that differ between a disk and a bucket.
 
     For the rest, such as `is_file` and `iterdir`, use the path's own methods inside `accessing`.
+
+    Attributes:
+        quick_bytes: Writing less than this takes about as long as handing it to a thread.
     """
+
+    quick_bytes: int
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -103,6 +108,8 @@ class Store(abc.ABC):
 class Disk(Store):
     """A path on a local or mounted file system."""
 
+    quick_bytes = 16 * 2**20
+
     def accessing(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
@@ -138,6 +145,8 @@ class Disk(Store):
 
 class Bucket(Store):
     """A path in Google Cloud Storage."""
+
+    quick_bytes = 0
 
     def accessing(self) -> contextlib.AbstractContextManager[None]:
         return buckets.accessing(self.path)

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from jax.sharding import Mesh
 
 from jaxroll._core import checks, meshes, trees
 from jaxroll._core.trees import PyTree
+from jaxroll._io import processes
 from jaxroll.actors import _threads, _transfers
 from jaxroll.collector import _host, _host_policy, _host_rows, _policy
 from jaxroll.collector._host_loop import HostLoop
@@ -23,27 +25,32 @@ from jaxroll.collector._policy import Agent, Policy
 from jaxroll.envs import Env, _env
 from jaxroll.transition import Transition
 
-# A new list for each resumed run, which holds the number of updates that were done before.
-_resumed: contextvars.ContextVar[list[int] | None] = contextvars.ContextVar("run", default=None)
-_open: weakref.WeakSet["Pool"] = weakref.WeakSet()
+
+@dataclasses.dataclass
+class Link:
+    """What a run and the pools that it collects from tell each other.
+
+    Attributes:
+        resumed_at: The number of updates that the run resumed from, if it did. Each pool then
+            starts again at its first call, since it has acted with a fresh state's parameters.
+        is_used: Whether a pool that was made before the run has been collected from.
+    """
+
+    resumed_at: int | None = None
+    is_used: bool = False
 
 
-def any_open() -> bool:
-    """Tells whether any pool is at work in this process."""
-    return bool(_open)
+_link: contextvars.ContextVar[Link | None] = contextvars.ContextVar("link", default=None)
 
 
 @contextlib.contextmanager
-def resuming(done: int) -> Iterator[None]:
-    """Makes each pool start again at its first call in the block, with that call's parameters.
-
-    Until then it has acted with those of a fresh state, which the checkpoint has now replaced.
-    """
-    token = _resumed.set([done])
+def linked(link: Link) -> Iterator[None]:
+    """Connects `link` to the pools that are collected from in the block, and to no others."""
+    token = _link.set(link)
     try:
         yield
     finally:
-        _resumed.reset(token)
+        _link.reset(token)
 
 
 class Pool:
@@ -92,14 +99,17 @@ class Pool:
         envs = _checked(envs)
         checks.key(key)
         _host.check_not_traced(envs[0], key, params, carry)
-        self._env, self._policy, self._carry = envs[0], policy, carry
+        self._env = envs[0]
+        self._policy = policy
+        self._carry = carry
         self._num_steps = checks.size("num_steps", num_steps)
         self._num_envs = sum(_env.vector(env).num_envs for env in envs)
         self._devices = _transfers.actor_devices(devices)[: len(envs)]
         self._sharding = _transfers.steps_sharding(
             params, mesh, axis_name, self._num_steps, self._num_envs
         )
-        self._key, self._resumed = _transfers.copy_to(self._devices[0], key), _resumed.get()
+        self._key = _transfers.copy_to(self._devices[0], key)
+        self._started_in = _link.get()
         agents = self._agents(params)
         self._carry = agents[0].initial_carry  # a copy, since the caller may donate its own
 
@@ -110,7 +120,6 @@ class Pool:
         self._courier = _threads.Worker("jaxroll courier")
         workers = [*(member.worker for member in self._members), self._courier]
         self._stop = weakref.finalize(self, _threads.stop_all, workers)
-        _open.add(self)
         self._start(agents, restart=0)
 
     def collect(self, params: PyTree) -> Transition:
@@ -131,12 +140,9 @@ class Pool:
         _host.check_not_traced(self._env, self._key, params)
         agents = self._agents(params)
         try:
-            with _transfers.together(self._sharding):
+            with processes.together(alone=_transfers.is_local(self._sharding)):
                 self._wait()
-                if (run := _resumed.get()) is not None and run is not self._resumed:
-                    self._resumed = run
-                    self._start(agents, restart=run[0])
-                    self._wait()
+                self._join_run(agents)
                 steps = self._delivery
                 self._start(agents)
                 return steps.result()
@@ -147,10 +153,11 @@ class Pool:
 
     def close(self) -> None:
         """Stops the threads after their current step. Steps that were not collected are dropped."""
-        _open.discard(self)
         self._stop()
         errors = [part.exception() for part in self._parts if part.done()]
-        self._parts, self._delivery, self._spare = [], None, {}
+        self._parts = []
+        self._delivery = None
+        self._spare = {}
         for error in errors:
             if not isinstance(error, _threads.StoppedError | None):
                 warnings.warn(f"An actor failed after the last collect: {error!r}", stacklevel=2)
@@ -166,6 +173,17 @@ class Pool:
         closed = "" if self._stop.alive else ", closed"
         return f"Pool({self._env.name}, actors={len(self._members)}, {sizes}{closed})"
 
+    def _join_run(self, agents: list[Agent]) -> None:
+        """Tells the run that is calling of this pool, and restarts if that run has resumed."""
+        link = _link.get()
+        if link is None or link is self._started_in:
+            return
+        link.is_used = True
+        if link.resumed_at is not None:
+            self._started_in = link
+            self._start(agents, restart=link.resumed_at)
+            self._wait()
+
     def _agents(self, params: PyTree) -> list[Agent]:
         agent = _policy.agent(self._policy, params, self._carry)
         return [_transfers.copy_to(device, agent) for device in self._devices]
@@ -178,14 +196,11 @@ class Pool:
         self._parts = []
         for i, member in enumerate(self._members):
             turn = i % len(agents)
-            start = agents[turn], self._key, restart, self._devices[turn]
-            job = (
-                member.collect,
-                programs[turn],
-                self._num_steps,
-                None if restart is None else start,
-            )
-            self._parts.append(member.worker.submit(*job))
+            start = None
+            if restart is not None:
+                start = agents[turn], self._key, restart, self._devices[turn]
+            part = member.worker.submit(member.collect, programs[turn], self._num_steps, start)
+            self._parts.append(part)
         self._delivery = self._courier.submit(_deliver, self._parts, self._sharding, self._spare)
 
     def _wait(self) -> None:
@@ -200,7 +215,8 @@ class _Member:
     """A vector environment and the thread that steps it."""
 
     def __init__(self, env: Env, number: int) -> None:
-        self._vector, self._number = _env.vector(env), number
+        self._vector = _env.vector(env)
+        self._number = number
         self.worker = _threads.Worker(f"jaxroll actor {number}")
         self._vector.reserve(self.worker)
 
@@ -239,7 +255,8 @@ def _checked(envs: Sequence[Env] | Env) -> list[Env]:
             raise TypeError(
                 f"envs[{i}], {env.name}, is compiled, and needs no thread: use collector.collect."
             )
-        vector, first = _env.vector(env), _env.vector(envs[0])
+        vector = _env.vector(env)
+        first = _env.vector(envs[0])
         vector.check_free()
         if any(vector.env.unwrapped is _env.vector(other).env.unwrapped for other in envs[:i]):
             raise ValueError(f"envs[{i}] is given twice. Make a vector environment for each actor.")

@@ -22,8 +22,10 @@ class Worker(threading.Thread):
     def __init__(self, name: str) -> None:
         super().__init__(name=name, daemon=True)
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._x64, self._precision = jax.enable_x64.value, jax.default_matmul_precision.value
-        self._device, self.stopping = jax.default_device.value, False
+        self._x64 = jax.enable_x64.value
+        self._precision = jax.default_matmul_precision.value
+        self._device = jax.default_device.value
+        self.stopping = False
         self.start()
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -75,7 +77,8 @@ def stop_all(workers: list[Worker]) -> None:
     others = [worker for worker in workers if worker is not threading.current_thread()]
     for worker in others:
         worker.join(max(deadline - time.monotonic(), 0))
-    if busy := [worker.name for worker in others if worker.is_alive()]:
+    busy = [worker.name for worker in others if worker.is_alive()]
+    if busy:
         warnings.warn(
             f"After {_STOP_SECONDS:g} s, these threads are still compiling or in a step: {busy}. "
             "Each ends when that does. Until then, its environment cannot be used.",

@@ -1,6 +1,5 @@
 """Moving parameters to the actors' devices, and steps to the learner's."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +22,8 @@ def actor_devices(devices: Sequence[Any] | None) -> list[Any]:
     devices = list(np.ravel(np.array(devices, object)))
     if not devices or not all(isinstance(device, jax.Device) for device in devices):
         raise TypeError(f"devices must be a list of JAX devices, got {devices}.")
-    if foreign := [d for d in devices if d.process_index != jax.process_index()]:
+    foreign = [d for d in devices if d.process_index != jax.process_index()]
+    if foreign:
         raise ValueError(f"{foreign[0]} is another process's. Choose from jax.local_devices().")
     return devices
 
@@ -58,7 +58,7 @@ def steps_sharding(
         return None
     shards = meshes.size(mesh, axis_name)
     sharding = NamedSharding(mesh, PartitionSpec(None, axis_name))
-    with together(sharding):
+    with processes.together(alone=is_local(sharding)):
         own = len(set(map(str, sharding.addressable_devices_indices_map((1, shards)).values())))
         if not sharding.is_fully_addressable and own * jax.process_count() != shards:
             raise ValueError(
@@ -71,7 +71,8 @@ def steps_sharding(
             )
     if not sharding.is_fully_addressable:
         sizes = [num_steps, num_envs]
-        if others := processes.where(processes.from_first(lambda: sizes) != sizes):
+        others = processes.where(processes.from_first(lambda: sizes) != sizes)
+        if others:
             raise ValueError(
                 f"All processes need the same num_steps and number of environments, but process "
                 f"{others[0]} differs from process 0. This one has {num_steps} and {num_envs}."
@@ -79,10 +80,9 @@ def steps_sharding(
     return sharding
 
 
-def together(sharding: NamedSharding | None) -> Any:
-    """`processes.together`, if other processes get part of the steps and would wait for these."""
-    alone = sharding is None or sharding.is_fully_addressable
-    return contextlib.nullcontext() if alone else processes.together()
+def is_local(sharding: NamedSharding | None) -> bool:
+    """Tells whether no other process gets part of the steps, and so none waits for these."""
+    return sharding is None or sharding.is_fully_addressable
 
 
 def deliver(

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 
 from jaxroll._core.trees import PyTree
 from jaxroll._io import processes, stores
-from jaxroll.checkpoint import _background, _bucket, _manifest, _older, _parts, _plan
+from jaxroll.checkpoint import _background, _bucket, _disk, _manifest, _older, _parts, _plan
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ def save_with_notes(
     notes: dict[str, Any],
     *,
     before: Callable[[], None] = lambda: None,
-    guard: _bucket.Guard = lambda: None,
+    guard: _manifest.Guard = lambda: None,
     writer: _background.Writer | None = None,
 ) -> None:
     """`save`, for the driver.
@@ -69,16 +70,13 @@ def save_with_notes(
     def write(parts: Iterable[dict[str, Any]]) -> None:
         with processes.together():
             before()
-        with (
-            _bucket.replacing(root, manifest, guard)
-            if isinstance(stores.at(root), stores.Bucket)
-            else _manifest.replacing(root, manifest)
-        ) as folder:
+        with _protocol(root).replacing(root, manifest, guard) as folder:
             _parts.write(folder, parts)
 
     with jax.set_mesh(None):
         with processes.together():
-            root, plan = _manifest.locate(path), _plan.make(tree)
+            root = _manifest.locate(path)
+            plan = _plan.make(tree)
         manifest = {"notes": notes, "states": plan.states, "arrays": {}}
         parts = _parts.cut(plan, manifest["arrays"], copy=writer is not None)
         if writer is None:
@@ -109,7 +107,8 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
     if not isinstance(at, str | None):
         raise TypeError(f"at must be a string such as 'learner/params', got {at!r}")
     _background.wait()
-    folder, at = _manifest.locate(path), (at or "").strip("/")
+    folder = _manifest.locate(path)
+    at = (at or "").strip("/")
     manifest = processes.from_first(lambda: _manifest.read(folder))
     with processes.together():
         plan = _plan.make(like, at)
@@ -121,14 +120,16 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
             heading = f"The checkpoint at {folder} differs from the tree given as like=."
             raise ValueError("\n".join([heading, *differences]))
     with _bad_entries(folder):
-        if isinstance(stores.at(folder), stores.Bucket):
-            processes.from_first(lambda: _bucket.verify(folder, manifest))
-        else:
-            _manifest.verify(folder, manifest)
+        _protocol(folder).verify(folder, manifest)
     with jax.set_mesh(None):
         leaves = _parts.read(folder / manifest["folder"], plan, manifest["arrays"])
         leaves = _older.upgraded(plan, leaves)
     return plan.structure.unflatten(leaves)
+
+
+def _protocol(path: Path) -> ModuleType:
+    """Returns the module with `replacing` and `verify` for where a checkpoint lies."""
+    return {stores.Disk: _disk, stores.Bucket: _bucket}[type(stores.at(path))]
 
 
 def _check_values(tree: PyTree) -> None:

@@ -1,5 +1,6 @@
 """Writing in a thread while training goes on, and the copy of the arrays that this needs."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
@@ -39,15 +40,16 @@ class Writer:
                 job()
 
         pool = futures.ThreadPoolExecutor(1, "jaxroll-save")
-        _running.add(future := pool.submit(run))
-        future.add_done_callback(_running.discard)
-        self._job = future
+        self._job = pool.submit(run)
+        _running.add(self._job)
+        self._job.add_done_callback(_running.discard)
         pool.shutdown(wait=False)
 
     def finish(self) -> None:
         """Waits for the job, and raises its error, once."""
         if self._job is not None:
-            error, self._job = self._job.exception(), None
+            error = self._job.exception()
+            self._job = None
             if error is not None:
                 raise error
 
@@ -62,6 +64,24 @@ class Writer:
                 if self._cancelled.is_set():
                     raise KeyboardInterrupt
             yield parts.pop(0)
+
+
+@contextlib.contextmanager
+def writing_to(place: object) -> Iterator[Writer]:
+    """Yields a writer, and ends when its last job has. After a second Ctrl-C, that job gives up."""
+    writer = Writer()
+    try:
+        yield writer
+        writer.finish()
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt):
+            writer.cancel()
+        try:
+            writer.finish()
+        except (Exception, KeyboardInterrupt) as failure:
+            writer.cancel()
+            error.add_note(f"The last write to {place} did not finish: {failure!r}")
+        raise
 
 
 def wait() -> None:
@@ -79,8 +99,9 @@ def is_possible(tree: Any) -> bool:
             on_host += shard.data.nbytes
         else:
             on_device[shard.device] = on_device.get(shard.device, 0) + shard.data.nbytes
-    fits = on_host <= _SHARE * _memory.free_on_host()
-    fits &= all(size <= _SHARE * _memory.free_on(device) for device, size in on_device.items())
+    fits = on_host <= _SHARE * _memory.free_on_host() and all(
+        size <= _SHARE * _memory.free_on(device) for device, size in on_device.items()
+    )
     can_agree = jax.process_count() == 1 or fragile.coordinator() is not None
     return not processes.where(not (fits and can_agree))
 

@@ -7,30 +7,30 @@ listed before such a claim, other than the manifest's own, are safe to delete.
 
 import contextlib
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxroll._io import buckets, processes
 from jaxroll.checkpoint import _manifest
 
-Guard = Callable[[], None]  # Raises if this job may no longer write.
-
 
 @contextlib.contextmanager
-def replacing(path: Path, manifest: dict[str, Any], guard: Guard) -> Iterator[Path]:
+def replacing(path: Path, manifest: dict[str, Any], guard: _manifest.Guard) -> Iterator[Path]:
     """Yields a folder for arrays. If the block ends well, they and `manifest` take over."""
     folder = path / processes.from_first(lambda: claim(path, guard))
     yield folder
     processes.from_first(lambda: _commit(folder, manifest))
 
 
-def claim(path: Path, guard: Guard, *, clear: bool = False) -> str:
+def claim(path: Path, guard: _manifest.Guard, *, clear: bool = False) -> str:
     """Displaces any save in progress, and returns the name of a folder for the next.
 
     With `clear`, the checkpoint is deleted.
     """
-    name, old, before = f"jaxroll-arrays-{secrets.randbits(60)}", buckets.listing(path), {}
+    name = f"jaxroll-arrays-{secrets.randbits(60)}"
+    old = buckets.listing(path)
+    before: dict[str, Any] = {}
 
     def claimed() -> bytes:
         nonlocal before
@@ -46,6 +46,10 @@ def claim(path: Path, guard: Guard, *, clear: bool = False) -> str:
 
 def verify(path: Path, manifest: dict[str, Any]) -> None:
     """Compares the manifest's files with the sizes and checksums that the storage keeps."""
+    processes.from_first(lambda: _verify(path, manifest))
+
+
+def _verify(path: Path, manifest: dict[str, Any]) -> None:
     folder = path / manifest["folder"]
     found = _describe(folder)
     for name, saved in manifest["files"].items():
@@ -56,7 +60,9 @@ def verify(path: Path, manifest: dict[str, Any]) -> None:
 
 
 def _commit(folder: Path, manifest: dict[str, Any]) -> None:
-    path, files, replaced = folder.parent, _describe(folder), None
+    path = folder.parent
+    files = _describe(folder)
+    replaced = None
 
     def committed() -> bytes | None:
         nonlocal replaced

@@ -29,10 +29,15 @@ def _free_in_cgroups() -> Iterable[int]:
         "": ("memory.max", "anon"),
         "memory": ("memory.limit_in_bytes", "total_rss"),
     }
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+    if not _MEMBERSHIP.exists():
+        return
+    for line in _MEMBERSHIP.read_text().splitlines():
         _, controller, name = line.split(":", 2)
-        for group in (Path(name), *Path(name).parents) if controller in versions else ():
-            folder, (limit, used) = _CGROUPS / controller / f".{group}", versions[controller]
+        if controller not in versions:
+            continue
+        limit, used = versions[controller]
+        for group in (Path(name), *Path(name).parents):
+            folder = _CGROUPS / controller / f".{group}"
             with contextlib.suppress(OSError, ValueError, KeyError):  # It has no limit.
                 stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 yield int((folder / limit).read_text()) - int(stats[used])

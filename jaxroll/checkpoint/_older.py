@@ -17,7 +17,8 @@ from jaxroll.checkpoint._plan import Plan
 def without_newer(plan: Plan, manifest: dict[str, Any]) -> Plan:
     """Plans to fill in, and not read, the fields marked `ABSENT` that a checkpoint lacks."""
     values = dict(_absent_values(_numbered(plan)))
-    fills, groups = {}, []
+    fills = {}
+    groups = []
     for group in plan.groups:
         i = group.leaf_indices[0]
         if i in values and group.arrays.keys().isdisjoint(manifest["arrays"]):

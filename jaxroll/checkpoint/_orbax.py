@@ -113,7 +113,7 @@ def _ctrl_c_deferred() -> Iterator[None]:
     finally:
         if not received:
             signal.signal(signal.SIGINT, previous)
-        if received:  # perhaps only just now
+        if received:  # Not `else`: a signal may arrive between the test above and the reset.
             previous(*received[0])
 
 
@@ -135,7 +135,8 @@ def _quiet(path: Path) -> Iterator[None]:
 
     After a failure the filters stay, since the other arrays go on failing in the background.
     """
-    orbax, asyncio = logging.getLogger("absl"), logging.getLogger("asyncio")
+    orbax = logging.getLogger("absl")
+    asyncio = logging.getLogger("asyncio")
     previous = sys.unraisablehook
 
     def worth_logging(record: logging.LogRecord) -> bool:

@@ -38,7 +38,8 @@ def cut(plan: Plan, entries: dict[str, Any], *, copy: bool) -> Iterator[dict[str
     With `copy`, they share no memory with the tree.
     """
     limit = _PART_BYTES * jax.process_count()
-    part, used = 0, 0
+    part = 0
+    used = 0
     pending: dict[str, Any] = {}
     for group in plan.groups:
         leaves = [_to_auto(plan.leaves[i]) for i in group.leaf_indices]
@@ -59,7 +60,9 @@ def cut(plan: Plan, entries: dict[str, Any], *, copy: bool) -> Iterator[dict[str
             count = min(step, length - start)
             if pending and (start or used + size * count // length > limit):
                 yield pending
-                part, used, pending = part + 1, 0, {}
+                part += 1
+                used = 0
+                pending = {}
             used += size * count // length
             pieces = _pieces(group.codec, leaves, axis, start, count)
             for name, piece in zip(group.arrays, pieces, strict=True):

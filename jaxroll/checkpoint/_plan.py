@@ -57,7 +57,8 @@ def needs_x64(x: jax.ShapeDtypeStruct) -> bool:
 
 def make(tree: PyTree, prefix: str = "") -> Plan:
     """Names every leaf of a tree of arrays or `ShapeDtypeStruct`s, which lies at `prefix`."""
-    with_paths, structure = jax.tree.leaves_with_path(tree), trees.structure(tree)
+    with_paths = jax.tree.leaves_with_path(tree)
+    structure = trees.structure(tree)
     types = [_type(path, leaf) for path, leaf in with_paths]
     env_axes = jax.tree.leaves(state.env_axes(tree))
     states = {
@@ -72,14 +73,16 @@ def make(tree: PyTree, prefix: str = "") -> Plan:
         stored = [types[i] for i in coded.leaves]
         plain = type(coded.codec) is Codec
         stored = stored[0] if plain else _encoded(name, coded.codec, stored)
-        parts, stored_structure = jax.tree.leaves(stored), trees.structure(stored)
+        parts = jax.tree.leaves(stored)
+        stored_structure = trees.structure(stored)
         numbered = _stored_leaves(name, stored_structure.unflatten(range(len(parts))))
         in_order = sorted((part.leaves[0], name) for name, part in numbered)
         arrays = {name: parts[i] for i, name in in_order}
         env_axis = env_axes[coded.leaves[0]]
         groups.append(Group(coded.codec, coded.leaves, env_axis, arrays, stored_structure))
 
-    if unnamed := set(range(len(types))) - {i for group in groups for i in group.leaf_indices}:
+    unnamed = set(range(len(types))) - {i for group in groups for i in group.leaf_indices}
+    if unnamed:
         raise TypeError(f"{jax.tree_util.keystr(with_paths[min(unnamed)][0])} has no stored name.")
     names = [name for group in groups for name in group.arrays]
     if len(set(names)) < len(names):
@@ -100,7 +103,8 @@ def select(manifest: dict[str, Any], at: str, where: object) -> dict[str, Any]:
     def below(field: str) -> dict[str, Any]:
         return {name: x for name, x in manifest[field].items() if f"{name}/".startswith(f"{at}/")}
 
-    if not (arrays := below("arrays")):
+    arrays = below("arrays")
+    if not arrays:
         raise ValueError(f"The checkpoint at {where} has no {at!r}.{_hint(at, manifest['arrays'])}")
     parts = {str(part) for entry in arrays.values() for part, _ in entry["parts"]}
     files = {name: x for name, x in manifest["files"].items() if name.split("/")[0] in parts}
@@ -113,22 +117,23 @@ def _hint(at: str, names: Iterable[str]) -> str:
     known = dict.fromkeys("/".join(keys[: i + 1]) for keys in split for i in range(len(keys)))
     parent = max((name for name in known if at.startswith(f"{name}/")), key=len, default="")
     children = [name for name in known if name.rpartition("/")[0] == parent] or [parent]
-    more = ", ..." * (len(children) > 4 * _SHOWN)
+    more = ", ..." if len(children) > 4 * _SHOWN else ""
     hint = f" {checks.suggestion(at, known)}".rstrip()
     return f"{hint} It has {', '.join(children[: 4 * _SHOWN]) or 'a single array'}{more}."
 
 
 def compare(plan: Plan, manifest: dict[str, Any]) -> list[str]:
     """Returns a sentence for each of the first few ways that a checkpoint is unlike `plan`."""
-    saved, arrays = manifest["states"], list(_array_differences(plan, manifest["arrays"]))
+    saved = manifest["states"]
+    arrays = list(_array_differences(plan, manifest["arrays"]))
     names = {name for group in plan.groups for name in group.arrays}
     # A State may stand where a plain dataclass or dict was saved, if the arrays have its names.
     same_names = names == manifest["arrays"].keys()
     states = {name: x for name, x in plan.states.items() if name in saved or not same_names}
     differences = list(_state_differences(states, saved)) or arrays
-    return differences[:_SHOWN] + [f"And {len(differences) - _SHOWN} more."] * (
-        len(differences) > _SHOWN
-    )
+    if len(differences) > _SHOWN:
+        return [*differences[:_SHOWN], f"And {len(differences) - _SHOWN} more."]
+    return differences
 
 
 def _encoded(name: str, codec: Codec, types: list[jax.ShapeDtypeStruct]) -> PyTree:
@@ -148,7 +153,8 @@ def _state_differences(wanted: dict[str, Any], saved: dict[str, Any]) -> Iterato
             yield f"At {where} the checkpoint has {old['kind']}, but like has {new['kind']}."
             continue
         for setting in sorted(old["settings"].keys() | new["settings"].keys()):
-            was, now = old["settings"].get(setting), new["settings"].get(setting)
+            was = old["settings"].get(setting)
+            now = new["settings"].get(setting)
             if was != now and repr(was) != repr(now):  # NaN is not equal to itself
                 hint = " " + _DEVICES_HINT.format(was) if (new["kind"], setting) == _SHARDS else ""
                 yield (
@@ -161,7 +167,8 @@ def _array_differences(plan: Plan, saved: dict[str, Any]) -> Iterator[str]:
     unused = dict(saved)
     for group in plan.groups:
         for name, want in group.arrays.items():
-            if (have := unused.pop(name, None)) is None:
+            have = unused.pop(name, None)
+            if have is None:
                 yield f"{name or 'The root'} is in like, but not in the checkpoint."
                 continue
             same = have["dtype"] == str(want.dtype)
@@ -215,4 +222,4 @@ def _stored_leaves(prefix: str, numbered: PyTree) -> Iterator[tuple[str, Coded]]
 def _name(prefix: str, path: Any) -> str:
     keys = (jax.tree_util.keystr((key,), simple=True) for key in path)
     escaped = [key.replace("%", "%25").replace("/", "%2F") for key in keys]
-    return "/".join([prefix] * bool(prefix) + escaped)
+    return "/".join([prefix, *escaped] if prefix else escaped)

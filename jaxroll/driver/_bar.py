@@ -3,6 +3,7 @@
 import contextlib
 import time
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,33 +11,48 @@ import numpy as np
 from jaxroll.driver._chunks import _chunk
 
 
-class Bar:
-    """A progress bar for terminals and notebooks, with the speed and each monitor's return."""
+@contextlib.contextmanager
+def opened(done: int, total: int, *, visible: bool) -> Iterator[Callable[[_chunk.Chunk], None]]:
+    """Yields the function that advances a bar, for terminals and notebooks, by a chunk."""
+    if not visible:
+        yield lambda chunk: None
+        return
+    with warnings.catch_warnings():  # Without ipywidgets, a notebook gets the text bar.
+        warnings.filterwarnings("ignore", "IProgress not found")
+        from tqdm.auto import tqdm
 
-    def __init__(self, stack: contextlib.ExitStack, state: Any, *, start: int, total: int) -> None:
-        with warnings.catch_warnings():  # Without ipywidgets, a notebook gets the text bar.
-            warnings.filterwarnings("ignore", "IProgress not found")
-            from tqdm.auto import tqdm
+    with tqdm(initial=done, total=total, unit="update", miniters=1) as bar:
+        yield _Bar(bar).show
 
-        self._bar = stack.enter_context(tqdm(initial=start, total=total, unit="update", miniters=1))
-        names = list(map(_chunk.monitor_name, _chunk.monitors(state)))
-        self._labels = ["return"] if len(names) == 1 else [f"{name} return" for name in names]
-        self._first: tuple[float, int] | None = None
+
+class _Bar:
+    """Shows the speed and each monitor's return."""
+
+    def __init__(self, bar: Any) -> None:
+        self._bar = bar
+        self._first: tuple[float, int] | None = None  # the time and steps after the first chunk
 
     def show(self, chunk: _chunk.Chunk) -> None:
-        """Advances the bar."""
         if chunk.summaries:
-            now = time.perf_counter()
-            steps = max(int(np.asarray(summary["steps"]).sum()) for summary in chunk.summaries)
-            # Timed from the end of the first chunk, which includes the compilation.
-            self._first = then, steps_then = self._first or (now, steps)
-            parts = []
-            if now > then:
-                speed = (steps - steps_then) / (now - then)
-                parts.append(f"{self._bar.format_sizeof(speed)} steps/s")
-            for label, summary in zip(self._labels, chunk.summaries, strict=True):
-                returns = np.ravel(summary["return_mean"])
-                if (returns := returns[~np.isnan(returns)]).size:
-                    parts.append(f"{label} {returns.mean():.4g}")
+            parts = [*self._speed(chunk), *_returns(chunk)]
             self._bar.set_postfix_str(", ".join(parts), refresh=False)
         self._bar.update(chunk.done - self._bar.n)
+
+    def _speed(self, chunk: _chunk.Chunk) -> Iterator[str]:
+        now = time.perf_counter()
+        steps = max(int(np.asarray(summary["steps"]).sum()) for summary in chunk.summaries.values())
+        # Timed from the end of the first chunk, which includes the compilation.
+        if self._first is None:
+            self._first = now, steps
+        then, steps_then = self._first
+        if now > then:
+            yield f"{self._bar.format_sizeof((steps - steps_then) / (now - then))} steps/s"
+
+
+def _returns(chunk: _chunk.Chunk) -> Iterator[str]:
+    for path, summary in chunk.summaries.items():
+        label = "return" if len(chunk.summaries) == 1 else f"{_chunk.monitor_name(path)} return"
+        returns = np.ravel(summary["return_mean"])
+        returns = returns[~np.isnan(returns)]
+        if returns.size:
+            yield f"{label} {returns.mean():.4g}"

@@ -13,7 +13,6 @@ from jaxroll.driver import _inputs
 from jaxroll.driver._chunks import _chunk
 from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._schedule import Schedule
-from jaxroll.driver._signals import Signals
 from jaxroll.driver._team import Team
 from jaxroll.logs import _flatten
 from jaxroll.logs._read._evaluations import STEPS
@@ -27,6 +26,7 @@ class Evaluations:
     """Adds each evaluation that is due to the row of its update.
 
     Attributes:
+        is_wanted: Whether the run has an `evaluate`.
         last: The latest result.
         missed: If a signal broke off the latest one, the cells that were to go with it, as JSON.
     """
@@ -34,24 +34,34 @@ class Evaluations:
     def __init__(
         self,
         evaluate: Evaluate | None,
-        state: Any,
         key: chex.PRNGKey,
         schedule: Schedule,
-        signals: Signals,
+        team: Team,
         *,
         compile: bool,
     ) -> None:
-        self._evaluate = evaluate and _prepare(evaluate, state, key, compile=compile)
-        self._schedule, self._signals, self._alone = schedule, signals, Team(state).alone
-        self._runs_shape = _inputs.key_shape(key)
+        if evaluate is None and schedule.evaluate_every is not None:
+            raise ValueError("evaluate_every needs a function, evaluate=")
+        self._evaluate = None if evaluate is None else _checked(evaluate, compile=compile)
+        self._key = key
+        self._schedule = schedule
+        self._team = team
+        self._compile = compile
+        self.is_wanted = evaluate is not None
         self.last: dict[str, Any] | None = None
         self.missed: dict[str, Any] | None = None
+
+    def check(self, state: Any) -> None:
+        """Traces a compiled `evaluate`, so that its mistakes show before any training."""
+        if self._evaluate is not None and self._compile:
+            jax.eval_shape(self._evaluate, state, self._key_at(0))
 
     def add_if_due(self, rows: dict[int, Any], state: Any, chunk: Chunk) -> None:
         """Evaluates at the end of a chunk, and notes the environment steps that place it."""
         if self._evaluate is not None and self._schedule.evaluates(chunk.done):
-            counts = [np.asarray(summary["steps"]) for summary in chunk.summaries]
-            counts = [x if x.shape == self._runs_shape else x.max() for x in counts]
+            counts = [np.asarray(summary["steps"]) for summary in chunk.summaries.values()]
+            runs_shape = _inputs.key_shape(self._key)
+            counts = [x if x.shape == runs_shape else x.max() for x in counts]
             steps = {STEPS: functools.reduce(np.maximum, counts).tolist()} if counts else {}
             self.add(rows, state, chunk.done, steps)
 
@@ -60,9 +70,10 @@ class Evaluations:
         if self._evaluate is None:
             return
         try:
-            self.last = self._signals.echo_as_error()(self._evaluate)(state, done)
-        except Exception:  # A signal also kills the workers of an AsyncVectorEnv.
-            if not (self._signals.number and self._alone):
+            with self._team.signals.workers_interrupt_as_error():
+                self.last = _inputs.fetch(self._evaluate(state, self._key_at(done)))
+        except Exception:
+            if not self._team.may_blame_signal():
                 raise
             traceback.print_exc()
             self.missed = cells
@@ -71,26 +82,18 @@ class Evaluations:
         row = _flatten.unique([*_flatten.arrays(rows.get(done) or {}), *_flatten.arrays(added)])
         rows[done] = {name: np.asarray(value) for name, value in cells.items()} | row
 
+    def _key_at(self, done: int) -> chex.PRNGKey:
+        return _inputs.fold_in(_inputs.fold_in(self._key, _STREAM), np.uint32(done))
 
-def _prepare(
-    evaluate: Evaluate, state: Any, key: chex.PRNGKey, *, compile: bool
-) -> Callable[[Any, int], dict[str, Any]]:
-    """Returns `(state, updates done) -> metrics on the host`. What it can check, it checks now."""
 
+def _checked(evaluate: Evaluate, *, compile: bool) -> Callable[..., dict[str, Any]]:
     @functools.wraps(evaluate, updated=())  # so that JAX's errors name it
     def call(state: Any, key: chex.PRNGKey) -> dict[str, Any]:
         metrics = evaluate(jax.tree.map(lambda x: x, state), key)  # It may change a dict.
         _check(metrics)
         return dict(metrics)
 
-    function: Any = jax.jit(call) if compile else call
-    if compile:
-        jax.eval_shape(function, state, _key(key, 0))
-    return lambda state, done: _inputs.fetch(function(state, _key(key, done)))
-
-
-def _key(key: chex.PRNGKey, done: int) -> chex.PRNGKey:
-    return _inputs.fold_in(_inputs.fold_in(key, _STREAM), np.uint32(done))
+    return jax.jit(call) if compile else call
 
 
 def _check(metrics: Any) -> None:

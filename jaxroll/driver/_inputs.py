@@ -33,17 +33,6 @@ def checked(update: Update) -> Update:
     return call
 
 
-def for_compiling(update: Update, state: Any, key: chex.PRNGKey) -> Any:
-    """Returns the state where a chunk leaves it, and with the types that `update` keeps.
-
-    A leaf that changed in either would force a second compilation.
-    """
-    state = as_arrays(state)
-    committed = (x.sharding for x in jax.tree.leaves(state) if x.committed)
-    state = commit(state, replicated(state) or next(committed, None))
-    return _resolve_weak_types(update, state, fold_in(key, 0))
-
-
 def as_arrays(state: Any) -> Any:
     """Turns the leaves that are not JAX arrays into such."""
     refuse_wide_integers("state", state)
@@ -57,7 +46,7 @@ def commit(state: Any, sharding: Any) -> Any:
     return jax.tree.map(lambda x: x if x.committed else meshes.put(x, sharding), state)
 
 
-def own(state: Any, key: chex.PRNGKey, *, donate: bool) -> Any:
+def make_donatable(state: Any, key: chex.PRNGKey, *, donate: bool) -> Any:
     """Returns the state in buffers that are safe to donate.
 
     No buffer is in it twice, and none is that of `key`. Without `donate`, all are new.
@@ -99,14 +88,16 @@ def each_run(function: Callable[[Any], Any], runs_shape: chex.Shape) -> Callable
 
 def out_shardings(state: Any) -> tuple[Any, NamedSharding] | None:
     """Returns shardings that keep a state as it is on its mesh, and replicate a second result."""
-    if (everywhere := replicated(state)) is None:
+    everywhere = replicated(state)
+    if everywhere is None:
         return None
     return jax.tree.map(lambda leaf: leaf.sharding, state), everywhere
 
 
 def replicated(state: Any) -> NamedSharding | None:
     """Returns the sharding that puts a copy on every device of the state's mesh, if it has one."""
-    return None if (mesh := meshes.of(state)) is None else NamedSharding(mesh, PartitionSpec())
+    mesh = meshes.of(state)
+    return None if mesh is None else NamedSharding(mesh, PartitionSpec())
 
 
 def check_structure(before: Any, after: Any) -> None:
@@ -148,31 +139,3 @@ def refuse_wide_integers(name: str, tree: Any) -> None:
                     f"{name}{jax.tree_util.keystr(path)} does not fit in {dtype}. Use a "
                     "jaxroll.Count, or jax_enable_x64."
                 )
-
-
-def _resolve_weak_types(update: Update, state: Any, key: chex.PRNGKey) -> Any:
-    """Gives weakly typed leaves, such as a Python 0, the types they have after an update."""
-    while True:
-        result = jax.eval_shape(update, state, key)
-        check_structure(state, result[0])
-        resolved = jax.tree.map_with_path(_resolve_leaf, state, result[0])
-        if all(jax.tree.leaves(jax.tree.map(lambda a, b: a is b, state, resolved))):
-            return state
-        state = resolved
-
-
-def _resolve_leaf(path: Any, before: jax.Array, after: jax.ShapeDtypeStruct) -> jax.Array:
-    if before.shape == after.shape:
-        weak = jax.typeof(before).weak_type
-        if before.dtype == after.dtype:
-            return before.astype(after.dtype) if weak and not after.weak_type else before
-        if weak and not (
-            jnp.issubdtype(before.dtype, jnp.inexact) > jnp.issubdtype(after.dtype, jnp.inexact)
-        ):
-            if not casts.fits(on_host(before), after.dtype):
-                raise ValueError(
-                    f"state{jax.tree_util.keystr(path)} does not fit in {after.dtype}, the dtype "
-                    "that update gives it. Start it with a dtype that holds it."
-                )
-            return before.astype(after.dtype)
-    raise changed_type(path, before, after)

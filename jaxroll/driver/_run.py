@@ -1,54 +1,23 @@
 """`run`: the host's loop over chunks of updates."""
 
-import dataclasses
 import datetime
+import functools
 import os
-import signal
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import chex
-import jax
 
 import jaxroll
 from jaxroll._core import checks
-from jaxroll._io import paths, stores
-from jaxroll.checkpoint import _background
-from jaxroll.driver import _host_resume, _inputs
-from jaxroll.driver._bar import Bar
-from jaxroll.driver._chunks import _chunk, _compiled, _eager
+from jaxroll.driver import _bar, _inputs
+from jaxroll.driver._chunks import _compiled, _eager
+from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._evaluation import Evaluate, Evaluations
-from jaxroll.driver._out._bucket import BucketOut
-from jaxroll.driver._out._checkpoints import Checkpoints
-from jaxroll.driver._out._disk import Out
-from jaxroll.driver._out._logs import Logs, monitor_folders
+from jaxroll.driver._out._owner import Options, Run
+from jaxroll.driver._result import Latest, Result
 from jaxroll.driver._schedule import Schedule, next_length
-from jaxroll.driver._signals import Signals
 from jaxroll.driver._team import Team
-from jaxroll.logs import _labels
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    """Where a run has got to.
-
-    Attributes:
-        state: The state after a whole number of updates.
-        num_updates: That number, counting from the very start.
-        metrics: The latest update's metrics, on the host. None if no update ran.
-        interrupted: Whether Ctrl-C or SIGTERM came during the run, even after the last update.
-        evaluation: What `evaluate` last returned in this call, on the host, or None.
-    """
-
-    state: Any
-    num_updates: int
-    metrics: Any
-    interrupted: bool
-    evaluation: Any = None
 
 
 def run(
@@ -130,6 +99,7 @@ def run(
         ValueError: If an integer in the state or the metrics does not fit in its dtype.
 
     Examples:
+        >>> import jax
         >>> from jaxroll import driver
         >>> def update(total, key):
         ...     return total + 2, {"before": total}
@@ -138,142 +108,48 @@ def run(
         (2000, 1998)
     """
     checks.key(key, batch=True)
-    if evaluate is None and evaluate_every is not None:
-        raise ValueError("evaluate_every needs a function, evaluate=")
-    if overwrite and resume:
-        raise ValueError("Pass resume=True to continue a run, or overwrite=True, but not both.")
+    if save_in_background is None:
+        save_in_background = callback is None
+    team = Team(state)
     schedule = Schedule(start, num_updates, log_every, chunk_size, checkpoint_every, evaluate_every)
-    labels = _labels.checked(labels, _inputs.key_shape(key))
-    path = None if out is None else paths.locate(out)
-    signals, saving = Signals(), checkpoint_every is not None or resume
-    latest: Result | None = None
-    with _result_on_errors(lambda: latest, signals), signals.deferred(saving), ExitStack() as stack:
-        team = Team(state)
-        background = callback is None if save_in_background is None else save_in_background
-        checkpoints = Checkpoints(
-            path, key, schedule, team, resume=resume, in_background=background
-        )
-        if not team.is_leader:
-            outputs, progress = [], False
-        folder = _reserve(stack, path, state, team, checkpoints, labels, overwrite=overwrite)
-        update, runner = _inputs.checked(update), _compiled.runner if compile else _eager.Runner
-        if compile:
-            update = jax.jit(update)  # traced once, however often its shapes are asked for
-            state = _inputs.for_compiling(update, state, key)
-        else:
-            update, state = signals.echo_as_error()(update), _eager.prepare(state, team)
-        evaluations = Evaluations(evaluate, state, key, schedule, signals, compile=compile)
-        with team.together():  # Only now, so that a mistake above leaves an earlier run alone.
-            folder.take(stack, overwrite=overwrite, saving=saving)
-        done = checkpoints.updates_done()  # Read again: a replaced job may have saved meanwhile.
-        state = _inputs.own(state, key, donate=donate)
-        if checkpoints.log_position is not None and not compile and _host_resume.is_needed(state):
-            state = stack.enter_context(_host_resume.restored(checkpoints.restore, state, done))
-        else:
-            state = checkpoints.restore(state)
-        run_chunk = runner(update, state, key, schedule.log_every, drain=out is not None)
-        with team.together():
-            options: dict[str, Any] = {"outputs": outputs, "env_id": env_id, "labels": labels}
-            logs = Logs(stack, state, key, out=folder, evaluates=evaluate is not None, **options)
-            logs.continue_from(checkpoints.log_position, done, state)
-        bar = Bar(stack, state, start=done, total=schedule.num_updates) if progress else None
-        save = stack.enter_context(checkpoints.saving(logs, folder, evaluations))
-        if checkpoints.log_position is None:  # So that no row is ever without a checkpoint.
-            save(state, done, wait=True)
-        rows: dict[int, Any] = {}
-        if checkpoints.missed_evaluation is not None:
-            evaluations.add(rows, state, done, checkpoints.missed_evaluation)
-            logs.write_metrics(rows)
+    evaluations = Evaluations(evaluate, key, schedule, team, compile=compile)
+    options = Options(out, env_id, outputs, labels, resume, overwrite, save_in_background, compile)
+    owner = Run(options, key, schedule, team, evaluations)
+    latest = Latest(evaluations)
 
-        length, interrupted = 1, team.share(signals)
-        while done < schedule.num_updates and not interrupted:
-            try:
+    with latest.on_errors(team.signals), team.signals.deferred(owner.saves), owner.opened(state):
+        prepare = _compiled.prepare if compile else functools.partial(_eager.prepare, team=team)
+        state, run_chunk = prepare(update, state, key, schedule.log_every, drain=out is not None)
+        evaluations.check(state)
+        state = _inputs.make_donatable(state, key, donate=donate)
+        state, done = owner.start(state)
+        latest.start(state, done)
+        length = 1
+        interrupted = team.share_signals()
+        with _bar.opened(done, schedule.num_updates, visible=progress and team.is_leader) as show:
+            while done < schedule.num_updates and not interrupted:
                 state, chunk = run_chunk(state, done, schedule.next_stop(done, length))
-            except Exception:  # A signal also kills the workers of an AsyncVectorEnv.
-                if compile or not (signals.number and team.alone) or _inputs.is_deleted(state):
-                    raise
-                traceback.print_exc()
-                save(state, done, wait=True)
-                break
-            done, rows = chunk.done, schedule.logged(chunk.metrics)
-            latest = Result(state, done, chunk.metrics[done], False, evaluations.last)
-            with team.together():
-                try:
-                    evaluations.add_if_due(rows, state, chunk)  # before any save at `done`
-                    latest = dataclasses.replace(latest, evaluation=evaluations.last)
-                finally:
-                    logs.write_episodes(chunk.episodes)
-                    logs.write_metrics(rows)
-                checkpoints.keep_up(folder)
-                if bar is not None:
-                    bar.show(chunk)
-                if check:
-                    _check(state, chunk)
-            wanted = next_length(chunk), checkpoints.due(done), signals.number
-            length, due, interrupted = team.agree(*wanted)
-            if due or interrupted:
-                save(state, done, wait=bool(interrupted) or done == schedule.num_updates)
-            if callback is not None:
-                callback(dataclasses.replace(latest, interrupted=bool(interrupted)))
-
-        team.share(signals)
-        with team.together():
-            if signals.number != signal.SIGTERM:
-                logs.plot()
-            stack.close()
-        if team.share(signals) and team.is_leader:
-            print(f"Interrupted after {done} of {schedule.num_updates} updates", file=sys.stderr)
-    metrics = latest.metrics if latest else None
-    return Result(state, done, metrics, bool(signals.number), evaluations.last)
+                if chunk is None:  # A signal broke off the first update.
+                    owner.save(state, done, wait=True)
+                    break
+                done = chunk.done
+                latest.advance(state, done, chunk.metrics[done])
+                with team.together():
+                    owner.record(state, chunk)
+                    show(chunk)
+                    if check:
+                        _check(state, chunk)
+                length, due, interrupted = team.agree(
+                    next_length(chunk), owner.save_is_due(done), team.signals.number
+                )
+                if due or interrupted:
+                    owner.save(state, done, wait=bool(interrupted))
+                if callback is not None:
+                    callback(latest.result(interrupted))
+    return latest.result(team.signals.number)
 
 
-def _reserve(
-    stack: ExitStack,
-    path: Path | None,
-    state: Any,
-    team: Team,
-    checkpoints: Checkpoints,
-    labels: _labels.Labels,
-    *,
-    overwrite: bool,
-) -> Out:
-    """Raises if `out` holds a run that this one may not continue. That run is left as it is."""
-    _background.wait()
-    subfolders = [] if path is None else list(monitor_folders(state).values())
-    kind = (
-        BucketOut if path and isinstance(stores.at(path), stores.Bucket) and team.is_leader else Out
-    )
-    folder = kind(path if team.is_leader else None, subfolders)
-    with team.together():
-        folder.lock(stack)  # before any read: an earlier job may still be about to save
-        if path is not None:
-            stores.at(path).check_access()
-    if not overwrite:
-        done = checkpoints.updates_done()
-        with team.together():
-            folder.check_logs(done, labels, resuming=checkpoints.log_position is not None)
-    return folder
-
-
-@contextmanager
-def _result_on_errors(latest: Callable[[], Result | None], signals: Signals) -> Iterator[None]:
-    """Puts the latest whole state on an error, so that a full disk does not cost the training."""
-    try:
-        yield
-    except BaseException as error:
-        result = latest()
-        if result is None or hasattr(error, "result"):
-            raise
-        if not _inputs.is_deleted(result.state):
-            vars(error)["result"] = dataclasses.replace(result, interrupted=bool(signals.number))
-            error.add_note(
-                f"The state after {result.num_updates} updates is in this error's `result.state`. "
-                "In a notebook, the error is `sys.last_value`."
-            )
-        raise
-
-
-def _check(state: Any, chunk: _chunk.Chunk) -> None:
+def _check(state: Any, chunk: Chunk) -> None:
     try:
         jaxroll.check(state)
     except jaxroll.FaultError as error:

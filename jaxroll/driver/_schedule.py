@@ -1,5 +1,6 @@
 """Where each chunk ends, and which updates are logged and evaluated."""
 
+import math
 from datetime import timedelta
 from typing import Any
 
@@ -26,7 +27,7 @@ class Schedule:
     ) -> None:
         self.start = _int32("start", start, 0)
         self.num_updates = _int32("num_updates", num_updates, self.start)
-        default = max(-(-self.num_updates // _DEFAULT_ROWS), 1)
+        default = max(math.ceil(self.num_updates / _DEFAULT_ROWS), 1)
         self.log_every = default if log_every is None else _int32("log_every", log_every)
         self.chunk_size = None if chunk_size is None else _int32("chunk_size", chunk_size)
         if not isinstance(checkpoint_every, timedelta | None):
@@ -50,8 +51,11 @@ class Schedule:
 
     def logged(self, metrics: dict[int, Any]) -> dict[int, Any]:
         """Keeps the metrics of every `log_every`-th update, and of the last."""
-        every, last = self.log_every, self.num_updates
-        return {done: row for done, row in metrics.items() if done % every == 0 or done == last}
+        return {
+            done: row
+            for done, row in metrics.items()
+            if done % self.log_every == 0 or done == self.num_updates
+        }
 
 
 def next_length(chunk: Chunk) -> int:

@@ -19,7 +19,8 @@ class Signals:
     """
 
     def __init__(self) -> None:
-        self._received, self._pressed_twice = {0}, False
+        self._received = {0}
+        self._pressed_twice = False
 
     @property
     def number(self) -> int:
@@ -31,8 +32,11 @@ class Signals:
         self._received.add(number)
 
     @contextlib.contextmanager
-    def echo_as_error(self) -> Iterator[None]:
-        """Keeps the first Ctrl-C from passing for a second when an AsyncVectorEnv raises it too."""
+    def workers_interrupt_as_error(self) -> Iterator[None]:
+        """Doesn't count a worker's KeyboardInterrupt as a second Ctrl-C.
+
+        Ctrl-C also reaches the workers of an AsyncVectorEnv, which raises their errors again.
+        """
         try:
             yield
         except KeyboardInterrupt as error:

@@ -26,7 +26,7 @@ from jaxroll import (
     reward_scaler,
     rollout,
 )
-from jaxroll.checkpoint import _manifest
+from jaxroll.checkpoint import _disk
 
 T, N = 7, 2
 
@@ -100,7 +100,7 @@ def write(folder, tree):
     manifest = json.loads(file.read_text())
     (folder / manifest["folder"] / name).write_bytes(b"")
     manifest["files"][name] = {"bytes": 0, "crc32": 0}
-    _manifest._store(folder, manifest)
+    _disk._store(folder, manifest)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from jaxroll import (
     reward_scaler,
     rollout,
 )
-from jaxroll.checkpoint import _manifest
+from jaxroll.checkpoint import _disk
 
 T, N = 5, 2
 STOPPED, WHOLE = 3, 6
@@ -124,7 +124,7 @@ def main(out):
     manifest = json.loads((folder / "jaxroll-checkpoint.json").read_text())
     (folder / manifest["folder"] / name).write_bytes(b"")
     manifest["files"][name] = {"bytes": 0, "crc32": 0}
-    _manifest._store(folder, manifest)
+    _disk._store(folder, manifest)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxroll import Transition, checkpoint, monitor, normalizer, replay, rollout, sharding
-from jaxroll.checkpoint import _manifest, _orbax, _parts
+from jaxroll.checkpoint import _disk, _orbax, _parts
 from jaxroll.replay._storage import _layout
 
 MANIFEST = "jaxroll-checkpoint.json"
@@ -211,7 +211,7 @@ def test_saving_again_frees_the_old_arrays_and_keeps_other_files(tmp_path):
 
 
 def test_a_second_save_at_the_same_time_is_refused(tmp_path):
-    with _manifest._locked(tmp_path), pytest.raises(FileExistsError, match="in progress"):
+    with _disk._locked(tmp_path), pytest.raises(FileExistsError, match="in progress"):
         checkpoint.save(tmp_path, 1)
 
 
@@ -248,7 +248,7 @@ def test_damage_and_newer_formats_get_clear_errors(tmp_path):
         ({"folder": ".."}, "no valid 'folder'"),
         ({"format": 2}, "format 2.* Upgrade"),
     ]:
-        _manifest._store(tmp_path, manifest | changes)
+        _disk._store(tmp_path, manifest | changes)
         with pytest.raises(ValueError, match=message):
             checkpoint.restore(tmp_path, tree)
     with pytest.raises(ValueError, match="format 2"):
@@ -307,7 +307,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
 
 
 def test_a_first_save_that_was_killed_does_not_block_the_next(tmp_path):
-    _manifest._store(tmp_path, {"folder": None})
+    _disk._store(tmp_path, {"folder": None})
     (tmp_path / "jaxroll-arrays-0/0").mkdir(parents=True)
     with pytest.raises(FileNotFoundError, match="no save to it has finished"):
         checkpoint.restore(tmp_path, 0)

@@ -14,7 +14,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxroll import checkpoint
-from jaxroll.checkpoint import _hosts, _manifest
+from jaxroll.checkpoint import _disk, _hosts, _manifest
 
 SIZE = 40_000
 
@@ -79,7 +79,7 @@ def cases(root, rank):
     path = root / "shared"
     yield "nothing saved", restore(path)
     save(path, 1)
-    with only_in(1, mock.patch.object(_manifest, "_load", return_value=_manifest.read(path))):
+    with only_in(1, mock.patch.object(_manifest, "load", return_value=_manifest.read(path))):
         yield "stale manifest", [save(path, 2), restore(path), save(path, 3), restore(path)]
     with only_in(0, stale_listing("ocdbt.process_1", 2)):
         yield "late shards", [save(path, 4), restore(path)]
@@ -88,7 +88,7 @@ def cases(root, rank):
             yield f"full disk in {failing}", [save(path, 5), restore(path)]
     with only_in(1, ctrl_c()):
         yield "ctrl-c", [save(path, 5), restore(path)]
-    with _manifest._locked(path) if rank == 0 else contextlib.nullcontext():  # locks when called
+    with _disk._locked(path) if rank == 0 else contextlib.nullcontext():  # locks when called
         yield "locked", [save(path, 5), restore(path)]
     yield "unlike", restore(path, tree(0) | {"extra": 0 if rank else None})
 

@@ -35,7 +35,7 @@ def disk(monkeypatch):
                 raise disk.error
         original(path, arrays)
 
-    monkeypatch.setattr("jaxroll.driver._out._checkpoints._SMALL_BYTES", 0)
+    monkeypatch.setattr("jaxroll._io.stores.Disk.quick_bytes", 0)
     monkeypatch.setattr(_orbax, "save", save)
     yield disk
     disk.open.set()

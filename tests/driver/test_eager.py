@@ -25,7 +25,7 @@ from jaxroll import (
     sharding,
 )
 from tests.actors.support import assert_exact, clocks, join, obey
-from tests.support import stop_with_chance, walk
+from tests.support import assert_trees_close, stop_with_chance, walk
 
 KEY = jax.random.key(0)
 
@@ -240,6 +240,34 @@ def test_a_pool_starts_afresh_with_the_restored_params(tmp_path):
     assert_exact(after, [3, 5], [3, 3, 3, 3, 4, 4])
     assert not set(before.obs[..., 3].flat) & set(after.obs[..., 3].flat)
     assert logs.load_results(tmp_path)["r"].tolist() == [3, 9, 16, 11]
+
+
+def test_a_pool_that_the_run_does_not_use_leaves_its_resume_exact(tmp_path):
+    update, fresh = walking()
+    whole = run(update, fresh, 4, out=tmp_path / "whole").state
+    with actors.Pool(clocks(3), obey, 1, KEY, num_steps=2, carry=0) as unrelated:
+        for num_updates in (2, 4):
+            state = run(update, fresh, num_updates, out=tmp_path / "cut", resume=True).state
+        assert_exact(join([unrelated.collect(1)]), [3], [1, 1])
+    assert_trees_close(state, whole)
+
+
+def test_a_pool_beside_a_compiled_collector_joins_no_episodes(tmp_path):
+    """The steps are made by hand, so they have no ids to tell the monitor of the pool's reset."""
+    col = walking()[1][0]
+
+    def train(num_updates):
+        def update(state, key):
+            steps = pool.collect(1)
+            by_hand = Transition(None, None, steps.reward, steps.terminated, steps.truncated, None)
+            return (state[0], monitor.extend(state[1], by_hand)), {}
+
+        with actors.Pool(clocks(3), obey, 1, KEY, num_steps=2, carry=0) as pool:
+            run(update, (col, monitor.init(num_envs=1)), num_updates, out=tmp_path, resume=True)
+
+    for num_updates in (2, 4, 6):
+        train(num_updates)
+    assert logs.load_results(tmp_path)["l"].tolist() == [3, 3, 3]
 
 
 class Nested(jaxroll.State):

@@ -198,8 +198,9 @@ def test_logs_may_come_and_go_between_resumes(tmp_path):
     with pytest.raises(ValueError, match="had 4 rows at the checkpoint, and has 1"):
         resume(8, "csv")
     (tmp_path / "progress.csv").unlink()
-    with pytest.warns(UserWarning, match="had 4 rows"):
+    with pytest.warns(UserWarning, match="had 4 rows") as seen:
         resume(8, "csv")
+    assert seen[0].filename == __file__
     assert steps("progress.csv") == [7, 8]
 
 

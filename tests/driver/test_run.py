@@ -229,7 +229,7 @@ def test_an_update_that_drains_is_told(tmp_path):
 
     with pytest.warns(UserWarning, match="episodes that update drains") as seen:
         run(update, new_game(), num_updates=20, chunk_size=2, out=tmp_path)
-    assert len(seen) == 1
+    assert [warning.filename for warning in seen] == [__file__]
 
 
 def test_logging_may_begin_after_the_monitor_has_overflowed(tmp_path):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
 
 from jaxroll import monitor
 from jaxroll.driver import _inputs
@@ -24,7 +25,7 @@ class Start(NamedTuple):
     taken: Any  # by earlier drains
 
 
-class Episodes(NamedTuple):
+class Drained(NamedTuple):
     """What was drained from one monitor."""
 
     records: Records
@@ -32,7 +33,7 @@ class Episodes(NamedTuple):
     drained_by_update: chex.Array
 
 
-Report = tuple[dict[str, Any], Episodes | None]  # of one monitor
+Report = tuple[dict[str, Any], Drained | None]  # of one monitor
 
 
 class Chunk(NamedTuple):
@@ -42,20 +43,24 @@ class Chunk(NamedTuple):
     done: int
     seconds: float
     metrics: dict[int, Any]  # By updates done: at each multiple of `log_every`, and at `done`.
-    reports: list[Report]
+    reports: dict[KeyPath, Report]  # By the path of each monitor.
 
     @property
-    def summaries(self) -> list[dict[str, Any]]:
+    def summaries(self) -> dict[KeyPath, dict[str, Any]]:
         """For each monitor."""
-        return [summary for summary, _ in self.reports]
+        return {path: summary for path, (summary, _) in self.reports.items()}
 
     @property
-    def episodes(self) -> list[Episodes]:
+    def drained(self) -> dict[KeyPath, Drained]:
         """For each monitor, if draining."""
-        return [episodes for _, episodes in self.reports if episodes is not None]
+        return {path: x for path, (_, x) in self.reports.items() if x is not None}
 
 
-def monitor_name(path: jax.tree_util.KeyPath) -> str:
+# `run_chunk(state, begin, stop)`. It gives no chunk if a signal broke off the first update.
+RunChunk = Callable[[Any, int, int], tuple[Any, Chunk | None]]
+
+
+def monitor_name(path: KeyPath) -> str:
     """Names the monitor at a path in the state."""
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
@@ -77,7 +82,7 @@ def check_metrics(metrics: Any) -> None:
         )
 
 
-def monitors(state: Any) -> dict[jax.tree_util.KeyPath, Monitor]:
+def monitors(state: Any) -> dict[KeyPath, Monitor]:
     """Returns the monitors in a state, by their path."""
     nodes = jax.tree.leaves_with_path(state, is_leaf=_is_monitor)
     return {path: node for path, node in nodes if _is_monitor(node)}
@@ -112,7 +117,7 @@ def end(mon: Monitor, start: Start | None) -> tuple[Monitor, Report]:
         return mon, (summary, None)
     drained_by_update = jnp.any(start.taken != _draining.taken(mon))
     mon, records = _each_run(monitor.drain, mon)
-    return mon, (summary, Episodes(records, start.overflowed, drained_by_update))
+    return mon, (summary, Drained(records, start.overflowed, drained_by_update))
 
 
 def _is_monitor(node: object) -> bool:

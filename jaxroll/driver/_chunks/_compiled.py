@@ -13,29 +13,40 @@ import numpy as np
 
 from jaxroll._core.trees import is_key, structure
 from jaxroll.driver import _inputs
-from jaxroll.driver._chunks import _chunk
+from jaxroll.driver._chunks import _chunk, _weak_types
 from jaxroll.driver._chunks._chunk import MAX_ROWS, Chunk
 
 # Keys are derived this many at a time. One by one, they are a visible part of a small update.
 _KEY_BLOCK = 256
 
 
-def runner(
+def prepare(
     update: _inputs.Update, state: Any, key: chex.PRNGKey, log_every: int, *, drain: bool
-) -> Callable[[Any, int, int], tuple[Any, Chunk]]:
-    """Returns `run_chunk(state, begin, stop)`, which runs the program of `build` and waits."""
-    program = build(update, state, _inputs.fold_in(key, 0), log_every=log_every, drain=drain)
+) -> tuple[Any, _chunk.RunChunk]:
+    """Returns the state, and the function that runs the program of `build` and waits for it.
+
+    The state is placed and typed as a chunk leaves it, or the second chunk would compile again.
+    """
+    update = jax.jit(_inputs.checked(update))  # traced once, however often its shapes are asked for
+    state = _inputs.as_arrays(state)
+    committed = (x.sharding for x in jax.tree.leaves(state) if x.committed)
+    state = _inputs.commit(state, _inputs.replicated(state) or next(committed, None))
+    first_key = _inputs.fold_in(key, 0)
+    state = _weak_types.resolve(update, state, first_key)
+    program = build(update, state, first_key, log_every=log_every, drain=drain)
+    paths = list(_chunk.monitors(state))
 
     def run_chunk(state: Any, begin: int, stop: int) -> tuple[Any, Chunk]:
         clock = time.perf_counter()
         state, output = program(state, key, np.int32(begin), np.int32(stop))
         done, table, reports = jax.device_get(output)
-        done, seconds = int(done), time.perf_counter() - clock
+        seconds = time.perf_counter() - clock
+        done = int(done)
         ends = [*range((begin // log_every + 1) * log_every, done, log_every), done]
         metrics = {end: jax.tree.map(operator.itemgetter(i), table) for i, end in enumerate(ends)}
-        return state, Chunk(begin, done, seconds, metrics, reports)
+        return state, Chunk(begin, done, seconds, metrics, dict(zip(paths, reports, strict=True)))
 
-    return run_chunk
+    return state, run_chunk
 
 
 def build(
@@ -58,7 +69,8 @@ def build(
                 done, can_wait, state, rows, backlogs = carry
                 state, metrics = update(state, key_of(done))
                 row = jax.lax.div(done, jnp.int32(log_every)) - begin // log_every
-                rows, backlogs = table.write(rows, row, metrics), list(backlogs)
+                rows = table.write(rows, row, metrics)
+                backlogs = list(backlogs)
                 for i, mon in enumerate(_chunk.monitors(state).values() if drain else ()):
                     waits, backlogs[i] = _chunk.can_wait(mon, backlogs[i])
                     can_wait &= waits

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import traceback
 from typing import Any
 
 import chex
@@ -14,25 +15,44 @@ from jaxroll.driver._chunks import _chunk
 from jaxroll.driver._team import Team
 
 
-def prepare(state: Any, team: Team) -> Any:
-    """Returns the state as arrays. They may lie on different devices, and stay there."""
+def prepare(
+    update: _inputs.Update,
+    state: Any,
+    key: chex.PRNGKey,
+    log_every: int,
+    *,
+    drain: bool,
+    team: Team,
+) -> tuple[Any, _chunk.RunChunk]:
+    """Returns the state as arrays, which stay on their own devices, and what runs a chunk."""
     state = _inputs.as_arrays(state)
-    return state if team.alone else _inputs.commit(state, _inputs.replicated(state))
+    if not team.alone:
+        state = _inputs.commit(state, _inputs.replicated(state))
+    return state, _Runner(_inputs.checked(update), state, key, log_every, drain, team)
 
 
-class Runner:
-    """`run_chunk(state, begin, stop)`, which calls `update` as it is.
+class _Runner:
+    """Calls `update` as it is.
 
     If an update fails, the chunk ends before it, so that what was done is logged and kept. The
     next call raises the error.
     """
 
     def __init__(
-        self, update: _inputs.Update, state: Any, key: chex.PRNGKey, log_every: int, *, drain: bool
+        self,
+        update: _inputs.Update,
+        state: Any,
+        key: chex.PRNGKey,
+        log_every: int,
+        drain: bool,
+        team: Team,
     ) -> None:
-        self._update, self._key, self._log_every = update, key, log_every
+        self._update = update
+        self._key = key
+        self._log_every = log_every
+        self._team = team
         self._types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
-        self._alone, self._error = Team(state).alone, list[Exception]()
+        self._errors: list[Exception] = []  # at most one, for the next call
         # Each monitor has its own programs, since it may have its own devices.
         self._begins: list[Any] = []
         self._ends: list[Any] = []
@@ -44,11 +64,24 @@ class Runner:
             self._begins.append(jax.jit(begin, out_shardings=(kept, start)))
             self._ends.append(jax.jit(_chunk.end, out_shardings=(kept, rest)))
 
-    def __call__(self, state: Any, begin: int, stop: int) -> tuple[Any, _chunk.Chunk]:
+    def __call__(self, state: Any, begin: int, stop: int) -> tuple[Any, _chunk.Chunk | None]:
+        try:
+            if self._errors:
+                raise self._errors.pop()
+            return self._run(state, begin, stop)
+        except Exception:
+            if not self._team.may_blame_signal() or _inputs.is_deleted(state):
+                raise
+            traceback.print_exc()
+            return state, None
+
+    def _run(self, state: Any, begin: int, stop: int) -> tuple[Any, _chunk.Chunk]:
         """Runs at least one update, and stops short of `stop` when a monitor has to be drained."""
-        if self._error:
-            raise self._error.pop()
-        clock, rows, done, can_wait, metrics = time.perf_counter(), {}, begin, True, None
+        clock = time.perf_counter()
+        rows = {}
+        metrics = None
+        done = begin
+        can_wait = True
         state, starts = _chunk.on_monitors(lambda i, mon: self._begins[i](mon), state)
         backlogs = [start.backlog for start in starts if start]
         while done < stop and can_wait:
@@ -56,9 +89,9 @@ class Runner:
                 state, metrics = self._step(state, done)
             except Exception as error:
                 # Other processes would not know that the chunk has ended.
-                if done == begin or not self._alone or _inputs.is_deleted((state, metrics)):
+                if done == begin or not self._team.alone or _inputs.is_deleted((state, metrics)):
                     raise
-                self._error.append(error)
+                self._errors.append(error)
                 break
             done += 1
             if done % self._log_every == 0:
@@ -68,14 +101,16 @@ class Runner:
                 can_wait &= bool(waits)
         rows[done] = _inputs.fetch(metrics)
         state, reports = _chunk.on_monitors(lambda i, mon: self._ends[i](mon, starts[i]), state)
-        reports = jax.device_get(reports)
+        by_path = dict(zip(_chunk.monitors(state), jax.device_get(reports), strict=True))
         jax.block_until_ready(state)
         seconds = time.perf_counter() - clock
-        return state, _chunk.Chunk(begin, done, seconds, rows, reports)
+        return state, _chunk.Chunk(begin, done, seconds, rows, by_path)
 
     def _step(self, state: Any, index: int) -> tuple[Any, Any]:
-        own = jax.tree.map(lambda x: x, state)  # An update may change a dict, and then fail.
-        state, metrics = self._update(own, _fold_in(self._key, np.int32(index)))
+        state = jax.tree.map(lambda x: x, state)  # An update may change a dict, and then fail.
+        key = _fold_in(self._key, np.int32(index))
+        with self._team.signals.workers_interrupt_as_error():
+            state, metrics = self._update(state, key)
         _chunk.check_metrics(metrics)
         _inputs.check_structure(self._types, state)
         return jax.tree.map_with_path(_conform, self._types, state), metrics
@@ -88,4 +123,5 @@ def _conform(path: Any, before: jax.ShapeDtypeStruct, after: Any) -> jax.Array:
     return after
 
 
-_fold_in, _can_wait = jax.jit(_inputs.fold_in), jax.jit(_chunk.can_wait)
+_fold_in = jax.jit(_inputs.fold_in)
+_can_wait = jax.jit(_chunk.can_wait)

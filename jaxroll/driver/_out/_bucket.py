@@ -18,56 +18,52 @@ from typing import Any
 from jaxroll import logs
 from jaxroll._io import buckets
 from jaxroll.checkpoint import _bucket, _manifest
-from jaxroll.driver._out import _disk
+from jaxroll.driver._out import _folder
 from jaxroll.logs import _labels
 
 _UPLOAD_SECONDS = 30.0
 _UPLOAD_SHARE = 0.1  # of the time, at most, as the logs grow
 
 
-class BucketOut(_disk.Out):
+class BucketFolder(_folder.Folder):
     """Keeps a local copy of a run's logs, and keeps a job that has been replaced from writing."""
 
     path: Path
-    folder: Path
+    local: Path
 
-    def __init__(self, path: Path | None, subfolders: list[str]) -> None:
+    def __init__(self, path: Path, subfolders: list[str]) -> None:
         super().__init__(path, subfolders)
         self._token = json.dumps({"host": socket.gethostname(), "job": uuid.uuid4().hex}).encode()
         self._uploaded: dict[str, tuple[int, int]] = {}  # each file's size and time
         self._next_upload = time.monotonic() + _UPLOAD_SECONDS
         self._replaced = False
 
-    def lock(self, stack: contextlib.ExitStack) -> None:
-        """Does nothing: `take` replaces a running job, which one that is refused must not do."""
-
     def check_logs(self, start: int, labels: _labels.Labels, *, resuming: bool) -> None:
-        """Raises, ahead of `take`, if the logs are of a run that this one does not continue."""
         with contextlib.suppress(FileNotFoundError):
             steps = None if resuming else logs.load_progress(self.path).get("step")
             if steps is not None and (steps > start).any():
-                raise _disk.earlier_logs(self.path, start)
+                raise _folder.earlier_logs(self.path, start)
         with buckets.accessing(self.path):
-            if start and (saved := _labels.load(self.path)):
-                _disk.refuse_other_labels(self.path, saved, labels)
+            saved = _labels.load(self.path) if start else {}
+            if saved:
+                _folder.refuse_other_labels(self.path, saved, labels)
 
-    def take(self, stack: contextlib.ExitStack, *, overwrite: bool, saving: bool) -> None:
+    def take_over(self, stack: contextlib.ExitStack, *, overwrite: bool, saving: bool) -> None:
         """Replaces any job that is running here, and fetches the logs."""
         buckets.write(self.path / _labels.LOCK, self._token)
-        if saving or _manifest.exists(self.path / _disk.CHECKPOINT):
-            _bucket.claim(self.path / _disk.CHECKPOINT, self.guard)
+        if saving or _manifest.exists(self.path / _folder.CHECKPOINT):
+            _bucket.claim(self.path / _folder.CHECKPOINT, self.guard)
         if overwrite:
             self._move_aside()
-        self.folder = Path(tempfile.mkdtemp(prefix="jaxroll-"))
+        self.local = Path(tempfile.mkdtemp(prefix="jaxroll-"))
         with contextlib.ExitStack() as on_error:
-            on_error.callback(shutil.rmtree, self.folder)
+            on_error.callback(shutil.rmtree, self.local)
             names = self._logs_among(buckets.listing(self.path))
             buckets.for_each(self._download, (x for x in names if ".tfevents." not in x))
             on_error.pop_all()
         stack.push(self._close)
 
     def guard(self) -> None:
-        """Raises if another job has taken the run over."""
         token = b"nothing"
         with contextlib.suppress(FileNotFoundError):
             token = buckets.read(self.path / _labels.LOCK)
@@ -78,26 +74,29 @@ class BucketOut(_disk.Out):
                 f"now holds {token[:200].decode(errors='replace')}."
             )
 
-    def is_behind(self) -> bool:
-        """Tells whether it is time to `publish`."""
+    def upload_is_due(self) -> bool:
         return time.monotonic() >= self._next_upload
 
-    def publish(self) -> None:
-        """Uploads the logs that have changed. The first call uploads all, to fence out old jobs."""
+    def upload(self) -> None:
+        """Uploads the logs that have changed.
+
+        The first call uploads all, which fails any conditional write that an older job has begun.
+        """
         start = time.monotonic()
         self.guard()
-        buckets.for_each(self._upload, self._local_logs(self.folder))
+        buckets.for_each(self._upload_file, self._logs_in(self.local))
         now = time.monotonic()
         self._next_upload = now + max(_UPLOAD_SECONDS, (now - start) / _UPLOAD_SHARE)
 
     def _download(self, name: str) -> None:
-        (self.folder / name).parent.mkdir(exist_ok=True)
-        (self.folder / name).write_bytes(buckets.read(self.path / name))
+        (self.local / name).parent.mkdir(exist_ok=True)
+        (self.local / name).write_bytes(buckets.read(self.path / name))
 
-    def _upload(self, name: str) -> None:
-        file = self.folder / name
+    def _upload_file(self, name: str) -> None:
+        file = self.local / name
         status = file.stat()
-        if self._uploaded.get(name) == (version := (status.st_size, status.st_mtime_ns)):
+        version = status.st_size, status.st_mtime_ns
+        if self._uploaded.get(name) == version:
             return
 
         def content() -> bytes:
@@ -110,27 +109,29 @@ class BucketOut(_disk.Out):
 
     def _close(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
         """Uploads the rest of the logs, or else keeps their local copy."""
-        kept = f"The latest logs are not in {self.path}. They are kept in {self.folder}."
+        kept = f"The latest logs are not in {self.path}. They are kept in {self.local}."
         if error is not None and (self._replaced or isinstance(error, KeyboardInterrupt)):
             error.add_note(kept)
             return
         try:
-            self.publish()
+            self.upload()
         except OSError as failure:
             (error or failure).add_note(kept)
             if error is None:
                 raise
         else:
-            shutil.rmtree(self.folder)
+            shutil.rmtree(self.local)
 
     def _move_aside(self) -> None:
         """Copies the earlier run before it deletes any of it, since a bucket cannot rename."""
-        found, saved = buckets.listing(self.path), self.path / _disk.CHECKPOINT
+        found = buckets.listing(self.path)
+        saved = self.path / _folder.CHECKPOINT
         is_saved = _manifest.exists(saved)
-        arrays = [x for x in found if is_saved and x.startswith(f"{_disk.CHECKPOINT}/")]
-        if not (names := arrays + self._logs_among(found)):
+        arrays = [x for x in found if is_saved and x.startswith(f"{_folder.CHECKPOINT}/")]
+        names = arrays + self._logs_among(found)
+        if not names:
             return
-        aside = _disk.choose_aside(self.path, found)
+        aside = _folder.choose_aside(self.path, found)
         self.guard()
         buckets.for_each(
             lambda x: buckets.copy(self.path / x, found[x]["generation"], aside / x), names

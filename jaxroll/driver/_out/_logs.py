@@ -1,6 +1,8 @@
 """What the host does with a chunk's output: the logs and the final plot."""
 
 import contextlib
+import inspect
+import itertools
 import math
 import warnings
 from collections.abc import Iterable
@@ -16,7 +18,7 @@ from jaxroll import logs
 from jaxroll._core import trees
 from jaxroll.driver import _inputs
 from jaxroll.driver._chunks import _chunk
-from jaxroll.driver._out import _disk, _picture
+from jaxroll.driver._out import _folder, _picture
 from jaxroll.logs import _flatten, _labels
 from jaxroll.logs._write import _sink
 from jaxroll.monitor import _draining
@@ -33,37 +35,42 @@ class Logs:
         state: Any,
         key: chex.PRNGKey,
         *,
-        out: _disk.Out,
+        folder: _folder.Folder,
         outputs: Iterable[Any] | None,
         env_id: str | None,
         labels: _labels.Labels,
         evaluates: bool,
     ) -> None:
         self._evaluates = evaluates
-        self._out, self._folder, self._labels = out.path, out.folder, labels
+        self._out = folder.path
+        self._local = folder.local
+        self._labels = labels
         if outputs is None:
-            outputs = [] if out.folder is None else ["csv"]
-        self._has_outputs, self._runs_shape = bool(outputs), _inputs.key_shape(key)
-        self._logger = stack.enter_context(logs.Logger(out.folder, outputs=outputs))
+            outputs = [] if folder.local is None else ["csv"]
+        self._has_outputs = bool(outputs)
+        self._runs_shape = _inputs.key_shape(key)
+        self._logger = stack.enter_context(logs.Logger(folder.local, outputs=outputs))
         self._sinks: dict[str, logs.Logger | logs.MonitorWriter] = {"progress": self._logger}
         self._writers: dict[KeyPath, logs.MonitorWriter] = {}
         self._resumed: Position = {}
         self._warned: set[str] = set()
         monitors = _chunk.monitors(state)
-        names = {} if out.folder is None else monitor_folders(state)
-        self._folders = {path: f"{out.folder}/{name}" for path, name in names.items()}
+        names = {} if folder.local is None else monitor_folders(state)
+        self._prefixes = {path: f"{folder.local}/{name}" for path, name in names.items()}
         constants = {
             name: np.array(values, object) if self._runs_shape else values[0]
             for name, values in labels.items()
         }
-        for path, folder in self._folders.items():
-            num_runs = math.prod(shape) if (shape := _draining.runs_shape(monitors[path])) else None
+        for path, prefix in self._prefixes.items():
+            shape = _draining.runs_shape(monitors[path])
+            num_runs = math.prod(shape) if shape else None
+            # A monitor that several runs share belongs to none of their labels.
             shared = self._runs_shape and num_runs != math.prod(self._runs_shape)
             writer = logs.MonitorWriter(
-                folder, env_id=env_id, num_runs=num_runs, constants=None if shared else constants
+                prefix, env_id=env_id, num_runs=num_runs, constants=None if shared else constants
             )
             self._writers[path] = stack.enter_context(writer)
-            self._sinks[f"monitor {_chunk.monitor_name(path)}"] = writer
+            self._sinks[_sink_name(path)] = writer
 
     def sync(self) -> Position:
         """Returns the position of every log, once the rows up to it would survive a power cut."""
@@ -82,55 +89,67 @@ class Logs:
 
     def rewind(self, position: Position) -> None:
         """Rewinds every log. One that is new, or has been removed, starts here."""
-        self._resumed, wanted = position, {}
+        self._resumed = position
+        wanted = {}
         for name, sink in self._sinks.items():
-            wanted[name] = {file: position.get(name, {}).get(file, 0) for file in sink.position}
-            for file, rows in sink.position.items():
-                if rows < (saved := wanted[name][file]):
-                    message = f"{file} in {self._out} had {saved} rows at the checkpoint"
-                    if rows:
-                        raise ValueError(
-                            f"{message}, and has {rows}. Put the whole file back, or move it away "
-                            "to go on without it."
-                        )
-                    self._warn(f"{message}. Without them, it starts from there.")
-                    wanted[name][file] = 0
+            saved = position.get(name, {})
+            wanted[name] = {
+                file: self._rows_to_keep(file, rows, saved.get(file, 0))
+                for file, rows in sink.position.items()
+            }
+        # Only now, so that a refusal leaves every log as it was.
         for name, sink in self._sinks.items():
             sink.rewind(wanted[name])
+
+    def _rows_to_keep(self, file: str, rows: int, saved: int) -> int:
+        if rows >= saved:
+            return saved
+        message = f"{file} in {self._out} had {saved} rows at the checkpoint"
+        if rows:
+            raise ValueError(
+                f"{message}, and has {rows}. Put the whole file back, or move it away to go on "
+                "without it."
+            )
+        self._warn(f"{message}. Without them, it starts from there.")
+        return 0
 
     def _refuse_rows_after(self, start: int, state: Any) -> None:
         """Keeps a run from being appended to logs that it does not continue."""
         rows = {name: sum(sink.position.values()) for name, sink in self._sinks.items()}
+        table = self._progress_file()
         if start == 0:
             ahead = any(rows.values())
-        elif table := self._progress_file():
+        elif table is not None:
             ahead = logs.load_progress(table)["step"].max() > start
         else:
-            ahead = any(
-                rows.get(f"monitor {_chunk.monitor_name(path)}", 0) > finished
-                for path, mon in _chunk.monitors(state).items()
-                if (finished := _draining.num_finished(mon)) is not None
-            )
+            ahead = False
+            for path, mon in _chunk.monitors(state).items():
+                finished = _draining.num_finished(mon)
+                if finished is not None and rows.get(_sink_name(path), 0) > finished:
+                    ahead = True
         if ahead:
-            raise _disk.earlier_logs(self._out, start)
+            raise _folder.earlier_logs(self._out, start)
 
     def _record_labels(self) -> None:
         """Notes which columns are labels. Logs that have rows must keep theirs."""
-        if self._folder is None:
+        if self._local is None:
             return
         if any(any(sink.position.values()) for sink in self._sinks.values()):
-            _disk.refuse_other_labels(self._out, _labels.load(self._folder), self._labels)
-        _labels.store(self._folder, self._labels)
+            _folder.refuse_other_labels(self._out, _labels.load(self._local), self._labels)
+        _labels.store(self._local, self._labels)
 
     def _progress_file(self) -> Path | None:
         names = [name for name, rows in self._logger.position.items() if rows]
-        return self._folder / names[0] if names and self._folder else None
+        return self._local / names[0] if names and self._local else None
 
-    def write_episodes(self, episodes: list[_chunk.Episodes]) -> None:
+    def write_episodes(self, by_path: dict[KeyPath, _chunk.Drained]) -> None:
         """Writes what a chunk drained from each monitor, if this process has the writers."""
-        for (path, writer), drained in zip(self._writers.items(), episodes, strict=False):
-            records, lacks = drained.records, f"The monitor log in {self._folders[path]} lacks"
-            if (axes := records.valid.ndim - 1) > 1:
+        for path, writer in self._writers.items():
+            drained = by_path[path]
+            records = drained.records
+            lacks = f"The monitor log in {self._prefixes[path]} lacks"
+            axes = records.valid.ndim - 1  # those of the runs
+            if axes > 1:
                 records = trees.merge_axes(records, axes)
             try:
                 writer.write(records)
@@ -154,24 +173,23 @@ class Logs:
                 row = jax.tree.map(
                     lambda x, i=index: x[i] if x.shape[: len(i)] == shape else x, metrics
                 )
-                if labels := [(name, values[run]) for name, values in self._labels.items()]:
+                if self._labels:
+                    labels = [(name, values[run]) for name, values in self._labels.items()]
                     row = _flatten.unique([*labels, *row.items()])
                 self._logger.log(row, step, run=run if shape else None)
 
     def plot(self) -> None:
         """Saves the picture of the run."""
-        if self._folder is None:
+        if self._local is None:
             return
-        monitors = {
-            _chunk.monitor_name(path) * (len(self._writers) > 1): [
-                self._folders[path] + x for x in w.position
-            ]
-            for path, w in self._writers.items()
-            if any(w.position.values())
-        }
+        monitors = {}
+        for path, writer in self._writers.items():
+            if any(writer.position.values()):
+                name = _chunk.monitor_name(path) if len(self._writers) > 1 else ""
+                monitors[name] = [self._prefixes[path] + file for file in writer.position]
         progress = self._progress_file() if self._evaluates or self._resumed else None
         try:
-            _picture.draw(self._folder / _disk.PICTURE, monitors, progress)
+            _picture.draw(self._local / _folder.PICTURE, monitors, progress)
         except (OSError, ValueError) as error:  # Not worth losing the trained state for.
             self._warn(f"Could not draw the learning curve: {error}")
 
@@ -179,16 +197,31 @@ class Logs:
         """Warns once, at the line that called `driver.run`."""
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=_level_of_caller())
+
+
+def _level_of_caller() -> int:
+    """Counts the frames up to the user's, which differ between opening, logging and closing."""
+    modules = (x.frame.f_globals.get("__name__", "") for x in inspect.stack(0))
+    inside = ("jaxroll.driver", "contextlib")
+    return len(list(itertools.takewhile(lambda name: name.startswith(inside), modules)))
+
+
+def _sink_name(path: KeyPath) -> str:
+    """Names a monitor's log in a `Position`. Checkpoints store these names."""
+    return f"monitor {_chunk.monitor_name(path)}"
 
 
 def monitor_folders(state: Any) -> dict[KeyPath, str]:
     """Returns what each monitor's files start with: nothing for one, else a subfolder each."""
-    if len(paths := list(_chunk.monitors(state))) == 1:
+    paths = list(_chunk.monitors(state))
+    if len(paths) == 1:
         return {paths[0]: ""}
-    folders, taken = {}, dict.fromkeys(["", ".", ".."], "is no subfolder")
+    folders = {}
+    taken = dict.fromkeys(["", ".", ".."], "is no subfolder")
     for path in paths:
-        folder, place = _chunk.monitor_name(path).replace("/", "_"), "state" + keystr(path)
+        folder = _chunk.monitor_name(path).replace("/", "_")
+        place = "state" + keystr(path)
         if folder in taken:
             raise ValueError(
                 f"The monitor at {place} would log to {folder!r}, which {taken[folder]}. "

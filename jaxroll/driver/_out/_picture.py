@@ -1,5 +1,6 @@
 """The picture of a finished run: its training curve, and its evaluations beside it."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -25,20 +26,22 @@ def draw(target: Path, monitors: Mapping[str, list[str]], progress: Path | None)
     given = table.filter(regex="^eval/").dropna(axis=1, how="all")
     columns = [name for name in given.columns if not is_text(given[name])]
     columns = sorted(columns, key=lambda name: "return" not in name)[:_MAX_EVALUATIONS]
-    if not (count := bool(monitors) + len(columns)):
+    first = 1 if monitors else 0  # The training curve has the panel before the evaluations.
+    count = first + len(columns)
+    if not count:
         return
     from matplotlib.figure import Figure
 
     from jaxroll import plot
 
-    rows = -(-count // _COLUMNS)
-    across = -(-count // rows)
+    rows = math.ceil(count / _COLUMNS)
+    across = math.ceil(count / rows)
     size = across * _PANEL_INCHES[0], rows * _PANEL_INCHES[1]
     figure = Figure(figsize=size, layout="constrained")
     axes = [figure.add_subplot(rows, across, i + 1) for i in range(count)]
     for name, files in monitors.items():
         plot.learning_curve(files, label=name or None, ax=axes[0])
-    for column, ax in zip(columns, axes[bool(monitors) :], strict=True):
+    for column, ax in zip(columns, axes[first:], strict=True):
         plot.learning_curve(table, y=column, ax=ax).set_title("evaluation")
     if monitors:
         axes[0].set_title("training")
