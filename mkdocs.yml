@@ -3,6 +3,7 @@ strict: true
 theme:
   name: material
   font: false
+extra_css: [wide.css]
 markdown_extensions:
   - pymdownx.superfences
   - tables
@@ -18,6 +19,9 @@ plugins:
             separate_signature: true
             members_order: source
             filters: ["!^_"]
+            docstring_options: # Otherwise each line of a "Returns:" becomes a value of its own.
+              returns_multiple_items: false
+              returns_named_value: false
 nav:
   - index.md
   - conventions.md
@@ -41,3 +45,8 @@ nav:
   - examples.md
   - performance.md
   - api.md
+validation: # Strict mode fails on warnings, and these are only notes by default.
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
