@@ -1,9 +1,9 @@
 """A replay buffer for steps, n-step transitions, sequences, goals and whole episodes."""
 
+from jaxroll.replay._edit import add_fields, overwrite
 from jaxroll.replay._episodes import episode_bounds, sample_episodes, sample_goals
 from jaxroll.replay._init import init
 from jaxroll.replay._load import from_steps
-from jaxroll.replay._overwrite import overwrite
 from jaxroll.replay._priorities import priorities, update_priorities
 from jaxroll.replay._result import Sample, concatenate
 from jaxroll.replay._sample import (
@@ -15,7 +15,7 @@ from jaxroll.replay._sample import (
     sample_sequences,
 )
 from jaxroll.replay._state import Replay
-from jaxroll.replay._write import add, add_fields, extend, truncate
+from jaxroll.replay._write import add, extend, truncate
 
 __all__ = [
     "Replay",

@@ -11,14 +11,16 @@ from jaxroll._core.jit import jit
 from jaxroll._core.ring import Cursor
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._intake import Intake
-from jaxroll.replay._samplers._proportional import PrioritizedSampler, check_exponent
-from jaxroll.replay._samplers._proportional_windows import PrioritizedWindows
+from jaxroll.replay._samplers._proportional import (
+    PrioritizedSampler,
+    PrioritizedWindows,
+    check_exponent,
+)
 from jaxroll.replay._samplers._sampler import Sampler, Windows
 from jaxroll.replay._state import Replay
 from jaxroll.replay._storage._compact import CompactStorage
-from jaxroll.replay._storage._env_major import EnvMajorStorage
 from jaxroll.replay._storage._layout import Layout
-from jaxroll.replay._storage._plain import Storage
+from jaxroll.replay._storage._plain import EnvMajorStorage, Storage
 from jaxroll.replay._storage._stacking import Stacking
 from jaxroll.replay._tracker import Tracker
 from jaxroll.transition import Transition, example_spec, without_ids

@@ -1,4 +1,4 @@
-"""Adding steps, ending their episodes, and adding fields."""
+"""Adding steps, and ending their episodes."""
 
 from typing import Any
 
@@ -12,8 +12,6 @@ from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._priorities import admit
 from jaxroll.replay._state import Replay, check_buffer
-from jaxroll.replay._storage._fields import merge
-from jaxroll.replay._storage._layout import Layout
 from jaxroll.transition import Transition
 
 
@@ -196,36 +194,6 @@ def truncate(buf: Replay, mask: ArrayLike | None = True, *, after: PyTree = None
     check_buffer(buf)
     checks.instance("The buffer's example", buf._example(), Transition, "truncate needs its flags.")
     return buf._truncate(checks.mask(mask, buf._step_axes), ring.zero_after(after))
-
-
-def add_fields(buf: Replay, example: PyTree) -> Replay:
-    """Returns a buffer that also stores the new fields of `example`, as zeros for old steps.
-
-    Steps, indices and priorities are kept. The rows are packed anew, which copies them.
-
-    Args:
-        buf: The buffer.
-        example: One step with new fields: new keys of a dict, or values where there was None.
-            It may repeat the old fields or leave them out, and a dict may stand for a `Transition`.
-
-    Examples:
-        >>> from jaxroll import replay
-        >>> buf = replay.add(replay.init({"x": 0}, capacity=2), {"x": 5})
-        >>> buf = replay.add_fields(buf, {"y": 0.0})
-        >>> {name: float(x) for name, x in replay.get(buf, 0).data.items()}
-        {'x': 5.0, 'y': 0.0}
-    """
-    check_buffer(buf)
-    old = buf._example()
-    new = merge("example", old, checks.spec(transition.without_ids(example)))
-    if buf._tracker and Layout.of((old.obs, old.next_obs)) != Layout.of((new.obs, new.next_obs)):
-        raise ValueError("A buffer that tracks episodes cannot add fields to obs or next_obs.")
-    return _repack(buf, Layout.of(new))
-
-
-@jit("layout")
-def _repack(buf: Replay, layout: Layout) -> Replay:
-    return buf.replace(_store=buf._store.repack(layout.example()))
 
 
 def _end_to_end(steps: PyTree, mask: Any, priority: Any) -> tuple[PyTree, Any, Any]:

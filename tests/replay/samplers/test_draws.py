@@ -9,7 +9,7 @@ from scipy import stats
 import jaxroll
 from jaxroll import Transition, replay
 from jaxroll._math.bits import below
-from jaxroll.replay._samplers import _sum_tree
+from jaxroll.replay._samplers import _descent, _sum_tree
 
 KEY = jax.random.key(0)
 DRAWS = 60_000
@@ -151,11 +151,11 @@ def test_the_tree_does_not_drift(shape):
 def test_a_deep_tree_draws_its_last_level_evenly():
     # One float32 uniform for the whole descent would reach at most half of 2**24 leaves.
     forest = jax.jit(lambda: _sum_tree.build(jnp.ones((2**24, 1), jnp.float32)))()
-    time = jax.jit(_sum_tree.draw, static_argnums=(1, 3))(forest, 2**24, KEY, DRAWS, 2**24)[0]
+    time = jax.jit(_descent.draw, static_argnums=(1, 3))(forest, 2**24, KEY, DRAWS, 2**24)[0]
     assert_frequencies(np.asarray(time) % 16, np.arange(16))
 
 
 def test_rounding_never_reaches_a_leaf_of_priority_zero():
     children = jnp.array([[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 2, 0], [0, 1, 0, 0]], jnp.float32)
-    child = _sum_tree._choose(children.T, jnp.array([1, 1, 1, 0], jnp.float32))
+    child = _descent._choose(children.T, jnp.array([1, 1, 1, 0], jnp.float32))
     assert child.tolist() == [0, 1, 2, 1]

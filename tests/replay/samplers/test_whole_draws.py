@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 
 import jaxroll
 from jaxroll import Transition, collector, envs, replay, returns
-from jaxroll.replay._samplers import _sum_tree
+from jaxroll.replay._samplers import _descent, _sum_tree
 from tests.support import assert_trees_close, at
 
 KEY = jax.random.key(0)
@@ -73,7 +73,7 @@ def test_a_span_of_a_sum_tree_is_drawn_like_a_python_model(seed, length):
 
 
 draw = jax.jit(
-    lambda forest, length, *span: _sum_tree.draw(forest, length, KEY, 8000, span[1], None, span),
+    lambda forest, length, *span: _descent.draw(forest, length, KEY, 8000, span[1], None, span),
     static_argnums=1,
 )
 

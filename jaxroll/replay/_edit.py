@@ -1,4 +1,4 @@
-"""Changing fields of stored steps."""
+"""Changing the steps that are stored: overwriting their fields, and adding new ones."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import _index
 from jaxroll.replay._state import Replay, check_buffer
-from jaxroll.replay._storage._fields import FLAGS, as_dicts, part_like
+from jaxroll.replay._storage._fields import FLAGS, as_dicts, merge, part_like
+from jaxroll.replay._storage._layout import Layout
 
 
 def overwrite(
@@ -87,3 +88,33 @@ def _is_last(keys: jax.Array) -> jax.Array:
     keys, place = jax.lax.sort((keys, place), num_keys=1, is_stable=True)
     last = jnp.append(keys[:-1] != keys[1:], True)
     return trees.put(jnp.zeros_like(last), place, last)
+
+
+def add_fields(buf: Replay, example: PyTree) -> Replay:
+    """Returns a buffer that also stores the new fields of `example`, as zeros for old steps.
+
+    Steps, indices and priorities are kept. The rows are packed anew, which copies them.
+
+    Args:
+        buf: The buffer.
+        example: One step with new fields: new keys of a dict, or values where there was None.
+            It may repeat the old fields or leave them out, and a dict may stand for a `Transition`.
+
+    Examples:
+        >>> from jaxroll import replay
+        >>> buf = replay.add(replay.init({"x": 0}, capacity=2), {"x": 5})
+        >>> buf = replay.add_fields(buf, {"y": 0.0})
+        >>> {name: float(x) for name, x in replay.get(buf, 0).data.items()}
+        {'x': 5.0, 'y': 0.0}
+    """
+    check_buffer(buf)
+    old = buf._example()
+    new = merge("example", old, checks.spec(transition.without_ids(example)))
+    if buf._tracker and Layout.of((old.obs, old.next_obs)) != Layout.of((new.obs, new.next_obs)):
+        raise ValueError("A buffer that tracks episodes cannot add fields to obs or next_obs.")
+    return _repack(buf, Layout.of(new))
+
+
+@jit("layout")
+def _repack(buf: Replay, layout: Layout) -> Replay:
+    return buf.replace(_store=buf._store.repack(layout.example()))
