@@ -23,8 +23,8 @@ class Fifo(state.State):
     _buffer: replay.Replay
     _waiting: jax.Array  # how many of its newest time steps have not been popped
     _dropped: jax.Array = state.field(env_axis=-1)  # steps of the pushes that were refused
-    _missed: jax.Array = state.field(env_axis=-1)  # and of the pops
-    # `[T, N]` beside the buffer's rows, so that whatever takes the popped steps can cut them too.
+    _missed: jax.Array = state.field(env_axis=-1)  # steps of the pops that were refused
+    # `[T, N]`. A buffer stores no ids, but whatever takes the popped steps needs them to see jumps.
     _step_ids: jax.Array | None = state.newer(_step_ids.UNKNOWN, env_axis=-1)
     _batched: bool = state.field(static=True)
 
@@ -83,7 +83,8 @@ def init(example: PyTree, *, capacity: int, num_envs: int | None = None) -> Fifo
         (0, 64)
     """
     buf = replay.init(example, capacity=capacity, num_envs=num_envs)
-    dropped, missed = (jnp.zeros(num_envs or 1, jnp.uint32) for _ in range(2))
+    dropped = jnp.zeros(num_envs or 1, jnp.uint32)
+    missed = jnp.zeros(num_envs or 1, jnp.uint32)
     ids = None
     if isinstance(example, Transition) and example.step_id is not None:
         ids = jnp.zeros((buf.capacity // len(dropped), len(dropped)), jnp.uint32)
@@ -160,12 +161,11 @@ def _with_ids(q: Fifo, steps: PyTree, length: int, fits: jax.Array) -> jax.Array
     """Returns the queue's ids with those of a push."""
     if q._step_ids is None:
         return None
-    shape = length, q._step_ids.shape[1]
+    shape = (length, q._step_ids.shape[1])
     ids = _step_ids.UNKNOWN if steps.step_id is None else steps.step_id.reshape(shape)
     slots = jnp.where(fits, _queue.slots(q._buffer, 0, length), _num_slots(q))
-    return trees.put(
-        q._step_ids, slots + ring.zero_after(q._missed), jnp.full(shape, ids, "uint32")
-    )
+    slots += ring.zero_after(q._missed)
+    return trees.put(q._step_ids, slots, jnp.full(shape, ids, jnp.uint32))
 
 
 def _num_slots(q: Fifo) -> int:

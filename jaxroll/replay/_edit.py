@@ -67,7 +67,8 @@ def _overwrite(
     buf: Replay, index: ArrayLike, values: PyTree, mask: ArrayLike | None, after: PyTree
 ) -> Replay:
     steps, _ = _index.decode(buf, index)
-    shape, store = steps.age.shape, buf._store
+    store = buf._store
+    shape = steps.age.shape
     values = checks.conform("values", values, part_like("values", buf._example(), values), shape)
     chosen = steps.found & checks.mask(mask, shape)
     if not chosen.size:

@@ -98,13 +98,14 @@ def sample_goals(
     found = steps.found & span.ended if strategy == "final" else steps.found
     choices = first - span.last + 1
     if gamma is None:
-        offset, probability = bits.below(words, choices), one_in(choices, found)
+        offset = bits.below(words, choices)
+        probability = one_in(choices, found)
     else:
         gamma = checks.scalar("gamma", gamma, jnp.float32)
         found &= (gamma >= 0) & (gamma <= 1)
         offset, probability = _geometric(words, choices, gamma)
     goals = Starts(jnp.where(found, first - offset, 1), steps.env, found, None, probability)
-    # A GPU would otherwise read few fields inside whatever uses them, which `after=` cannot order.
+    # On a GPU, XLA would fuse a gather of few fields into its consumer, out of reach of `after=`.
     return jax.tree.map(jax.lax.optimization_barrier, _expand.steps(buf, goals, fields))
 
 
@@ -158,12 +159,15 @@ def sample_episodes(
         >>> replay.sample_episodes(buf, jax.random.key(0), 1, max_steps=3).valid.tolist()
         [[True], [True], [False]]
     """
-    tracker, cursor = tracker_of(buf, "sample_episodes"), buf._held
+    tracker = tracker_of(buf, "sample_episodes")
+    cursor = buf._read_cursor
     key, request = Request(batch_size, 1.0, axis_name, stratified=stratified).checked(key)
     max_steps = checks.size("max_steps", max_steps)
     number, count, oldest, newest = tracker.edges(cursor)
-    partial, running = (~oldest.begun).astype(jnp.int32), (~newest.ended).astype(jnp.int32)
-    number, count = number + partial, jnp.maximum(count - partial - running, 0)
+    partial = (~oldest.begun).astype(jnp.int32)
+    running = (~newest.ended).astype(jnp.int32)
+    number += partial
+    count = jnp.maximum(count - partial - running, 0)
     # An episode that `from_steps` split may lie among the whole ones, and is stepped over.
     split = tracker.split_number(cursor, jnp.arange(len(count), dtype=jnp.int32))
     hole = jnp.where(split < 0, count, (split - number) % cursor.num_slots)
@@ -174,9 +178,8 @@ def sample_episodes(
     starts = drawn._replace(age=span.first)
     sample = _expand.sequences(buf, starts, max_steps, fields, last=span.last, whole=True)
     if fields is None:
-        sample = sample.replace(
-            data=sample.data.replace(step_id=_step_ids.of_episodes(sample.valid))
-        )
+        ids = _step_ids.of_episodes(sample.valid)
+        sample = sample.replace(data=sample.data.replace(step_id=ids))
     return sample.replace(index=jnp.where(sample.valid[0], sample.index, _index.NOTHING))
 
 
@@ -185,14 +188,13 @@ def draw_windows(tracker: Tracker, cursor: Cursor, key: chex.PRNGKey, request: R
 
     An episode that is too short has one window, from its first step.
     """
-    length = request.window
-    young, old = ages_in_windows(tracker, cursor, length)
+    young, old = ages_in_windows(tracker, cursor, request.window)
     step_key, window_key = jax.random.split(key)
     counts = jnp.maximum(old - young + 1, 0)
     drawn = _pick(step_key, counts, request)
     age = jnp.where(drawn.found, trees.take(young, drawn.env) + drawn.age, 1)
     span = tracker.span_at(cursor, age, drawn.env)
-    choices = jnp.maximum(span.length - length + 1, 1)
+    choices = jnp.maximum(span.length - request.window + 1, 1)
     offset = bits.below(jax.random.bits(window_key, (2, len(age)), jnp.uint32), choices)
     share = span.length.astype(jnp.float32) / choices.astype(jnp.float32)
     probability = share * one_in(counts.sum(), drawn.found)
@@ -230,7 +232,7 @@ def window_around(
 
 
 def tracker_of(buf: Replay, user: str) -> Tracker:
-    """Returns the buffer's tracker, which `user` needs."""
+    """Returns the buffer's tracker. `user` names the function or argument that needs it."""
     check_buffer(buf)
     if buf._tracker is None:
         raise ValueError(f"{user} needs a buffer made with replay.init(..., track_episodes=True).")
@@ -238,17 +240,19 @@ def tracker_of(buf: Replay, user: str) -> Tracker:
 
 
 def _locate(buf: Replay, index: ArrayLike, user: str) -> tuple[Starts, Span]:
-    tracker, cursor = tracker_of(buf, user), buf._held
+    tracker = tracker_of(buf, user)
+    cursor = buf._read_cursor
     steps, _ = _index.decode(buf, index)
     return steps, tracker.span_at(cursor, steps.age, steps.env)
 
 
 def _pick(key: chex.PRNGKey, counts: jax.Array, request: Request) -> Starts:
-    """Draws uniformly from `counts[e]` things of each environment. `age` is its number there."""
+    """Draws uniformly among `counts[e]` items of each environment `e`. `age` numbers the item."""
     ends = jnp.cumsum(counts, dtype=jnp.int32)
     number, found = uniform(key, ends[-1], request)
-    env, weight = jnp.sum(ends[None, :-1] <= number[:, None], axis=1, dtype=jnp.int32), None
-    if request.axis_name is not None:  # a shard with fewer draws each more often
+    env = jnp.sum(ends[None, :-1] <= number[:, None], axis=1, dtype=jnp.int32)
+    weight = None
+    if request.axis_name is not None:  # A shard with fewer items draws each of them more often.
         total = ends[-1].astype(jnp.float32)
         weight = total * one_in(jax.lax.pmax(ends[-1], request.axis_name), found)
     number -= trees.take(ends - counts, env)

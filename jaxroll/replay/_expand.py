@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 from jaxroll import transition
 from jaxroll._core import checks
-from jaxroll._core.trees import align, keep, wide_float
+from jaxroll._core.trees import PyTree, align, keep, wide_float
 from jaxroll.replay import _index
-from jaxroll.replay._result import Sample, result
+from jaxroll.replay._result import Sample
 from jaxroll.replay._samplers._sampler import Starts
 from jaxroll.replay._state import Replay
-from jaxroll.replay._storage._fields import FLAGS, Fields, choose, named_children
+from jaxroll.replay._storage._fields import FLAGS, Fields, named_children, only_fields
 from jaxroll.transition import Transition
 
 
@@ -21,13 +21,13 @@ def steps(buf: Replay, starts: Starts, fields: Fields, zero_invalid: bool = True
     """Expands each start into its own step."""
     valid = buf._store.readable(starts.age, starts.env, starts.found)
     data = buf._store.read(buf._cursor, starts.age, starts.env, fields)
-    return result(buf, starts, keep(valid, data) if zero_invalid else data, valid)
+    return make_sample(buf, starts, keep(valid, data) if zero_invalid else data, valid)
 
 
 def n_steps(buf: Replay, starts: Starts, n: int, gamma: chex.Numeric, fields: Fields) -> Sample:
     """Expands each start into a Transition that spans up to `n` steps."""
-    store, cursor = buf._store, buf._cursor
-    ages, envs, stored = _window(starts, min(n, cursor.num_slots))
+    store = buf._store
+    ages, envs, stored = _window(starts, min(n, buf._cursor.num_slots))
     window = _read_with_seams(buf, ages, envs, ("reward", *FLAGS))
     inside = stored & _until_first(window.done)
     span = jnp.sum(inside, axis=0, dtype=jnp.int32)
@@ -45,17 +45,17 @@ def n_steps(buf: Replay, starts: Starts, n: int, gamma: chex.Numeric, fields: Fi
     names = named_children(window) or {}
     first = tuple(name for name in names if name not in ("reward", "next_obs", *FLAGS))
     data = dataclasses.replace(
-        store.read(cursor, starts.age, starts.env, first),
+        store.read(buf._cursor, starts.age, starts.env, first),
         reward=jax.tree.map(discounted, window.reward),
         terminated=terminated,
         truncated=jnp.any(inside & window.truncated, axis=0),
-        next_obs=store.read(cursor, last_age, starts.env, "next_obs").next_obs,
+        next_obs=store.read(buf._cursor, last_age, starts.env, "next_obs").next_obs,
     )
     valid = store.readable(starts.age, starts.env, starts.found)
     valid = store.readable(last_age, starts.env, valid)
-    data = choose(data if buf._draws_or_is_empty else keep(valid, data), fields)
+    data = only_fields(keep(valid, data) if buf._draws_can_fail else data, fields)
     discount = jnp.where(valid & ~terminated, gamma ** span.astype(dtype), 0)
-    return result(buf, starts, data, valid).replace(discount=discount)
+    return make_sample(buf, starts, data, valid).replace(discount=discount)
 
 
 def sequences(
@@ -70,21 +70,21 @@ def sequences(
 
     With `whole`, a sequence that lacks any of the steps up to that one has no valid step.
     """
-    store, cursor = buf._store, buf._cursor
     ages, envs, stored = _window(starts, length, last)
-    valid = store.readable(ages, envs, stored)
+    valid = buf._store.readable(ages, envs, stored)
     if whole:
         valid &= jnp.asarray(starts.age - valid.sum(0, dtype=jnp.int32) + 1 == last)[None]
-    data, same_episode = store.read_sequences(cursor, ages, envs, fields, valid), None
+    data = buf._store.read_sequences(buf._cursor, ages, envs, fields, valid)
+    same_episode = None
     if isinstance(buf._example(), Transition):
         flags = _read_with_seams(buf, ages, envs, FLAGS)
-        cut = _last(valid)
+        cut = _before_gap(valid)
         truncated = flags.truncated | (cut if last is None else cut & ~flags.terminated)
         same_episode = valid & _until_first(flags.terminated | truncated)
         if data.truncated is not None:
             data = dataclasses.replace(data, truncated=valid & truncated)
     step_index = _index.encode(buf, Starts(ages, envs, valid))
-    sample = result(buf, starts, data, valid[0])
+    sample = make_sample(buf, starts, data, valid[0])
     return sample.replace(valid=valid, same_episode=same_episode, step_index=step_index)
 
 
@@ -93,13 +93,20 @@ def rows(buf: Replay, starts: Starts, fields: Fields) -> Sample:
     sample = steps(buf, starts, fields)
     if not isinstance(sample.data, Transition) or sample.data.truncated is None:
         return sample
-    flags = transition.cut(
-        _read_with_seams(buf, starts.age, starts.env, FLAGS), _last(sample.valid)
-    )
+    flags = _read_with_seams(buf, starts.age, starts.env, FLAGS)
+    flags = transition.cut(flags, _before_gap(sample.valid))
     return sample.replace(data=sample.data.replace(truncated=sample.valid & flags.truncated))
 
 
-def _last(valid: jax.Array) -> jax.Array:
+def make_sample(buf: Replay, starts: Starts, data: PyTree, valid: jax.Array) -> Sample:
+    weight = valid if starts.weight is None else jnp.where(valid, starts.weight, 0)
+    probability = valid if starts.probability is None else jnp.where(valid, starts.probability, 0)
+    weight = weight.astype(jnp.float32)
+    probability = probability.astype(jnp.float32)
+    return Sample(data, valid, _index.encode(buf, starts), weight, probability=probability)
+
+
+def _before_gap(valid: jax.Array) -> jax.Array:
     """Marks the valid steps that are followed by a row that is not."""
     return valid & ~jnp.concatenate([valid[1:], valid[-1:]])
 

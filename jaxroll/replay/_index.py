@@ -19,7 +19,6 @@ NOTHING = np.int32(-(2**31))  # the index of a draw that found no step
 
 
 def encode(buf: Replay, steps: Starts) -> jax.Array:
-    """Returns the indices of steps."""
     now, last, _ = _clock(buf)
     time = jnp.where(now < steps.age, now - steps.age + last + 1, now - steps.age)
     return jnp.where(steps.found, time * buf._store.num_envs + steps.env, NOTHING)
@@ -38,7 +37,7 @@ def decode(buf: Replay, index: Any) -> tuple[Starts, jax.Array]:
     time = jax.lax.div(number, np.int32(buf._store.num_envs))
     named &= (time <= last) & ((time < now) | has_wrapped)
     before = jnp.where(time < now, now - time - 1, now - time + last)
-    stored = named & (before < buf._held.size)
+    stored = named & (before < buf._read_cursor.size)
     nothing = exact & (narrow == NOTHING)
     env = number - time * buf._store.num_envs
     return Starts(jnp.where(stored, before + 1, 1), env, stored), ~named & ~nothing
@@ -47,7 +46,8 @@ def decode(buf: Replay, index: Any) -> tuple[Starts, jax.Array]:
 def _clock(buf: Replay) -> tuple[jax.Array, int, jax.Array]:
     """The time of the next step, the last time before times return to 0, and whether they have."""
     # Laps before indices repeat: a power of two, so that the lap counter may overflow.
-    cursor, laps = buf._cursor, np.uint32(1 << (2**31 // buf.capacity).bit_length() - 1)
+    laps = np.uint32(1 << (2**31 // buf.capacity).bit_length() - 1)
+    cursor = buf._cursor
     lap = (cursor.laps & (laps - np.uint32(1))).astype(jnp.int32)
     now = lap * cursor.num_slots + cursor.head
     return now, int(laps) * cursor.num_slots - 1, cursor.laps >= laps

@@ -1,7 +1,5 @@
 """Making a buffer: choosing its storage and its sampler."""
 
-from typing import Any
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -11,11 +9,7 @@ from jaxroll._core.jit import jit
 from jaxroll._core.ring import Cursor
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._intake import Intake
-from jaxroll.replay._samplers._proportional import (
-    PrioritizedSampler,
-    PrioritizedWindows,
-    check_exponent,
-)
+from jaxroll.replay._samplers import _proportional
 from jaxroll.replay._samplers._sampler import Sampler, Windows
 from jaxroll.replay._state import Replay
 from jaxroll.replay._storage._compact import CompactStorage
@@ -91,31 +85,32 @@ def init(
     checks.instance("compact", compact, bool)
     if frame_stack is None and not (isinstance(frame_axis, int) and frame_axis == -1):
         raise ValueError("frame_axis only applies with frame_stack.")
-    stacking, episodes = None, None
+    stacking = None
     if compact or frame_stack is not None:
         stacking = Stacking.of(example, 1 if frame_stack is None else frame_stack, frame_axis)
-        if episode_capacity is not None:
-            episodes = checks.size("episode_capacity", episode_capacity)
-    elif episode_capacity is not None:
-        raise ValueError("episode_capacity only applies with compact=True or frame_stack.")
-    exponent = None if priority_exponent is None else check_exponent(priority_exponent)
-    shape, batched = (int(capacity) // envs, envs), num_envs is not None
+    if episode_capacity is not None:
+        if stacking is None:
+            raise ValueError("episode_capacity only applies with compact=True or frame_stack.")
+        episode_capacity = checks.size("episode_capacity", episode_capacity)
+    exponent = None
+    if priority_exponent is not None:
+        exponent = _proportional.check_exponent(priority_exponent)
     checks.instance("track_episodes", track_episodes, bool)
     if track_episodes:
         checks.instance("example", example, Transition, "track_episodes needs its flags.")
-    layout, windows = Layout.of(example), Windows.of(sequence_length, period, shape[0])
-    options = layout, shape, batched, stacking, episodes, windows, track_episodes
-    return _empty(exponent, *options) if device is None else _empty_on(device, exponent, options)
-
-
-def _empty_on(device: Any, exponent: jax.Array | None, options: tuple[Any, ...]) -> Replay:
-    """Makes the buffer on a device, and commits it to stay there."""
+    shape = (int(capacity) // envs, envs)
+    batched = num_envs is not None
+    windows = Windows.of(sequence_length, period, shape[0])
+    layout = Layout.of(example)
+    options = (layout, shape, batched, stacking, episode_capacity, windows, track_episodes)
+    if device is None:
+        return _empty(exponent, *options)
     checks.instance("device", device, jax.Device, "The host's memory is jax.devices('cpu')[0].")
     with jax.default_device(device):
         buf = _empty(jax.device_put(exponent, device), *options)
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(buf)):
         raise TypeError("A compiled program runs in one place: use device= outside jit and vmap.")
-    return jax.device_put(buf, device)
+    return jax.device_put(buf, device)  # which commits the buffer to stay there
 
 
 @jit("layout", "shape", "batched", "stacking", "episodes", "windows", "tracks")
@@ -139,9 +134,9 @@ def _empty(
     if exponent is None:
         sampler = Sampler(windows=windows)
     elif windows is None:
-        sampler = PrioritizedSampler.empty(exponent, *shape)
+        sampler = _proportional.PrioritizedSampler.empty(exponent, *shape)
     else:
-        sampler = PrioritizedWindows.empty(exponent, *shape, windows=windows)
+        sampler = _proportional.PrioritizedWindows.empty(exponent, *shape, windows=windows)
     tracker = Tracker.empty(layout.example(), *shape) if tracks else None
     cursor = Cursor(shape[0], head=jnp.int32(0), size=jnp.int32(0), laps=jnp.uint32(0))
     intake = Intake.empty(shape[1]) if isinstance(layout.example(), Transition) else None

@@ -1,6 +1,6 @@
-"""What a buffer of Transitions learns from new steps: where they join the stored ones."""
+"""Checks on the Transitions that enter a buffer: jumps in their ids, bad rewards and padding."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,6 @@ from jaxroll.transition import Transition
 _PADDING = "steps were padding, and were stored. Leave them out with mask=."
 
 
-class Joints(NamedTuple):
-    """How `[K, N]` steps join those before them."""
-
-    cut: jax.Array  # `[N]` the newest stored step is not followed by the first new one
-    follows: jax.Array  # `[K, N]` a step is known to follow the stored one before it
-
-
 class Intake(State):
     """Each environment's last id, and the faults of its steps."""
 
@@ -29,26 +22,31 @@ class Intake(State):
 
     @classmethod
     def empty(cls, num_envs: int) -> Self:
-        """Returns that of a buffer with no steps."""
         return cls(jnp.zeros((3, num_envs), jnp.uint32))
 
     def admit(
         self, steps: Transition, ids: jax.Array | None, wanted: jax.Array | None
-    ) -> tuple[Self, Transition, Joints | None]:
-        """Notes the `wanted` of `[K, N]` steps, and truncates each before a jump."""
-        last_id, stored = self.intake[0], None if wanted is None else wanted.reshape(-1, 1)
+    ) -> tuple[Self, Transition, jax.Array | None, jax.Array | None]:
+        """Notes the `wanted` of `[K, N]` steps, and truncates each before a jump in the ids.
+
+        With ids, also returns where they jump after the newest stored step, as `[N]`, and which
+        new steps follow the one before them, as `[K, N]`.
+        """
+        last_id = self.intake[0]
+        stored = None if wanted is None else wanted.reshape(-1, 1)
         bad_rewards = transition.has_bad_reward(steps.reward, stored)
         before, new_id = previous(last_id, transition.open_ids(ids, ~steps.done), wanted)
         if ids is None:
-            return self._updated(new_id, bad_rewards, None), steps, None
+            return self._updated(new_id, bad_rewards), steps, None, None
         padding = ids == _step_ids.PADDING
         padding = (padding if stored is None else padding & stored).sum(0, dtype=jnp.uint32)
         # Backwards in time, the previous stored step is the next one.
         backwards = None if wanted is None else jnp.flip(wanted)
         after, first = previous(jnp.zeros_like(last_id), ids[::-1], backwards)
         steps = transition.cut(steps, _step_ids.jumps(ids, after[::-1]))
-        joints = Joints(_step_ids.jumps(last_id, first), _step_ids.follows(before, ids))
-        return self._updated(new_id, bad_rewards, padding), steps, joints
+        jumps = _step_ids.jumps(last_id, first)
+        follows = _step_ids.follows(before, ids)
+        return self._updated(new_id, bad_rewards, padding), steps, jumps, follows
 
     def with_rewards(self, reward: Any, mask: jax.Array) -> Self:
         """Notes `[B]` rewards that replace stored ones. The first environment counts for all."""
@@ -70,21 +68,18 @@ class Intake(State):
         return self._updated(trees.keep(~mask, self.intake[0]))
 
     def fault_counts(self) -> dict[str, jax.Array]:
-        """What the buffer reports in its `faults`."""
         return {transition.BAD_REWARDS: self.intake[..., 1, :], _PADDING: self.intake[..., 2, :]}
 
     def large_arrays(self) -> list[jax.Array]:
-        """The arrays that grow with the capacity."""
         return []
 
 
 def previous(last: Any, values: Any, wanted: jax.Array | None) -> tuple[Any, Any]:
     """Returns, for each of `[K]` values, the latest wanted one before it, and the latest of all.
 
-    `wanted` is `[K]`, one bool for all, or None.
+    `last` comes before them all. `wanted` is `[K]`, one bool for all, or None.
     """
-    is_single = len(jax.tree.leaves(values)[0]) == 1
-    if is_single:  # a CPU would join large values slowly
+    if len(jax.tree.leaves(values)[0]) == 1:  # A CPU is slow to concatenate large values.
         before = jax.tree.map(lambda x: x[None], last)
     elif wanted is None or not wanted.ndim:
         before = jax.tree.map(lambda x, rest: jnp.concatenate([x[None], rest[:-1]]), last, values)

@@ -20,6 +20,9 @@ from jaxroll.transition import Transition
 _LEAST_PARTS = 48
 _PART_BYTES = 2**24
 
+_extend = jax.jit(extend, donate_argnums=0)
+_sizes = jit()(lambda buf: (buf.size, buf.num_added))
+
 
 def from_steps(
     steps: PyTree,
@@ -61,7 +64,8 @@ def from_steps(
     envs = () if num_envs is None else (checks.size("num_envs", num_envs),)
     if mesh is not None and not envs:
         raise ValueError("mesh splits environments: give num_envs, a multiple of its devices.")
-    if mesh is not None and options.get("device") is not None:
+    device = options.get("device")
+    if mesh is not None and device is not None:
         raise ValueError("Give a mesh or a device, not both.")
     stretches = _stretches(steps, *envs)
     length, count = jax.tree.leaves(stretches)[0].shape[:2]
@@ -72,39 +76,32 @@ def from_steps(
     empty = functools.partial(init, example, capacity=capacity, num_envs=num_envs, **options)
     if mesh is None:
         buf = empty()
-        sharding = options.get("device") and SingleDeviceSharding(options["device"])
+        sharding: Any = None if device is None else SingleDeviceSharding(device)
     else:
         buf = meshes.create(empty, (), mesh, axis_name)
         sharding = NamedSharding(mesh, PartitionSpec(None, axis_name))
 
-    row_bytes = trees.nbytes(example) * count
-    rows = min(max(min(trees.nbytes(buf) // _LEAST_PARTS, _PART_BYTES) // row_bytes, 1), length)
+    part_bytes = min(trees.nbytes(buf) // _LEAST_PARTS, _PART_BYTES)
+    rows = min(max(part_bytes // (trees.nbytes(example) * count), 1), length)
     for done in range(0, length, rows):
         first = min(done, length - rows)  # the last part overlaps, to have the shape of the others
         at = (slice(first, first + rows), slice(None) if envs else 0)
         part = jax.tree.map(lambda x, at=at: x[at], stretches)
         casts.check_narrowing("steps", part, lambda x: isinstance(x, np.ndarray))
         part = jax.tree.map(lambda x: meshes.put(x, sharding), part)
-        buf = _extend(jax.block_until_ready(buf), part, np.arange(first, first + rows) >= done)
+        buf = _extend(jax.block_until_ready(buf), part, mask=np.arange(first, first + rows) >= done)
     if isinstance(steps, Transition):
         running = ~(stretches.terminated[-1] | stretches.truncated[-1])
         buf = _end_stretches(buf, running, running & (np.arange(count) < count - 1))
     faults.check(buf)
     if buf._store.can_lose_steps:
-        _check_holds(buf)
+        held, added = map(int, _sizes(buf))
+        if held < added:
+            raise faults.FaultError(
+                "A compact buffer has no room for so many episodes, and would hold only "
+                f"{held:,} of the {added:,} steps: raise episode_capacity."
+            )
     return buf
-
-
-def _check_holds(buf: Replay) -> None:
-    held, added = map(int, _sizes(buf))
-    if held < added:
-        raise faults.FaultError(
-            f"A compact buffer has no room for so many episodes, and would hold only {held:,} of "
-            f"the {added:,} steps: raise episode_capacity."
-        )
-
-
-_sizes = jit()(lambda buf: (buf.size, buf.num_added))
 
 
 def _stretches(steps: PyTree, num_envs: int = 1) -> PyTree:
@@ -146,15 +143,10 @@ def _stretches(steps: PyTree, num_envs: int = 1) -> PyTree:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _extend(buf: Replay, part: PyTree, mask: jax.Array) -> Replay:
-    return extend(buf, part, mask=mask)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
 @jit()
 def _end_stretches(buf: Replay, running: jax.Array, continued: jax.Array) -> Replay:
     """Truncates the `[N]` stretches that are `running`, some of them `continued` in the next."""
     buf = buf._truncate(running)
     if buf._tracker is None:
         return buf
-    return buf.replace(_tracker=buf._tracker.with_pieces(buf._cursor, continued))
+    return buf.replace(_tracker=buf._tracker.split_episodes(buf._cursor, continued))

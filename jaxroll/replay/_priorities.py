@@ -37,7 +37,9 @@ def update_priorities(
         >>> replay.sample(buf, jax.random.key(0), 3).data.tolist()
         [8, 8, 8]
     """
-    sampler, index, priority = _sampler_of(buf), jnp.asarray(index), jnp.asarray(priority)
+    sampler = prioritized_sampler(buf)
+    index = jnp.asarray(index)
+    priority = jnp.asarray(priority)
     if index.shape != priority.shape:
         raise ValueError(
             f"priority: expected the index's shape {index.shape}, got {priority.shape}."
@@ -64,30 +66,13 @@ def priorities(buf: Replay, index: ArrayLike) -> jax.Array:
         >>> float(replay.priorities(buf, 0))
         4.0
     """
-    sampler = _sampler_of(buf)
+    sampler = prioritized_sampler(buf)
     steps, _ = _index.decode(buf, index)
     values = sampler.values(buf._cursor.slot(steps.age), steps.env)
     return trees.keep(steps.found, values ** (1 / sampler.exponent))
 
 
-def admit(
-    buf: Replay, priority: ArrayLike | None, time: tuple[int, ...], wanted: jax.Array | None
-) -> tuple[Replay, jax.Array | None]:
-    """Checks the `priority` of new steps, and returns the `[*time, N]` values to store for them."""
-    if priority is None:
-        return buf, None
-    old, shape = _sampler_of(buf), (*time, *buf._step_axes)
-    priority = jnp.asarray(priority)
-    if priority.shape not in ((), shape):
-        raise ValueError(f"priority: expected shape {shape} or (), got {priority.shape}.")
-    priority = jnp.broadcast_to(priority, shape).reshape(-1, buf._store.num_envs)
-    given = jnp.broadcast_to(True if wanted is None else wanted.reshape(-1, 1), priority.shape)
-    new, values, accepted = old.accept(priority, given, jnp.bool_(False))
-    largest = jnp.maximum(old.largest[None], jax.lax.cummax(values.max(1, keepdims=True)))
-    return buf.replace(_sampler=new), jnp.where(accepted, values, largest).reshape(*time, -1)
-
-
-def _sampler_of(buf: Replay) -> PrioritizedSampler:
+def prioritized_sampler(buf: Replay) -> PrioritizedSampler:
     check_buffer(buf)
     if not isinstance(buf._sampler, PrioritizedSampler):
         raise ValueError("This buffer has no priorities: pass priority_exponent to replay.init.")

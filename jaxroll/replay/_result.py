@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,6 @@ from jaxroll._core.codecs import ABSENT
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import _index
-from jaxroll.replay._samplers._sampler import Starts
-from jaxroll.replay._state import Replay
 
 _PER_STEP = ("data", "valid", "same_episode", "step_index")  # the others are per sequence
 
@@ -47,14 +46,6 @@ class Sample(struct.PyTreeNode):
     step_index: jax.Array | None = struct.field(default=None, metadata={ABSENT: _index.NOTHING})
 
 
-def result(buf: Replay, starts: Starts, data: PyTree, valid: jax.Array) -> Sample:
-    """Returns the sample that these starts expanded into."""
-    weight = valid if starts.weight is None else jnp.where(valid, starts.weight, 0)
-    probability = valid if starts.probability is None else jnp.where(valid, starts.probability, 0)
-    weight, probability = weight.astype(jnp.float32), probability.astype(jnp.float32)
-    return Sample(data, valid, _index.encode(buf, starts), weight, probability=probability)
-
-
 @jit()
 def concatenate(samples: Sequence[Sample]) -> Sample:
     """Joins samples along their batch axis, in order, as for a batch that is half offline data.
@@ -80,29 +71,21 @@ def concatenate(samples: Sequence[Sample]) -> Sample:
         checks.instance(f"samples[{i}]", part, Sample)
         if not part.index.ndim:
             raise ValueError(f"samples[{i}] is one step, with no batch axis to join along.")
-    first, joined = samples[0], {}
-    for name in (f.name for f in dataclasses.fields(Sample)):
-        axis = (first.valid if name in _PER_STEP else first.index).ndim - 1
-        parts = [
-            _like(f"samples[{i}].{name}", getattr(x, name), getattr(first, name), axis, x.index)
-            for i, x in enumerate(samples)
-        ]
-        joined[name] = jax.tree.map(lambda *xs, axis=axis: jnp.concatenate(xs, axis), *parts)
-    return Sample(**joined)
+    return Sample(**{f.name: _join_field(samples, f.name) for f in dataclasses.fields(Sample)})
 
 
-def _like(name: str, part: PyTree, first: PyTree, axis: int, index: jax.Array) -> PyTree:
-    """Checks that `part` is like `first`, but for the size of its batch."""
+def _join_field(samples: Sequence[Sample], name: str) -> PyTree:
+    """Checks that a field differs between samples only in its batch size, and joins it."""
+    first = samples[0]
+    axis = (first.valid if name in _PER_STEP else first.index).ndim - 1
 
-    def resized(x: jax.Array) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            (*x.shape[:axis], index.shape[-1], *x.shape[axis + 1 :]), x.dtype
-        )
+    def resized(x: jax.Array, size: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype)
 
-    try:
-        return checks.conform(name, part, jax.tree.map(resized, first))
-    except (TypeError, ValueError) as error:
-        error.add_note(
-            "Every sample must be like samples[0]: from the same function, with the same fields."
-        )
-        raise
+    parts = []
+    hint = "Every sample must be like samples[0]: from the same function, with the same fields."
+    for i, part in enumerate(samples):
+        like = jax.tree.map(partial(resized, size=part.index.shape[-1]), getattr(first, name))
+        with checks.calling(hint):
+            parts.append(checks.conform(f"samples[{i}].{name}", getattr(part, name), like))
+    return jax.tree.map(lambda *xs: jnp.concatenate(xs, axis), *parts)

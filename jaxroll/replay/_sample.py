@@ -56,7 +56,7 @@ def sample(
     """
     request = Request(batch_size, beta, axis_name, replace=replace, stratified=stratified)
     starts = _draw(buf, key, request)
-    return _expand.steps(buf, starts, fields, zero_invalid=not (replace and buf._draws_or_is_empty))
+    return _expand.steps(buf, starts, fields, zero_invalid=not replace or buf._draws_can_fail)
 
 
 @jit("batch_size", "fields", "axis_name")
@@ -93,7 +93,7 @@ def sample_epoch(
     check_buffer(buf)
     key, request = Request(batch_size, 1.0, axis_name, replace=False).checked(key)
     index = checks.conform("index", index, jax.ShapeDtypeStruct((), jnp.int32))
-    starts = Sampler().shuffled(buf._held, buf._store.num_envs, key, request, index)
+    starts = Sampler().shuffled(buf._read_cursor, buf._store.num_envs, key, request, index)
     return _expand.steps(buf, starts, fields)
 
 
@@ -176,13 +176,13 @@ def sample_sequences(
         [[2], [3], [4]]
     """
     check_buffer(buf)
-    cursor, sampler = buf._held, buf._sampler
+    cursor = buf._read_cursor
     if checks.size("length", length) > cursor.num_slots:
         raise ValueError(
             f"length={length} is more than the {cursor.num_slots} steps that the buffer holds of "
             "each environment. Raise its capacity."
         )
-    windows = sampler.windows or Windows(length)
+    windows = buf._sampler.windows or Windows(length)
     if length > windows.length:
         raise ValueError(
             f"length={length} is more than the buffer's sequence_length={windows.length}."
@@ -194,25 +194,24 @@ def sample_sequences(
         return _expand.sequences(buf, _draw(buf, key, request), length, fields)
     tracker = _episodes.tracker_of(buf, "within_episode")
     if pad:
-        starts = named = _draw(buf, key, request)
+        starts = drawn = _draw(buf, key, request)
     elif windows.period > 1:
         raise ValueError(
             f"With period={windows.period}, starts are fixed, and a window may pass the end of its "
             "episode. Give pad=True with within_episode, to pad it there."
         )
-    elif type(sampler) is Sampler:
-        starts = named = _episodes.draw_windows(tracker, cursor, *request.checked(key))
+    elif type(buf._sampler) is Sampler:
+        starts = drawn = _episodes.draw_windows(tracker, cursor, *request.checked(key))
     else:
         checks.key(key)
         step_key, window_key = jax.random.split(key)
         ages = _episodes.ages_in_windows(tracker, cursor, length)
-        named = _draw(buf, step_key, request._replace(ages=ages))
+        drawn = _draw(buf, step_key, request._replace(ages=ages))
         window_key = shards.own_key(window_key, axis_name)
-        starts = _episodes.window_around(tracker, cursor, window_key, named, length)
+        starts = _episodes.window_around(tracker, cursor, window_key, drawn, length)
     last = tracker.span_at(cursor, starts.age, starts.env).last
-    return _expand.sequences(buf, starts, length, fields, last).replace(
-        index=_index.encode(buf, named)
-    )
+    sequences = _expand.sequences(buf, starts, length, fields, last)
+    return sequences.replace(index=_index.encode(buf, drawn))
 
 
 @jit("fields")
@@ -253,7 +252,7 @@ def contents(buf: Replay, *, fields: Fields = None) -> Sample:
     """
     check_buffer(buf)
     shape = (buf._cursor.num_slots, *buf._step_axes)
-    age = buf._held.size - jax.lax.broadcasted_iota(jnp.int32, shape, 0)
+    age = buf._read_cursor.size - jax.lax.broadcasted_iota(jnp.int32, shape, 0)
     env = jax.lax.broadcasted_iota(jnp.int32, shape, 1) if buf._batched else jnp.zeros_like(age)
     return _expand.rows(buf, Starts(jnp.maximum(age, 1), env, age > 0), fields)
 
@@ -262,10 +261,10 @@ def _draw(buf: Replay, key: chex.PRNGKey, request: Request) -> Starts:
     """Checks the arguments that all sample functions have, and asks the sampler for starts."""
     check_buffer(buf)
     key, request = request.checked(key)
-    cursor, windows = buf._held, buf._sampler.windows
+    cursor = buf._read_cursor
     # The sum trees also hold steps that cannot be starts: those that a compact buffer no longer
     # holds, and those too new to begin a full window.
-    is_narrower = buf._store.can_lose_steps or (windows is None and request.window > 1)
+    is_narrower = buf._store.can_lose_steps or (buf._sampler.windows is None and request.window > 1)
     if request.ages is None and is_narrower:
         request = request._replace(ages=(jnp.int32(request.window), cursor.size))
     starts = buf._sampler.draw(cursor, buf._store.num_envs, key, request)

@@ -1,4 +1,4 @@
-"""The buffer's state: a storage, a sampler, the cursor of their ring, and a few helpers.
+"""The buffer's state: a storage, a sampler, the cursor of their ring, a tracker and an intake.
 
 Each part declares its own settings, stored names and faults. The buffer presents them as its own.
 """
@@ -39,13 +39,14 @@ class Replay(State):
     @property
     def size(self) -> jax.Array:
         """The number of stored steps, over all environments."""
-        size = self._held.size
-        if axes := tuple(loops.varying(size) - loops.varying(self._cursor.size)):
+        size = self._read_cursor.size
+        axes = tuple(loops.varying(size) - loops.varying(self._cursor.size))
+        if axes:
             size = jax.lax.pmin(size, axes)  # Every shard must give the same answer.
         return size * self._store.num_envs
 
     @property
-    def _held(self) -> Cursor:
+    def _read_cursor(self) -> Cursor:
         """The cursor to read by. Short episodes may have shortened a compact buffer."""
         return self._cursor.replace(size=self._store.held(self._cursor.size))
 
@@ -75,15 +76,15 @@ class Replay(State):
         return [part for part in parts if part is not None]
 
     @property
-    def _draws_or_is_empty(self) -> bool:
-        """Whether a step drawn with replacement is invalid only while the storage is all zeros."""
-        return not self._store.can_lose_steps and self._sampler.windows is None
+    def _draws_can_fail(self) -> bool:
+        """If false, a draw with replacement is invalid only in an empty, all-zero buffer."""
+        return self._store.can_lose_steps or self._sampler.windows is not None
 
     def _example(self, axes: chex.Shape = ()) -> PyTree:
         return self._store.example(axes)
 
     def _truncate(self, chosen: jax.Array, zero: jax.Array | int = 0) -> "Replay":
-        """See `replay.truncate`. The write waits for `zero`."""
+        """See `replay.truncate`. `zero` is from `ring.zero_after`."""
         chosen = jnp.broadcast_to(chosen & (self._cursor.size > 0), (self._store.num_envs,))
         store = self._store.truncate(self._cursor.slot(1) + zero, chosen)
         tracker = None if self._tracker is None else self._tracker.truncate(chosen)

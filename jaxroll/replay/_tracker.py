@@ -29,7 +29,6 @@ class Span(NamedTuple):
 
     @property
     def length(self) -> jax.Array:
-        """How many steps are stored."""
         return self.first - self.last + 1
 
 
@@ -49,7 +48,6 @@ class Tracker(State):
 
     @classmethod
     def empty(cls, example: Transition, num_slots: int, num_envs: int) -> Self:
-        """Returns the tracker of an empty ring."""
         comparable = all(map(jax.tree.leaves, (example.obs, example.next_obs)))
         if comparable:
             check_alike("track_episodes", example)
@@ -67,8 +65,9 @@ class Tracker(State):
 
         `follows` marks those whose ids say that they follow the step before. Either may be None.
         """
-        num_slots, last_obs = self.numbers.shape[1], None
+        num_slots = self.numbers.shape[1]
         begins, ended = previous(self.ended, steps.done, wanted)
+        last_obs = None
         if self.last_obs is not None:
             before, last_obs = previous(self.last_obs, steps.next_obs, wanted)
             layout = Layout.of(jax.tree.map(lambda x: x[0], last_obs))
@@ -91,7 +90,7 @@ class Tracker(State):
         """Ends the newest episodes, where the `[N]` mask is true."""
         return self.replace(ended=self.ended | mask)
 
-    def with_pieces(self, cursor: Cursor, continued: jax.Array) -> Self:
+    def split_episodes(self, cursor: Cursor, continued: jax.Array) -> Self:
         """Notes, after a first fill, which `[N]` environments' last episodes go on in the next."""
         env = jnp.arange(len(continued), dtype=jnp.int32)
         first = cursor.slot(self.span(cursor, self.newest, env).first)
@@ -102,9 +101,8 @@ class Tracker(State):
     def split_number(self, cursor: Cursor, env: jax.Array) -> jax.Array:
         """The number of the `split` episode, or -1 once its first step is overwritten."""
         slot = trees.take(self.split, env)
-        is_stored = (slot >= 0) & (
-            (cursor.laps == 0) | ((cursor.laps == 1) & (cursor.head <= slot))
-        )
+        is_stored = slot >= 0
+        is_stored &= (cursor.laps == 0) | ((cursor.laps == 1) & (cursor.head <= slot))
         return jnp.where(is_stored, trees.take(self.numbers, (env, jnp.maximum(slot, 0))) >> 1, -1)
 
     def precedes_first(self, cursor: Cursor, age: jax.Array, env: jax.Array) -> jax.Array:
@@ -117,26 +115,21 @@ class Tracker(State):
 
     def span(self, cursor: Cursor, number: jax.Array, env: jax.Array) -> Span:
         """Describes stored episodes, by number."""
-        size, following = jnp.maximum(cursor.size, 1), Cursor(cursor.num_slots, number).slot(-1)
+        size = jnp.maximum(cursor.size, 1)
+        following = Cursor(cursor.num_slots, number).slot(-1)  # (number + 1) % T, with no division
         oldest = self._entry(cursor, size, env)
-        is_oldest, is_newest = number == oldest >> 1, number == trees.take(self.newest, env)
-        own, next_ = (
-            cursor.age(trees.take(self.first_slots, (env, x))) for x in (number, following)
-        )
-        return Span(
-            first=jnp.where(is_oldest, size, own),
-            last=jnp.where(is_newest, 1, next_ + 1),
-            begun=~is_oldest | (oldest & 1 == 1),
-            ended=(~is_newest | trees.take(self.ended, env))
-            & (number != self.split_number(cursor, env)),
-        )
+        is_oldest = number == oldest >> 1
+        is_newest = number == trees.take(self.newest, env)
+        own_first = cursor.age(trees.take(self.first_slots, (env, number)))
+        next_first = cursor.age(trees.take(self.first_slots, (env, following)))
+        first = jnp.where(is_oldest, size, own_first)
+        last = jnp.where(is_newest, 1, next_first + 1)
+        begun = ~is_oldest | (oldest & 1 == 1)
+        ended = ~is_newest | trees.take(self.ended, env)
+        return Span(first, last, begun, ended & (number != self.split_number(cursor, env)))
 
     def edges(self, cursor: Cursor) -> tuple[jax.Array, jax.Array, Span, Span]:
-        """Describes each environment's episodes.
-
-        Returns:
-            The number of the oldest, how many there are, the oldest, and the newest.
-        """
+        """Returns the oldest episode's number, the count, and the oldest and newest, all `[N]`."""
         env = jnp.arange(len(self.newest), dtype=jnp.int32)
         oldest = self._entry(cursor, jnp.maximum(cursor.size, 1), env) >> 1
         count = jnp.where(cursor.size > 0, (self.newest - oldest) % cursor.num_slots + 1, 0)
@@ -146,7 +139,6 @@ class Tracker(State):
         return trees.take(self.numbers, (env, jnp.broadcast_to(cursor.slot(age), env.shape)))
 
     def large_arrays(self) -> list[jax.Array]:
-        """The arrays that grow with the capacity, and must never be copied."""
         return [self.numbers, self.first_slots]
 
     def _run_axes(self) -> int:

@@ -67,12 +67,18 @@ def test_loads_onto_a_mesh(kind):
 )
 def test_the_parts_take_a_tenth_of_the_buffer(options, chip, monkeypatch, default_code_generator):
     obs = np.broadcast_to(np.uint8(0), (4000, 16, 16, 4))
-    calls, extend = [], _load._extend
-    monkeypatch.setattr(_load, "_extend", lambda *args: (calls.append(args), args[0])[1])
+    calls = []
+    extend = _load._extend
+
+    def record(buf, part, mask):
+        calls.append((buf, part, mask))
+        return buf
+
+    monkeypatch.setattr(_load, "_extend", record)
     replay.from_steps(flat(4000).replace(obs=obs, next_obs=obs), num_envs=4, **options)
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), calls[0])
     args = args if chip is None else _compilers.placed(chip, args)
-    memory = extend.lower(*args).compile().memory_analysis()
+    memory = extend.lower(args[0], args[1], mask=args[2]).compile().memory_analysis()
     assert memory.alias_size_in_bytes >= trees.nbytes(args[0])
     assert 2 * trees.nbytes(args[1]) + memory.temp_size_in_bytes < trees.nbytes(args[0]) / 10
 

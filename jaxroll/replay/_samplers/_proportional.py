@@ -32,15 +32,16 @@ class PrioritizedSampler(Sampler):
 
     @classmethod
     def empty(cls, exponent: jax.Array, num_slots: int, num_envs: int, **more: Any) -> Self:
-        forest, largest = _sum_tree.init(num_slots, num_envs), jnp.ones(num_envs, jnp.float32)
-        out_of_range, not_finite = (jnp.zeros(num_envs, jnp.uint32) for _ in range(2))
+        forest = _sum_tree.init(num_slots, num_envs)
+        largest = jnp.ones(num_envs, jnp.float32)
+        out_of_range = jnp.zeros(num_envs, jnp.uint32)
+        not_finite = jnp.zeros(num_envs, jnp.uint32)
         return cls(forest, largest, out_of_range, not_finite, exponent, num_slots, **more)
 
     def add(self, cursor: Cursor, slot: jax.Array, mask: jax.Array | None, values: Any) -> Self:
         """Gives new steps their values, or else the largest so far."""
         values = self.largest if values is None else values
-        forest = _sum_tree.write(self.forest, self.num_slots, slot, values, mask)
-        return self.replace(forest=forest)
+        return self.replace(forest=_sum_tree.write(self.forest, self.num_slots, slot, values, mask))
 
     def extend(self, cursor: Cursor, slots: jax.Array, mask: jax.Array, values: Any) -> Self:
         values = self.largest if values is None else values
@@ -51,14 +52,16 @@ class PrioritizedSampler(Sampler):
         self, priority: jax.Array, given: jax.Array, out_of_range: jax.Array
     ) -> tuple[Self, jax.Array, jax.Array]:
         """Notes the `given` priorities and the faults. Returns their values, and which are good."""
-        # The lowest integer is its own absolute value until it is a float.
+        # `abs` of the most negative integer is negative, so take it again as a float.
         magnitude = jnp.abs(jnp.abs(jax.lax.stop_gradient(priority)).astype(jnp.float32))
         values = magnitude**self.exponent
         finite = jnp.isfinite(magnitude) & (values <= _MAX_PRIORITY)
         values = jnp.where(given & finite, values, 0)
 
         def add_faults(counter: jax.Array, faults: jax.Array) -> jax.Array:
-            first = jnp.arange(len(counter)) == 0  # counters are split like environments
+            first = (
+                jnp.arange(len(counter)) == 0
+            )  # one counter for each environment; the first takes all
             total = jnp.sum(faults, dtype=jnp.uint32)
             return count.saturating_add(counter, jnp.where(first, total, 0))
 
@@ -73,8 +76,7 @@ class PrioritizedSampler(Sampler):
         self, cursor: Cursor, age: jax.Array, env: jax.Array, values: jax.Array, mask: jax.Array
     ) -> Self:
         """Sets the values of `[B]` steps where `mask` is true. Of two for one, the larger wins."""
-        slot = cursor.slot(age)
-        forest = _sum_tree.update(self.forest, self.num_slots, slot, env, values, mask)
+        forest = _sum_tree.update(self.forest, self.num_slots, cursor.slot(age), env, values, mask)
         return self.replace(forest=forest)
 
     def values(self, slot: jax.Array, env: jax.Array) -> jax.Array:
@@ -85,16 +87,17 @@ class PrioritizedSampler(Sampler):
         if not request.replace:
             raise ValueError("replace=False needs a buffer without priorities.")
         windows = self.windows or Windows()
-        rows, span = windows.count(cursor), None
+        rows = windows.count(cursor)
+        slots = None
         if request.ages is not None:
             young, old = (jnp.broadcast_to(x, (num_envs,)) for x in request.ages)
-            span = cursor.slot(old), jnp.maximum(old - young + 1, 0)
+            slots = (cursor.slot(old), jnp.maximum(old - young + 1, 0))
             if windows.period == 1:
                 young = jnp.maximum(young, windows.length)
                 rows = jnp.maximum(old - young + 1, 0)
         stratum, key = strata(key, request)
         slot, env, priority, total = _descent.draw(
-            self.forest, self.num_slots, key, request.batch_size, rows, stratum, span
+            self.forest, self.num_slots, key, request.batch_size, rows, stratum, slots
         )
         # If nothing is weighted, the draws were uniform, and `slot` numbers the starts.
         weighted = total > 0
@@ -126,7 +129,7 @@ class PrioritizedSampler(Sampler):
 
     def _stored(self) -> dict[str, PyTree]:
         named = super()._stored()
-        named["values"] = Coded(_Leaves(self.num_slots), (named.pop("forest"),))
+        named["values"] = Coded(_ForestCodec(self.num_slots), (named.pop("forest"),))
         return {"priority": named}
 
 
@@ -142,12 +145,11 @@ class PrioritizedWindows(PrioritizedSampler):
         return super().empty(exponent, num_slots, num_envs, given=given, **more)
 
     def add(self, cursor: Cursor, slot: jax.Array, mask: jax.Array | None, values: Any) -> Self:
-        return self.extend(
-            cursor, slot[None], jnp.reshape(True if mask is None else mask, 1), values
-        )
+        wanted = True if mask is None else mask
+        return self.extend(cursor, slot[None], jnp.reshape(wanted, 1), values)
 
     def extend(self, cursor: Cursor, slots: jax.Array, mask: jax.Array, values: Any) -> Self:
-        shape = len(slots), len(self.largest)
+        shape = (len(slots), len(self.largest))
         values = jnp.broadcast_to(self.largest if values is None else values, shape)
         at = jnp.broadcast_to(jnp.where(mask, slots, self.num_slots)[:, None], shape)
         given = jax.vmap(trees.put, (0, 1, 1))(self.given, at, values)
@@ -162,7 +164,7 @@ class PrioritizedWindows(PrioritizedSampler):
         new = self.replace(given=given)
         if len(mask) > 1:
             return PrioritizedSampler.extend(new, cursor, slots, ages > 0, values)
-        for slot, row in zip(slots, values, strict=True):  # a CPU does this much sooner
+        for slot, row in zip(slots, values, strict=True):  # much faster on a CPU than `extend`
             new = PrioritizedSampler.add(new, cursor, slot, None, row)
         return new
 
@@ -182,7 +184,6 @@ class PrioritizedWindows(PrioritizedSampler):
 
 
 def check_exponent(exponent: Any) -> jax.Array:
-    """Checks the `priority_exponent` of `replay.init`."""
     value = checks.scalar("priority_exponent", exponent, jnp.float32)
     if not isinstance(exponent, jax.core.Tracer) and not 0 <= np.asarray(exponent) < np.inf:
         raise ValueError(f"priority_exponent must be finite and at least 0, got {exponent}.")
@@ -190,7 +191,7 @@ def check_exponent(exponent: Any) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Leaves(Codec):
+class _ForestCodec(Codec):
     """A checkpoint stores sum trees as their `[T, N]` leaves."""
 
     num_slots: int

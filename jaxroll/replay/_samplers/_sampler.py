@@ -38,10 +38,8 @@ class Request(NamedTuple):
         checks.instance("stratified", self.stratified, bool)
         if self.stratified and not self.replace:
             raise ValueError("Give stratified=True or replace=False, and not both.")
-        request = self._replace(
-            batch_size=size, beta=beta, axis_name=shards.resolve(self.axis_name)
-        )
-        return shards.own_key(key, request.axis_name), request
+        axis = shards.resolve(self.axis_name)
+        return shards.own_key(key, axis), self._replace(batch_size=size, beta=beta, axis_name=axis)
 
 
 class Starts(NamedTuple):
@@ -72,7 +70,8 @@ class Windows:
         length = checks.size("sequence_length", sequence_length)
         if period > _MAX_PERIOD:
             raise ValueError(f"period must be at most 2**16, got {period}.")
-        if (needed := length + period - 1) > num_slots:
+        needed = length + period - 1
+        if needed > num_slots:
             raise ValueError(
                 f"sequence_length={length} and period={period} need {needed} steps of each "
                 f"environment to always have a start, but the buffer holds {num_slots}. Raise its "
@@ -98,7 +97,6 @@ class Windows:
         return number * self.period + self.youngest(cursor)
 
     def is_start(self, cursor: Cursor, age: jax.Array) -> jax.Array:
-        """Whether the steps of these ages are starts."""
         full = (age >= self.length) & (age <= cursor.size)
         return full & ((age - self.youngest(cursor)) % self.period == 0)
 
@@ -129,7 +127,8 @@ class Sampler(State):
         self, cursor: Cursor, num_envs: int, key: chex.PRNGKey, request: Request, batch: jax.Array
     ) -> Starts:
         """Returns the batch of this number, of all starts in the order that `key` chooses."""
-        size, capacity = request.batch_size, cursor.num_slots * num_envs
+        size = request.batch_size
+        capacity = cursor.num_slots * num_envs
         position = jnp.clip(batch, 0, -(-capacity // size)) * size + jnp.arange(size, dtype="int32")
 
         def choose(choices: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -145,8 +144,8 @@ class Sampler(State):
         choices = windows.count(cursor) * num_envs
         number, found = choose(choices)
         row = jax.lax.div(number, np.int32(num_envs))
-        age, env = windows.age(cursor, row), number - row * num_envs
-        return Starts(age, env, found, probability=one_in(choices, found))
+        age = windows.age(cursor, row)
+        return Starts(age, number - row * num_envs, found, probability=one_in(choices, found))
 
     def fault_counts(self) -> dict[str, jax.Array]:
         """What the buffer reports in its `faults`."""

@@ -5,8 +5,8 @@ memory. The groups of leaves come first, then those of each level above, and the
 the children of the root. Parents are always recomputed from their children, so rounding errors
 never build up.
 
-A CPU walks the levels in loops: unrolled, it computes the path so far again for each use of it.
-A GPU unrolls them, since a pass of a loop costs it two more kernels. The results agree.
+On a CPU the levels are walked in a loop: if they are unrolled, XLA recomputes the path so far for
+each use of it. On a GPU they are unrolled, since each pass of a loop costs two more kernels.
 """
 
 import functools
@@ -26,7 +26,6 @@ _DENSE_GROUPS = 16
 
 
 def init(length: int, num_envs: int) -> jax.Array:
-    """Returns a forest of zeros."""
     return jnp.zeros((level_offsets(length)[-1] + 1, num_envs, _ARITY), jnp.float32)
 
 
@@ -44,7 +43,6 @@ def leaves(forest: jax.Array, length: int) -> jax.Array:
 
 
 def read(forest: jax.Array, slot: jax.Array, env: jax.Array) -> jax.Array:
-    """Gathers leaves."""
     return trees.take(forest, (slot >> SHIFT, env, slot & _LOW_BITS))
 
 
@@ -69,7 +67,9 @@ def write(
 
     def all_levels() -> jax.Array:
         nodes = slot >> level_shifts(len(offsets))
-        at, value, path = offsets + (nodes >> SHIFT), priority, []
+        at = offsets + (nodes >> SHIFT)
+        value = priority
+        path = []
         for old, node in zip(trees.take(forest, at), nodes, strict=True):
             path.append(replaced(old, node, value))
             value = group_sum(path[-1])
@@ -86,10 +86,8 @@ def write_many(
     forest: jax.Array, length: int, slot: jax.Array, priority: jax.Array, mask: jax.Array
 ) -> jax.Array:
     """Sets the leaves of the `[K]` slots where `mask` is true to `[N]` or `[K, N]` values."""
-    offsets, values = (
-        level_offsets(length),
-        jnp.broadcast_to(priority, (len(slot), forest.shape[1])),
-    )
+    offsets = level_offsets(length)
+    values = jnp.broadcast_to(priority, (len(slot), forest.shape[1]))
 
     def level(carry: tuple[jax.Array, ...], offset: jax.Array) -> tuple[Any, None]:
         forest, node, value = carry
@@ -156,7 +154,8 @@ def _set_paths(
     order among the writes: a GPU in deterministic mode would do plain ones one at a time.
     """
     nodes = slot[None] >> level_shifts(len(offsets))[:, None]
-    groups, child = offsets[:, None] + (nodes >> SHIFT), nodes & _LOW_BITS
+    groups = offsets[:, None] + (nodes >> SHIFT)
+    child = nodes & _LOW_BITS
     written = jnp.where(mask[None], groups, len(forest))
     options: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
     envs = env if isinstance(env, slice) else env[None]
@@ -169,7 +168,7 @@ def _set_paths(
 
 
 def children_of(forest: jax.Array, group: jax.Array, env: jax.Array) -> list[jax.Array]:
-    """Gathers of single numbers join the kernel that uses them. One of whole groups does not."""
+    """Reads a group child by child: XLA fuses gathers of scalars, but not one of whole groups."""
     return [trees.take(forest, (group, env, jnp.full_like(group, i))) for i in range(_ARITY)]
 
 
@@ -177,7 +176,8 @@ def children_of(forest: jax.Array, group: jax.Array, env: jax.Array) -> list[jax
 def level_offsets(length: int) -> np.ndarray:
     """Returns the first group of each level, leaves first."""
     offsets = [0]
-    while (length := -(-length // _ARITY)) > 1:
+    while length > _ARITY:
+        length = -(-length // _ARITY)
         offsets.append(offsets[-1] + length)
     return np.array(offsets, np.int32)
 

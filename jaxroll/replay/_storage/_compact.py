@@ -18,14 +18,15 @@ from jaxroll._core import checks, count, platforms, ring, state
 from jaxroll._core.ring import Cursor
 from jaxroll._core.state import field
 from jaxroll._core.trees import PyTree, put, select, take, zeros
-from jaxroll.replay._storage._fields import Fields, choose
+from jaxroll.replay._storage._fields import Fields, only_fields
 from jaxroll.replay._storage._layout import Blocks, Layout
 from jaxroll.replay._storage._plain import Storage
 from jaxroll.replay._storage._stacking import Stacking
 from jaxroll.transition import Transition
 
 # The shortest mean episode that the default episode_capacity allows, without and with frame stacks.
-_DEFAULT_EPISODE, _DEFAULT_STACKED_EPISODE = 12, 20
+_DEFAULT_EPISODE = 12
+_DEFAULT_STACKED_EPISODE = 20
 _MIN_DEFAULT_KEYFRAMES = 4
 # Added to the second word of a keyframe's link if its episode goes on, as after a new normalizer.
 _FOLLOWS = 2**30
@@ -65,7 +66,8 @@ class CompactStorage(Storage):
         mean_length = _DEFAULT_EPISODE if stacking.size == 1 else _DEFAULT_STACKED_EPISODE
         default = max(-(-num_slots // mean_length), _MIN_DEFAULT_KEYFRAMES)
         max_keyframes = min(default if episodes is None else -(-episodes // num_envs), num_slots)
-        layout, obs = Layout.of(_without_obs(example)), Layout.of(example.obs)
+        layout = Layout.of(_without_obs(example))
+        obs = Layout.of(example.obs)
         frame = Layout.of(checks.spec(jax.eval_shape(stacking.split, obs.example((1,))), skip=2))
         frame_slots = num_slots + stacking.size
         return cls(
@@ -94,18 +96,22 @@ class CompactStorage(Storage):
     def write(
         self, slot: jax.Array, step: PyTree, mask: Any, zero: jax.Array, follows: Any = None
     ) -> Self:
-        stack, wanted = self.stacking.size, jnp.bool_(True) if mask is None else mask
-        number, since = self.last_link[:, 0], self.last_link[:, 1]
+        stack = self.stacking.size
+        wanted = jnp.bool_(True) if mask is None else mask
+        number = self.last_link[:, 0]
+        since = self.last_link[:, 1]
         continues = self.obs_layout.same_bits(step.obs, self.last_obs)
         is_keyframe = wanted & (~continues | (since > stack))
         since = jnp.where(is_keyframe, 0, jnp.minimum(since + 1, stack))
-        before, after = self.stacking.split(step.obs), self.stacking.split(step.next_obs)
+        before = self.stacking.split(step.obs)
+        after = self.stacking.split(step.next_obs)
         kept = jax.tree.map(lambda x: x[:, 1:], before)
         moved = self.stacking.map(lambda axis, x, y: x if axis is None else y[:, :-1], kept, after)
         slides = self.frames.layout.same_bits(kept, moved)
         number += is_keyframe.astype(jnp.int32)
         link = jnp.stack([number, jnp.where(slides, since, stack + 1)], axis=1)
-        newest_frame, added = jax.tree.map(lambda x: x[:, -1], after), wanted.astype(jnp.int32)
+        newest_frame = jax.tree.map(lambda x: x[:, -1], after)
+        added = wanted.astype(jnp.int32)
 
         frame_slot = self.frame_cursor.head + zero
         new = super().write(slot, _without_obs(step), mask, zero)
@@ -122,23 +128,19 @@ class CompactStorage(Storage):
             time=self.time + added,
         )
 
-    def _keyframe_cursors(self) -> tuple[Cursor, Cursor]:
-        """For `keyframes` and `keyframe_times`. Their heads are the slots written last."""
-        return (
-            Cursor(self.max_keyframes, self.last_keyframe[:, 0]),
-            Cursor(self.max_keyframes + 1, self.last_keyframe[:, 1], self.num_keyframes),
-        )
-
     def _write_keyframes(self, frames: PyTree, mask: jax.Array, zero: jax.Array) -> Self:
         """Stores `[N, S]` frames as keyframes, in the environments where `mask` is true."""
-        stack, layout = self.stacking.size, self.frames.layout
-        cursor, times = (c.advance(mask.astype(jnp.int32)) for c in self._keyframe_cursors())
+        stack = self.stacking.size
+        # The heads of these two rings are the slots written last, so they advance first.
+        cursor = Cursor(self.max_keyframes, self.last_keyframe[:, 0])
+        times = Cursor(self.max_keyframes + 1, self.last_keyframe[:, 1], self.num_keyframes)
+        cursor, times = (x.advance(mask.astype(jnp.int32)) for x in (cursor, times))
         time_slot = jnp.where(mask, times.head, times.num_slots) + zero  # past the end is dropped
         first = jnp.where(mask, cursor.head, cursor.num_slots) * stack + zero
         slots = first[:, None] + jnp.arange(stack, dtype=jnp.int32)[None]
 
         def whole_rows() -> Blocks:
-            return jax.vmap(put)(self.keyframes, slots, layout.pack(frames))
+            return jax.vmap(put)(self.keyframes, slots, self.frames.layout.pack(frames))
 
         def put_columns(block: jax.Array, at: jax.Array, piece: jax.Array, column: int) -> Any:
             place = block.at[at, column : column + piece.shape[-1]]
@@ -146,7 +148,7 @@ class CompactStorage(Storage):
 
         def in_pieces() -> Blocks:
             blocks = list(self.keyframes)
-            for i, column, piece in layout.pieces(frames):
+            for i, column, piece in self.frames.layout.pieces(frames):
                 blocks[i] = jax.vmap(put_columns, (0, 0, 0, None))(blocks[i], slots, piece, column)
             return tuple(blocks)
 
@@ -166,8 +168,9 @@ class CompactStorage(Storage):
             began = jnp.take_along_axis(self.keyframe_times, slot, -1)[..., 0]
             return (self.time[..., None] - began).astype(jnp.uint32)
 
+        overwritten = age_of(1)
+        oldest_kept = age_of(2)
         # A keyframe serves the first `S` steps from it on, unless the next one comes sooner.
-        overwritten, oldest_kept = age_of(1), age_of(2)
         stack = self.stacking.size
         whole = jnp.maximum(jnp.maximum(overwritten, stack) - stack, oldest_kept)
         stored = jnp.asarray(size).astype(jnp.uint32)[..., None]
@@ -182,7 +185,7 @@ class CompactStorage(Storage):
     def read(self, cursor: Cursor, age: jax.Array, env: jax.Array, fields: Fields) -> PyTree:
         steps = super().read(cursor, age, env, fields)
         obs, next_obs = (self._read_obs(age, env, successor) for successor in (False, True))
-        return choose(dataclasses.replace(steps, obs=obs, next_obs=next_obs), fields)
+        return only_fields(dataclasses.replace(steps, obs=obs, next_obs=next_obs), fields)
 
     def _read_obs(self, age: jax.Array, env: jax.Array, successor: bool) -> PyTree:
         """Rebuilds `obs`, or with `successor`, `next_obs`, of steps that are readable."""
@@ -226,7 +229,8 @@ class CompactStorage(Storage):
         return self.time.ndim
 
     def _settings(self) -> dict[str, Any]:
-        stack, axes = self.stacking.size, self.stacking.axes
+        stack = self.stacking.size
+        axes = self.stacking.axes
         return {
             "compact": True,
             "frame_stack": stack if stack > 1 else None,

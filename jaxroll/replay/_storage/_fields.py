@@ -1,7 +1,7 @@
 """Choosing some of a step's fields, and adding new ones."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,20 +14,18 @@ Fields = str | Sequence[str] | None
 FLAGS = ("terminated", "truncated")
 
 
-def choose(tree: PyTree, fields: Fields) -> PyTree:
+def only_fields(tree: PyTree, fields: Fields) -> PyTree:
     """Keeps the named top-level fields. A dict loses the rest; a record has None in them."""
     if fields is None:
         return tree
     names = (fields,) if isinstance(fields, str) else fields
-    if (children := named_children(tree)) is None:
+    children = named_children(tree)
+    if children is None:
         raise TypeError(
             "fields needs an example that is a dict, a dataclass or a named tuple, "
             f"got {type(tree).__name__}."
         )
-    for name in names:
-        if name not in children:
-            known = checks.near_matches(str(name), map(str, children))
-            raise ValueError(f"fields: the buffer has no field {name!r}. {known}")
+    _check_names("fields: the buffer", names, children)
     if isinstance(tree, Mapping):
         return {name: children[name] for name in names}
     return _rebuild(tree, {name: x if name in names else None for name, x in children.items()})
@@ -35,7 +33,8 @@ def choose(tree: PyTree, fields: Fields) -> PyTree:
 
 def as_dicts(tree: PyTree) -> PyTree:
     """Turns every node whose children have names into a dict, without those that are None."""
-    if (children := named_children(tree)) is None:
+    children = named_children(tree)
+    if children is None:
         return tree
     return {name: as_dicts(x) for name, x in children.items() if x is not None}
 
@@ -44,12 +43,11 @@ def part_like(where: str, tree: PyTree, wanted: PyTree) -> PyTree:
     """Returns, as dicts, the fields of `tree` that the nested dicts `wanted` name."""
     if type(tree) is type(wanted) is tuple and len(tree) == len(wanted):
         return tuple(None if x is None else part for part, x in zip(tree, wanted, strict=True))
-    if (children := named_children(tree)) is None or not isinstance(wanted, dict):
+    children = named_children(tree)
+    if children is None or not isinstance(wanted, dict):
         return as_dicts(tree)
     stored = {name: x for name, x in children.items() if x is not None}
-    for name in wanted.keys() - stored.keys():
-        known = checks.near_matches(str(name), map(str, stored))
-        raise ValueError(f"{where}: the buffer has no field {name!r}. {known}")
+    _check_names(f"{where}: the buffer", wanted, stored)
     return {name: part_like(f"{where}[{name!r}]", stored[name], x) for name, x in wanted.items()}
 
 
@@ -57,7 +55,8 @@ def merge(where: str, old: PyTree, new: PyTree) -> PyTree:
     """Returns the example `old` with the fields that only `new` has."""
     if old is None or new is None:
         return new if old is None else old
-    ours, theirs = named_children(old), named_children(new)
+    ours = named_children(old)
+    theirs = named_children(new)
     if ours is None or theirs is None:
         if Layout.of(old) != Layout.of(new):
             raise ValueError(
@@ -66,9 +65,8 @@ def merge(where: str, old: PyTree, new: PyTree) -> PyTree:
             )
         return old
     for name, x in theirs.items():
-        if name not in ours and not isinstance(old, Mapping):
-            known = checks.near_matches(str(name), ours)
-            raise ValueError(f"{where}: {type(old).__name__} has no field {name!r}. {known}")
+        if not isinstance(old, Mapping):
+            _check_names(f"{where}: {type(old).__name__}", [name], ours)
         ours[name] = merge(f"{where}.{name}", ours.get(name), x)
     return _rebuild(old, ours)
 
@@ -84,6 +82,13 @@ def named_children(tree: PyTree) -> dict[Any, PyTree] | None:
         dynamic = (f for f in fields if f.metadata.get("pytree_node", not f.metadata.get("static")))
         return {f.name: getattr(tree, f.name) for f in dynamic}
     return None
+
+
+def _check_names(owner: str, names: Iterable[Any], children: dict[Any, PyTree]) -> None:
+    for name in names:
+        if name not in children:
+            known = checks.near_matches(str(name), map(str, children))
+            raise ValueError(f"{owner} has no field {name!r}. {known}")
 
 
 def _rebuild(like: Any, children: dict[Any, PyTree]) -> PyTree:

@@ -24,17 +24,18 @@ from jaxroll._core.codecs import Codec, Coded
 from jaxroll._core.trees import PyTree, is_key
 
 Blocks = tuple[jax.Array, ...]
-_Leaves = tuple[tuple[tuple[int, ...], Any], ...]  # the shape and dtype of each
+_LeafTypes = tuple[tuple[tuple[int, ...], Any], ...]  # the shape and dtype of each
 
 # A TPU copies a whole block around a loop unless its width is a multiple of _LANES and its rows
 # take at most _MAX_BLOCK_BYTES, or its width is a multiple of _SUBLANES and at most _NARROW.
 # tests/tpu holds these to the real compiler.
-_LANES, _SUBLANES = 128, 8
+_LANES = 128
+_SUBLANES = 8
 _NARROW = 48
 _MAX_BLOCK_BYTES = 32768
 _PADDING_RATIO = 11  # a wide row may be padded by its width divided by this
 _SMALL = 32  # leaves narrower than this are kept apart from the rest, to be read alone cheaply
-_IMAGE = 2048  # numbers in an item, from which comparing it is worth a faster reduction
+_IMAGE = 2048  # from this many numbers on, a CPU compares items as bytes
 
 
 class _Row(NamedTuple):
@@ -44,13 +45,17 @@ class _Row(NamedTuple):
     leaves: tuple[tuple[int, int, int], ...]  # number of the leaf, first column, end column
     blocks: tuple[tuple[int, int, int], ...]  # number of the block, first column, end column
 
+    def blocks_within(self, low: int, high: int) -> list[tuple[int, int, int]]:
+        """The blocks that hold any of the columns from `low` up to `high`."""
+        return [(i, start, stop) for i, start, stop in self.blocks if start < high and low < stop]
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout(Codec):
     """The structure, shapes and dtypes of one item. Hashable; the packing follows from it."""
 
     structure: Any
-    leaves: _Leaves
+    leaves: _LeafTypes
 
     @classmethod
     def of(cls, example: PyTree) -> Self:
@@ -79,7 +84,8 @@ class Layout(Codec):
         """Packs a tree of items, with any leading axes."""
         blocks = []
         for row, parts in self._row_parts(tree):
-            if padding := row.blocks[-1][2] - row.leaves[-1][2]:
+            padding = row.blocks[-1][2] - row.leaves[-1][2]
+            if padding:
                 parts.append(jnp.zeros((*parts[0].shape[:-1], padding), row.dtype))
             whole = jnp.concatenate(parts, axis=-1)
             blocks += [_row_major(whole[..., start:stop]) for _, start, stop in row.blocks]
@@ -88,14 +94,9 @@ class Layout(Codec):
     def find_flag(self, leaf: int) -> tuple[int, int, int]:
         """Returns the block, the column and the bit that hold a bool scalar leaf."""
         flags = _flags(self.leaves)
-        holder, bit = (flags[0], flags.index(leaf)) if leaf in flags else (leaf, 0)
-        return next(
-            (number, first - start, bit)
-            for row in _plan(self.leaves)
-            for i, first, _ in row.leaves
-            for number, start, stop in row.blocks
-            if i == holder and start <= first < stop
-        )
+        bit = flags.index(leaf) if leaf in flags else 0
+        block, column = next(self.places([leaf]))
+        return block, column, bit
 
     def pieces(self, tree: PyTree) -> Iterator[tuple[int, int, jax.Array]]:
         """Yields what `pack` joins, without padding: the block, the first column and the values.
@@ -106,9 +107,8 @@ class Layout(Codec):
             low = 0
             for part in _join_short(parts):
                 high = low + part.shape[-1]
-                for i, start, stop in row.blocks:
-                    if start < high and low < stop:
-                        yield i, max(low - start, 0), part[..., max(start - low, 0) : stop - low]
+                for i, start, stop in row.blocks_within(low, high):
+                    yield i, max(low - start, 0), part[..., max(start - low, 0) : stop - low]
                 low = high
 
     def same_bits(self, a: PyTree, b: PyTree) -> jax.Array:
@@ -118,18 +118,17 @@ class Layout(Codec):
             same &= _all_equal(x, y)
         return same
 
-    def holders(self, numbers: Collection[int]) -> set[int]:
-        """The numbers of the blocks that hold any part of the leaves of these numbers."""
+    def places(self, numbers: Collection[int]) -> Iterator[tuple[int, int]]:
+        """Yields each block that holds a part of these leaves, and that part's first column."""
         numbers = self._packed_as(numbers)
-        return {
-            block
-            for row in _plan(self.leaves)
-            for i, low, high in row.leaves
-            for block, start, stop in row.blocks
-            if i in numbers and start < high and low < stop
-        }
+        for row in _plan(self.leaves):
+            for i, low, high in row.leaves:
+                if i in numbers:
+                    for block, start, _ in row.blocks_within(low, high):
+                        yield block, max(low - start, 0)
 
     def _packed_as(self, numbers: Collection[int]) -> set[int]:
+        """Replaces the number of each flag by that of the first, which stands for their word."""
         flags = _flags(self.leaves)
         return {flags[0] if i in flags else i for i in numbers}
 
@@ -137,7 +136,8 @@ class Layout(Codec):
         leaves = self.structure.flatten_up_to(tree)
         item_shape, _ = self.leaves[0]
         axes = leaves[0].shape[: leaves[0].ndim - len(item_shape)]
-        if flags := _flags(self.leaves):
+        flags = _flags(self.leaves)
+        if flags:
             bits = (leaves[i].astype(jnp.uint32) << bit for bit, i in enumerate(flags))
             leaves[flags[0]] = functools.reduce(operator.or_, bits)
         for row in _plan(self.leaves):
@@ -158,9 +158,9 @@ class Layout(Codec):
             wanted = [leaf for leaf in row.leaves if leaf[0] in numbers]
             if not wanted:
                 continue
-            low, high = wanted[0][1], wanted[-1][2]
-            touched = [(i, a, b) for i, a, b in row.blocks if a < high and low < b]
-            parts, offset = [blocks[i] for i, _, _ in touched], touched[0][1]
+            touched = row.blocks_within(wanted[0][1], wanted[-1][2])
+            parts = [blocks[i] for i, _, _ in touched]
+            offset = touched[0][1]
             whole = jnp.concatenate(trees.take(parts, at) if at else parts, axis=-1)
             for i, start, stop in wanted:
                 columns = whole[..., start - offset : stop - offset]
@@ -186,27 +186,29 @@ class Layout(Codec):
 
 
 @functools.cache
-def _plan(leaves: _Leaves) -> tuple[_Row, ...]:
-    groups: dict[tuple[Any, int | str], list[tuple[int, int, int]]] = {}
+def _plan(leaves: _LeafTypes) -> tuple[_Row, ...]:
+    """Groups the leaves into rows, and cuts each row into blocks."""
+    groups: dict[tuple[Any, ...], list[tuple[int, int, int]]] = {}
     flags = _flags(leaves)
     for i, (shape, dtype) in enumerate(leaves):
-        if i in flags[1:]:
+        width = math.prod(shape + _key_shape(dtype))
+        if i in flags[1:] or not width:
             continue
         stored = np.dtype(np.uint32) if i in flags else _stored_dtype(dtype)
-        if width := math.prod(shape + _key_shape(dtype)):
-            kind = "small" if width < _SMALL else "medium" if width < _LANES * _PADDING_RATIO else i
-            group = groups.setdefault((stored, kind), [])
-            start = group[-1][2] if group else 0
-            group.append((i, start, start + width))
-    rows, count = [], 0
-    for (dtype, _), group in groups.items():
+        is_large = width >= _LANES * _PADDING_RATIO  # it then has a row to itself
+        group = groups.setdefault((stored, width < _SMALL, i if is_large else None), [])
+        start = group[-1][2] if group else 0
+        group.append((i, start, start + width))
+    rows = []
+    count = 0
+    for (dtype, *_), group in groups.items():
         cuts = list(_cut(group[-1][2], dtype.itemsize))
         rows.append(_Row(dtype, tuple(group), tuple((i, *c) for i, c in enumerate(cuts, count))))
         count += len(cuts)
     return tuple(rows)
 
 
-def _flags(leaves: _Leaves) -> list[int]:
+def _flags(leaves: _LeafTypes) -> list[int]:
     """The bool scalars that are stored as the bits of one word, in the place of the first."""
     return [i for i, (shape, dtype) in enumerate(leaves) if not shape and dtype == np.bool_][:32]
 
@@ -240,15 +242,11 @@ def _row_major(block: jax.Array) -> jax.Array:
 
 def _all_equal(x: jax.Array, y: jax.Array) -> jax.Array:
     axes = tuple(range(1, x.ndim))
-
-    def plainly() -> jax.Array:
+    if math.prod(x.shape[1:]) < _IMAGE:
         return jnp.all(x == y, axes)
-
-    def as_bytes() -> jax.Array:  # A CPU reduces many bytes faster than booleans.
-        return (x != y).astype(jnp.uint8).max(axes) == 0
-
-    is_image = math.prod(x.shape[1:]) >= _IMAGE
-    return platforms.choose(cpu=as_bytes, default=plainly) if is_image else plainly()
+    return platforms.choose(  # A CPU reduces many bytes faster than bools.
+        cpu=lambda: (x != y).astype(jnp.uint8).max(axes) == 0, default=lambda: jnp.all(x == y, axes)
+    )
 
 
 def _stored_dtype(dtype: Any) -> np.dtype:

@@ -1,4 +1,4 @@
-"""Plain storage: each step is packed into a row. Other kinds of storage subclass it."""
+"""Plain storage, in which each step is packed into a row, with time or the environment first."""
 
 from typing import Any, ClassVar, Self
 
@@ -10,7 +10,7 @@ from jaxroll._core import platforms, ring, trees
 from jaxroll._core.ring import Cursor
 from jaxroll._core.state import State, field
 from jaxroll._core.trees import PyTree
-from jaxroll.replay._storage._fields import Fields, choose
+from jaxroll.replay._storage._fields import Fields, only_fields
 from jaxroll.replay._storage._layout import Blocks, Layout
 
 
@@ -43,10 +43,8 @@ class Storage(State):
     ) -> Self:
         """Writes an `[N]` step, unless the scalar `mask` is false.
 
-        `follows` marks the steps whose ids say that they follow the newest one.
-
-        Adding `zero`, from `ring.zero_after`, to an index orders its write after earlier reads.
-        `slot` includes it already.
+        `follows` marks the steps whose ids follow the newest one. Adding `zero` to an index orders
+        its write after earlier reads, and `slot` includes it already.
         """
 
         def in_pieces() -> Blocks:
@@ -79,20 +77,22 @@ class Storage(State):
     def overwrite(
         self, slot: jax.Array, env: jax.Array, mask: jax.Array, leaves: dict[int, jax.Array]
     ) -> Self:
-        """Replaces leaves, by number, in the `[B]` steps where `mask` is true, which differ."""
+        """Replaces leaves, by number, in the `[B]` steps where `mask` is true. None may repeat."""
         old = jax.tree.leaves(self.layout.unpack(self.blocks, self.at(slot, env)))
         steps = self.layout.structure.unflatten(leaves.get(i, x) for i, x in enumerate(old))
-        blocks, rows = list(self.blocks), self.layout.pack(steps)
+        rows = self.layout.pack(steps)
+        blocks = list(self.blocks)
         past = blocks[0].shape[self.time_axis]
         at = self.at(trees.apart(jnp.where(mask, slot, past), past), env)
-        for i in self.layout.holders(leaves):
+        for i in {block for block, _ in self.layout.places(leaves)}:
             blocks[i] = blocks[i].at[at].set(rows[i], **trees.UNIQUE)
         return self.replace(blocks=tuple(blocks))
 
     def truncate(self, slot: jax.Array, mask: jax.Array) -> Self:
         """Sets the `truncated` flags in one slot, where the `[N]` mask is true."""
         i, column, bit = self.layout.find_flag(self.layout.numbered().truncated)
-        block, env_axis = self.blocks[i], 1 - self.time_axis
+        block = self.blocks[i]
+        env_axis = 1 - self.time_axis
 
         def of_env(rows: jax.Array, at: jax.Array) -> jax.Array:
             return rows.at[at, column].apply(lambda x: jnp.bitwise_or(x, 1 << bit), **trees.UNIQUE)
@@ -101,7 +101,7 @@ class Storage(State):
             at = jnp.where(mask, slot, block.shape[self.time_axis])  # past the end is dropped
             return jax.vmap(of_env, (env_axis, 0), env_axis)(block, at)
 
-        def whole_row() -> jax.Array:  # as a TPU's other writes are, which keeps the layout
+        def whole_row() -> jax.Array:  # A TPU keeps the block's layout if whole rows are written.
             old = jax.lax.dynamic_index_in_dim(block, slot, self.time_axis, keepdims=False)
             chosen = mask[:, None] & (jnp.arange(old.shape[1]) == column)[None]
             row = old | (chosen.astype(old.dtype) << bit)
@@ -118,7 +118,8 @@ class Storage(State):
 
     def repack(self, example: PyTree) -> Self:
         """Packs the steps anew for an example with more fields, which are zero."""
-        layout, axes = Layout.of(example), self.blocks[0].shape[:2]
+        layout = Layout.of(example)
+        axes = self.blocks[0].shape[:2]
         old = dict(jax.tree.leaves_with_path(self.layout.unpack(self.blocks)))
         steps = jax.tree.map_with_path(
             lambda path, x: old[path] if path in old else trees.zeros(x, axes), example
@@ -128,8 +129,9 @@ class Storage(State):
     def read(self, cursor: Cursor, age: jax.Array, env: jax.Array, fields: Fields) -> PyTree:
         """Gathers these fields of the steps at `age` and `env`."""
         chex.assert_equal_shape((age, env))
-        only = jax.tree.leaves(choose(self.layout.numbered(), fields))
-        return choose(self.layout.unpack(self.blocks, self.at(cursor.slot(age), env), only), fields)
+        only = jax.tree.leaves(only_fields(self.layout.numbered(), fields))
+        steps = self.layout.unpack(self.blocks, self.at(cursor.slot(age), env), only)
+        return only_fields(steps, fields)
 
     def read_sequences(
         self, cursor: Cursor, ages: jax.Array, envs: jax.Array, fields: Fields, valid: jax.Array

@@ -50,7 +50,7 @@ class Stacking:
         def of_leaf(axis: int | None, x: jax.Array) -> jax.Array:
             if axis is None:
                 return jax.lax.index_in_dim(x, -1, source, keepdims=False)
-            if axis == -1 and x.shape[-1].bit_count() > 1:  # a CPU transposes these 8x as slowly
+            if axis == -1 and x.shape[-1].bit_count() > 1:  # a transpose is 8x slower on a CPU
                 return jnp.concatenate(jnp.unstack(x, axis=source), axis=-1)
             axis += x.ndim - 1
             return jax.lax.collapse(jnp.moveaxis(x, source, axis), axis, axis + 2)
