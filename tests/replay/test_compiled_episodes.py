@@ -130,10 +130,10 @@ def filled(mode, num_envs=8, first_env=0):
 @pytest.mark.parametrize("mode", ["uniform", "sequences"])
 def test_runs_under_vmap_and_with_x64(mode):
     (buf, step), keys = filled(mode), jax.random.split(KEY, 2)
-    expected = jax.jit(learn)(buf, keys[1], step)
+    expected = jax.device_get(jax.jit(learn)(buf, keys[1], step))
     assert expected[1][0].valid[0].all() and expected[1][2].valid[0].all()
     with jax.enable_x64(True):
-        both = jax.jit(jax.vmap(learn, (None, 0, None)))(buf, keys, step)
+        both = jax.device_get(jax.jit(jax.vmap(learn, (None, 0, None)))(buf, keys, step))
     assert_trees_close(at(both, 1), expected, 1e-6)
     assert [x.dtype for x in jax.tree.leaves(both)] == [x.dtype for x in jax.tree.leaves(expected)]
 
@@ -152,7 +152,7 @@ def test_each_shard_is_a_buffer_of_its_own(mode):
     compiled = jax.jit(run).lower(buf, step).compile()
     assert not COLLECTIVE.search(compiled.as_text())
     alone, step_alone = filled(mode, num_envs=2, first_env=6)
-    expected = jax.jit(local)(alone, step_alone)[1]
+    expected = jax.device_get(jax.jit(local)(alone, step_alone)[1])
     assert_trees_close(at(jax.device_get(compiled(buf, step)[1]), 3), at(expected, 0), 1e-6)
 
 

@@ -43,11 +43,12 @@ def test_holds_every_step_and_joins_no_episodes(num_envs, options):
     buf = replay.from_steps(steps, capacity=1200, num_envs=num_envs, **options)
     expected = spread(steps, 4) if num_envs else at(spread(steps, 1), slice(None), 0)
     assert int(buf.size) == 1004 and not steps.truncated[-1]
-    assert_trees_close(at(replay.contents(buf).data, slice(len(expected.obs))), expected)
+    held = jax.device_get(replay.contents(buf).data)
+    assert_trees_close(at(held, slice(len(expected.obs))), expected)
 
     online = at(expected, 0)
     buf = replay.add(buf, online.replace(reward=online.reward * 1000))
-    batch = replay.sample_n_step(buf, KEY, 4000, n=5, gamma=1.0).data
+    batch = jax.device_get(replay.sample_n_step(buf, KEY, 4000, n=5, gamma=1.0).data)
     assert not ((batch.reward > 1000) | (batch.next_obs[:, 0] - batch.obs[:, 0] > 5)).any()
 
 

@@ -1,5 +1,6 @@
 """Every mode against a list of Python records."""
 
+import collections
 import dataclasses
 
 import jax
@@ -67,14 +68,15 @@ def stack(trees):
 
 
 def assert_step(batch, at, expected):
-    got = jax.tree.map(lambda x: x[at], batch)
-    if expected is None:
-        expected = jax.tree.map(np.zeros_like, got)
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+    got = [x[at] for x in jax.tree.leaves(batch)]
+    wanted = map(np.zeros_like, got) if expected is None else jax.tree.leaves(expected)
+    for a, b in zip(got, wanted, strict=True):
         assert a.tobytes() == np.asarray(b).tobytes(), (got, expected)
 
 
-num_added = jax.jit(lambda buf: buf.num_added)
+sizes = jax.jit(lambda buf: (buf.size, buf.num_added))
+faults = jax.jit(lambda buf: buf.faults())
+build_tree = jax.jit(_sum_tree.build)
 
 
 class Machine(RuleBasedStateMachine):
@@ -152,6 +154,7 @@ class Machine(RuleBasedStateMachine):
 
     def episodes(self):
         """Each episode's stored records, whether its first is one, and whether it has ended."""
+        stored = self.stored
         for past in self.history:
             groups = []
             for r in past:
@@ -159,21 +162,25 @@ class Machine(RuleBasedStateMachine):
                     groups.append([])
                 groups[-1].append(r)
             for group in groups:
-                if held := [r for r in group if r.index in self.stored]:
+                held = [r for r in group if r.index in stored]
+                if held:
                     ended = group is not groups[-1] or is_last(group[-1])
                     yield held, held[0] is group[0], ended
 
-    def episode_of(self, index):
-        """The indices of the stored steps of a step's episode, and whether it has ended."""
-        found = (([r.index for r in held], ended) for held, _, ended in self.episodes())
-        return next((pair for pair in found if index in pair[0]), ([], False))
+    def episodes_by_step(self):
+        """By a step's index, those of the stored steps of its episode, and whether it has ended."""
+        found = collections.defaultdict(lambda: ([], False))
+        for held, _, ended in self.episodes():
+            indices = [r.index for r in held]
+            found.update(dict.fromkeys(indices, (indices, ended)))
+        return found
 
     def starts(self, window=1):
         """The records that can be drawn."""
         window = self.full or window
         last = len(self.history[0]) - window
-        times = {r.index: r.index // self.width for r in self.stored.values()}
-        return {i: self.stored[i] for i, t in times.items() if t <= last and t % self.period == 0}
+        times = range(0, last + 1, self.period)
+        return {i: r for i, r in self.stored.items() if i // self.width in times}
 
     def indices(self, rng, shape=BATCH):
         """Mostly of stored steps, and some of old and of future ones."""
@@ -318,8 +325,9 @@ class Machine(RuleBasedStateMachine):
             records = [self.stored[i] for i in batch.index.tolist()] if parts else []
             expected = [chance[r.index] for r in records] or 0
             np.testing.assert_allclose(batch.probability, expected, rtol=1e-5)
+        episodes = self.episodes_by_step()
         for i, record in enumerate(records):
-            episode, _ = self.episode_of(record.index)
+            episode, _ = episodes[record.index]
             window = [r for r in self.following(record.index) if r.index in episode]
             valid = [t < len(window) and not window[t].lost for t in range(WINDOW)]
             assert batch.valid[:, i].tolist() == valid
@@ -353,8 +361,9 @@ class Machine(RuleBasedStateMachine):
         index = self.indices(np.random.default_rng(seed))
         goals = replay.sample_goals(self.buf, jax.random.key(seed), index, strategy=strategy)
         goals = jax.device_get(goals)
+        episodes = self.episodes_by_step()
         for i, own in enumerate(index.tolist()):
-            episode, ended = self.episode_of(own)
+            episode, ended = episodes[own]
             allowed = {
                 "future": [x for x in episode if x >= own],
                 "final": episode[-1:] * ended,
@@ -371,8 +380,9 @@ class Machine(RuleBasedStateMachine):
     def knows_its_episodes(self):
         index = len(self.history[0]) * self.width + np.arange(-LENGTH * self.width - 1, 1)
         found = zip(*jax.device_get(replay.episode_bounds(self.buf, index)), strict=True)
+        episodes = self.episodes_by_step()
         for own, got in zip(index.tolist(), found, strict=True):
-            episode, ended = self.episode_of(own)
+            episode, ended = episodes[own]
             assert got == (sum(x < own for x in episode), sum(x > own for x in episode), ended)
 
     @rule(back=st.integers(-2, 25))
@@ -386,8 +396,9 @@ class Machine(RuleBasedStateMachine):
     def holds_the_newest_steps(self):
         held = jax.device_get(replay.contents(self.buf))
         held = held if self.batched else jax.tree.map(lambda x: x[:, None], held)
-        assert int(self.buf.size) == len(self.stored)
-        assert int(num_added(self.buf)) == len(self.history[0]) * self.width
+        size, num_added = map(int, sizes(self.buf))
+        assert size == len(self.stored)
+        assert num_added == len(self.history[0]) * self.width
         assert held.valid.sum() == sum(not r.lost for r in self.stored.values())
         for env, past in enumerate(self.history):
             records = past[self.oldest :][-LENGTH:]
@@ -400,7 +411,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def counts_its_faults(self):
-        counted = {text: np.asarray(n).sum() for text, n in self.buf.faults().items()}
+        counted = {text: np.asarray(n).sum() for text, n in faults(self.buf).items()}
         for word, expected in self.faults.items():
             assert sum(n for text, n in counted.items() if word in text) == expected, word
 
@@ -412,8 +423,7 @@ class Machine(RuleBasedStateMachine):
         for index, record in self.starts().items():
             leaves[index // self.width % LENGTH, index % self.width] = record.priority
         self.oldest = oldest
-        expected = jax.jit(_sum_tree.build)(leaves)
-        jax.tree.map(np.testing.assert_allclose, self.buf._sampler.forest, expected)
+        np.testing.assert_allclose(self.buf._sampler.forest, build_tree(leaves))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """How often each step is drawn, and with what weight."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,7 +47,7 @@ def test_uniform_sequences_take_every_full_window():
 def test_no_modulo_bias():
     limit = 2**32 * 2 // 9  # 32 bits modulo this would put 5/9 of the draws in the lower half
     bits = jax.random.bits(KEY, (2, DRAWS), jnp.uint32)
-    drawn = np.asarray(below(bits, jnp.int32(limit)), np.int64)
+    drawn = np.asarray(jax.jit(below)(bits, np.int32(limit)), np.int64)
     assert_frequencies(drawn * 10 // limit, np.arange(10))
     high, low = np.asarray(bits).astype(object)
     np.testing.assert_array_equal(drawn, (high * 2**32 + low) * limit >> 64)
@@ -76,11 +78,16 @@ def test_in_proportion_to_priority():
     np.testing.assert_allclose(batch.weight, weight / weight.max(), rtol=1e-5)
 
 
-@pytest.mark.parametrize("lag", [1, 2, 16])
-def test_prioritized_draws_of_one_batch_are_independent(lag):
+@functools.cache
+def prioritized_batches():
     buf = numbered(5, priority_exponent=1.0)
     draw = jax.vmap(lambda key: replay.sample(buf, key, 32).data)
-    data = np.asarray(draw(jax.random.split(KEY, 20_000)))
+    return np.asarray(draw(jax.random.split(KEY, 20_000)))
+
+
+@pytest.mark.parametrize("lag", [1, 2, 16])
+def test_prioritized_draws_of_one_batch_are_independent(lag):
+    data = prioritized_batches()
     assert_frequencies(data[:, 0] * 15 + data[:, lag], np.arange(225))
 
 
@@ -132,6 +139,11 @@ def test_updating_a_sample_of_an_empty_buffer_is_no_fault():
     assert not np.asarray(buf._sampler.forest).any()
 
 
+@jax.jit
+def rebuilt(forest):
+    return _sum_tree.build(_sum_tree.leaves(forest, 5000))
+
+
 # Small batches update several levels node by node; large ones sum whole levels.
 @pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("shape", [(20_000, 100), (5000, 2)])
@@ -144,8 +156,7 @@ def test_the_tree_does_not_drift(shape):
         lambda b, x: (replay.update_priorities(b, *x), None), buf, (index, priority)
     )
     forest = buf._sampler.forest
-    rebuilt = jax.jit(lambda f: _sum_tree.build(_sum_tree.leaves(f, 5000)))(forest)
-    jax.tree.map(np.testing.assert_array_equal, forest, rebuilt)
+    np.testing.assert_array_equal(forest, rebuilt(forest))
 
 
 def test_a_deep_tree_draws_its_last_level_evenly():
@@ -156,6 +167,6 @@ def test_a_deep_tree_draws_its_last_level_evenly():
 
 
 def test_rounding_never_reaches_a_leaf_of_priority_zero():
-    children = jnp.array([[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 2, 0], [0, 1, 0, 0]], jnp.float32)
-    child = _descent._choose(children.T, jnp.array([1, 1, 1, 0], jnp.float32))
+    children = np.float32([[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 2, 0], [0, 1, 0, 0]])
+    child = jax.jit(_descent._choose)(list(children.T), np.float32([1, 1, 1, 0]))
     assert child.tolist() == [0, 1, 2, 1]

@@ -17,7 +17,7 @@ def test_every_period_th_step_with_a_full_window_is_a_start(exponent):
     starts = np.array([3 * t + e for t in (32, 36, 40, 44) for e in range(3)])
     if exponent:
         buf = replay.update_priorities(buf, np.arange(150), np.arange(150.0))
-    batch = replay.sample_sequences(buf, KEY, DRAWS, length=6)
+    batch = jax.device_get(replay.sample_sequences(buf, KEY, DRAWS, length=6))
     assert batch.valid.all()
     assert_frequencies(batch.data[0], starts, starts if exponent else None)
     np.testing.assert_array_equal(batch.step_index, batch.data)
@@ -49,10 +49,15 @@ def test_strata_keep_the_chances_and_even_out_the_batch(exponent):
 @pytest.mark.parametrize(("size", "choices"), [(7, 3), (100_003, 2**30 - 1), (100_003, 100_002)])
 def test_strata_are_exact_where_products_overflow(size, choices):
     request = _sampler.Request(size, 1.0, None, stratified=True)
-    stratum, key = _sampler.strata(KEY, request)
-    within = bits.below(jax.random.bits(key, (2, size), jnp.uint32), jnp.int32(choices))
-    expected = (np.asarray(stratum, np.int64) * choices + np.asarray(within)) // size
-    np.testing.assert_array_equal(_sampler.uniform(KEY, jnp.int32(choices), request)[0], expected)
+
+    @jax.jit
+    def draw(choices):
+        stratum, key = _sampler.strata(KEY, request)
+        within = bits.below(jax.random.bits(key, (2, size), jnp.uint32), choices)
+        return stratum, within, _sampler.uniform(KEY, choices, request)[0]
+
+    stratum, within, drawn = jax.device_get(draw(np.int32(choices)))
+    np.testing.assert_array_equal(drawn, (stratum.astype(np.int64) * choices + within) // size)
 
 
 @pytest.mark.usefixtures("both_sides")
@@ -64,8 +69,9 @@ def test_an_epoch_holds_every_step_once(rows, options):
     buf, stored = numbered(rows, **options), list(range(max(rows - 21, 0) * 3, rows * 3))
 
     def epoch(key):
-        index = jnp.array([*range(9), -1, 2**31 - 1, 2**29])
+        index = np.int32([*range(9), -1, 2**31 - 1, 2**29])
         batch = jax.vmap(lambda i: replay.sample_epoch(buf, key, i, batch_size=8))(index)
+        batch = jax.device_get(batch)
         assert batch.valid.ravel().tolist() == [i < len(stored) for i in range(96)]
         assert not batch.data[~batch.valid].any()
         return batch.data[batch.valid].tolist()

@@ -1,5 +1,7 @@
 """By default a draw is whole: no lost frame, no padding, and no piece of an episode."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,29 +30,37 @@ def holding(steps, capacity=None, **options):
     return replay.extend(buf, steps)
 
 
+@functools.cache
+def collected(name, stack):
+    env = envs.make(name) if stack is None else envs.stack_frames(envs.make(name), stack)
+    col = collector.init(env, KEY, num_envs=4)
+    _, steps = collector.collect(col, env, collector.random_policy(env), None, KEY, num_steps=300)
+    return jax.device_get(steps)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("exponent", [None, 0.6])
 @pytest.mark.parametrize(("name", "stack"), [("Catch-bsuite", None), ("Breakout-MinAtar", 4)])
 def test_short_episodes_shorten_a_compact_buffer_and_every_draw_is_exact(name, stack, exponent):
-    env = envs.make(name) if stack is None else envs.stack_frames(envs.make(name), stack)
-    col = collector.init(env, KEY, num_envs=4)
-    _, steps = collector.collect(col, env, collector.random_policy(env), None, KEY, num_steps=300)
+    steps = collected(name, stack)
     options = {"compact": True, "frame_stack": stack, "priority_exponent": exponent}
     buf = replay.init(at(steps, 0, 0), capacity=960, num_envs=4, track_episodes=True, **options)
-    buf, steps = replay.extend(buf, steps), steps.replace(step_id=None)
+    buf = replay.extend(buf, steps)
+    steps = steps.replace(step_id=None)
     jaxroll.check(buf)
-    assert 200 < int(buf.size) < 960
+    size = int(jax.jit(lambda buf: buf.size)(buf))
+    assert 200 < size < 960
 
-    batch = replay.sample(buf, KEY, 8000)
-    assert batch.valid.all() and set(batch.index.tolist()) == set(range(1200 - int(buf.size), 1200))
+    batch = jax.device_get(replay.sample(buf, KEY, 8000))
+    assert batch.valid.all() and set(batch.index.tolist()) == set(range(1200 - size, 1200))
     assert_trees_close(at(batch.data, slice(500)), at(steps, *divmod(batch.index[:500], 4)))
-    np.testing.assert_allclose(batch.probability, 1 / int(buf.size), 1e-4)
-    windows = replay.sample_sequences(buf, KEY, 50, length=20)
+    np.testing.assert_allclose(batch.probability, 1 / size, 1e-4)
+    windows = jax.device_get(replay.sample_sequences(buf, KEY, 50, length=20))
     assert windows.valid.all()
     assert_trees_close(windows.data, at(steps, windows.step_index // 4, windows.step_index % 4))
-    assert replay.sample_n_step(buf, KEY, 500, n=5, gamma=0.9).valid.all()
-    assert replay.sample_episodes(buf, KEY, 20, max_steps=120).valid[0].all()
-    assert int(replay.contents(buf).valid.sum(dtype=int)) == int(buf.size)
+    assert np.asarray(replay.sample_n_step(buf, KEY, 500, n=5, gamma=0.9).valid).all()
+    assert np.asarray(replay.sample_episodes(buf, KEY, 20, max_steps=120).valid)[0].all()
+    assert np.asarray(replay.contents(buf).valid).sum() == size
 
 
 @pytest.mark.usefixtures("both_sides")
@@ -62,7 +72,7 @@ def test_a_span_of_a_sum_tree_is_drawn_like_a_python_model(seed, length):
     inside = (np.arange(length)[:, None] - first) % length < size
     # What lies outside is huge, so that subtracting it would leave nothing.
     priority = np.where(inside, rng.uniform(1, 2, inside.shape), 1e20).astype(np.float32)
-    slot, env, _, total = draw(_sum_tree.build(priority), length, first, size)
+    slot, env, _, total = jax.device_get(draw(priority, first, size))
     assert float(total) == pytest.approx(priority[inside].sum(), 1e-5)
     if inside.sum() > 1:
         counts = np.zeros(inside.shape)
@@ -72,10 +82,10 @@ def test_a_span_of_a_sum_tree_is_drawn_like_a_python_model(seed, length):
         assert chisquare(counts[inside], 8000 * share / share.sum()).pvalue > 1e-4
 
 
-draw = jax.jit(
-    lambda forest, length, *span: _descent.draw(forest, length, KEY, 8000, span[1], None, span),
-    static_argnums=1,
-)
+@jax.jit
+def draw(priority, first, size):
+    forest = _sum_tree.build(priority)
+    return _descent.draw(forest, len(priority), KEY, 8000, size, None, (first, size))
 
 
 @pytest.mark.parametrize("options", [{"compact": True}, {"track_episodes": True}], ids=str)
@@ -83,9 +93,9 @@ def test_a_seam_truncates_the_last_step_of_a_window_too(options):
     steps = counting(running=2).replace(obs=np.int32([0, 5]), next_obs=np.int32([1, 6]))
     buf = holding(steps, **options)
     for n in (1, 2):
-        batch = replay.sample_n_step(buf, KEY, 20, n=n, gamma=1.0)
+        batch = jax.device_get(replay.sample_n_step(buf, KEY, 20, n=n, gamma=1.0))
         np.testing.assert_array_equal(batch.data.truncated, batch.index == 0)
-    batch = replay.sample_sequences(buf, KEY, 20, length=1)
+    batch = jax.device_get(replay.sample_sequences(buf, KEY, 20, length=1))
     np.testing.assert_array_equal(batch.data.truncated[0], batch.index == 0)
     assert replay.contents(buf).data.truncated.tolist() == [True, False]
 
@@ -98,7 +108,7 @@ def test_returns_of_a_part_full_buffer_bootstrap_at_its_newest_step():
 
 
 def starts(buf, **options):
-    batch = replay.sample_sequences(buf, KEY, 6000, length=6, **options)
+    batch = jax.device_get(replay.sample_sequences(buf, KEY, 6000, length=6, **options))
     np.testing.assert_array_equal(batch.weight, 1)
     return np.bincount(batch.data.action[0]) / 6000, batch
 
@@ -148,7 +158,7 @@ def test_from_steps_never_offers_a_piece_as_a_whole_episode():
     buf = replay.from_steps(steps, capacity=64, num_envs=4, track_episodes=True)
 
     def whole_episodes(buf):
-        batch = replay.sample_episodes(buf, KEY, 300, max_steps=16)
+        batch = jax.device_get(replay.sample_episodes(buf, KEY, 300, max_steps=16))
         assert batch.valid[0].all()
         return set(zip(batch.data.action[0].tolist(), batch.valid.sum(0).tolist(), strict=True))
 

@@ -18,7 +18,7 @@ def first_drawn(batch, index):
 def test_a_sequence_that_reaches_the_newest_step_bootstraps_there():
     steps = episode([0, 1, 2, 3], [1, 2, 3, 4], [1] * 4, [0] * 4, [0] * 4)
     buf = holding(steps, priority_exponent=1.0)
-    batch = replay.sample_sequences(buf, KEY, 32, length=4, pad=True)
+    batch = jax.device_get(replay.sample_sequences(buf, KEY, 32, length=4, pad=True))
     data, i = batch.data, first_drawn(batch, 2)
     assert batch.valid[:, i].tolist() == [True, True, False, False]
     assert data.truncated[:, i].tolist() == [False, True, False, False]
@@ -33,7 +33,7 @@ def test_a_new_collector_starts_a_new_episode(options):
     buf = holding(episode([0, 1], [1, 2], [1, 1], [0, 0], [0, 0]), **options)
     buf = buf if options else replay.truncate(buf)
     buf = replay.extend(buf, episode([50, 51], [51, 52], [100, 100], [0, 0], [0, 0]))
-    batch = replay.sample_n_step(buf, KEY, 32, n=2, gamma=1.0)
+    batch = jax.device_get(replay.sample_n_step(buf, KEY, 32, n=2, gamma=1.0))
     i = first_drawn(batch, 1)
     assert (batch.data.reward[i], batch.discount[i], batch.data.next_obs[i]) == (1, 1, 2)
     batch = replay.sample_sequences(buf, KEY, 1, length=4)

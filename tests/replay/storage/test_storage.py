@@ -115,7 +115,7 @@ def test_indices_survive_their_wrap(capacity, laps):
     buf = replay.extend(buf, np.arange(capacity))
     old = replay.contents(buf).index
     buf = replay.extend(buf, np.arange(capacity, capacity + 3))
-    held = replay.contents(buf)
+    held = jax.device_get(replay.contents(buf))
     assert held.index.min() == 0 and held.index.max() >= 2**30
     assert replay.get(buf, held.index).data.tolist() == list(range(3, capacity + 3))
     assert replay.get(buf, old).valid.tolist() == [False] * 3 + [True] * (capacity - 3)
