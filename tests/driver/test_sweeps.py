@@ -42,7 +42,8 @@ def sweep(out, scores=SCORES, **options):
 
 
 @pytest.fixture
-def pictures(monkeypatch):
+def pictures(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # where the command line writes its picture
     figures = []
     monkeypatch.setattr(Figure, "savefig", lambda self, *_, **__: figures.append(self))
     return figures

@@ -10,26 +10,22 @@ from jaxroll.logs._text import MAX_LINE_BYTES, decode
 
 _MAX_LINES_NAMED = 10
 _BLANK = re.compile(r'[\s,;|"]*|"?sep=."?[\s,;]*')
-_WORKBOOK_SIGNATURES = (b"PK\3\4", "\xd0\xcf\x11\xe0".encode())  # As they are once decoded.
+_NOT_ASCII = bytes(range(128, 256))
+# How files start once they are decoded. A BOM is still there only if the rest did not fit it.
+_WORKBOOK_STARTS = (b"PK\3\4", "ÐÏ\x11à".encode())
+_STRAY_BOMS = ("ï»¿".encode(), "ÿþ".encode(), "þÿ".encode())
 
 
-def _read_utf8(path: Path) -> bytes:
+def _read_bytes(path: Path) -> bytes:
     """Reads a file, but not past the start of a line that is far over the limit."""
     with stores.at(path).open() as file, io.BytesIO() as data:
-        # Block by block, since decoding a large log at once would add a third to the time.
-        while block := file.read(2 * MAX_LINE_BYTES):
-            if b"\n" in block and b"\0" not in block:
-                block += file.readline(2 * MAX_LINE_BYTES)
-            elif b"\r" in block or b"\0" in block:  # `readline` cannot find the end of such lines.
-                block += file.read()
-            # A torn last line may end inside a character, so it is kept apart from the whole ones.
-            end = max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
-            if b"\0" in block[:100]:  # In UTF-16 a line end is two bytes, one of them NUL.
-                end += end % 2
-            data.writelines(decode(part).encode() for part in (block[:end], block[end:]))
-            if not end:
+        for block in iter(lambda: file.read(4 * MAX_LINE_BYTES), b""):
+            data.write(block)
+            if not any(end in block for end in (b"\n", b"\r", b"\0")):
                 break
-        return data.getvalue()
+        whole = data.getvalue()
+    # A kill can tear the last line inside a character. That line is left out, so mask its end.
+    return whole.rstrip(_NOT_ASCII).ljust(len(whole), b"?")
 
 
 class Source:
@@ -40,9 +36,11 @@ class Source:
         self.offset = 0
         self.line = 1
         self.damaged: dict[int, str] = {}  # The reason that each row is left out, by line number.
-        data = _read_utf8(path)
-        if data.startswith(_WORKBOOK_SIGNATURES):
+        data = decode(_read_bytes(path)).encode()
+        if data.startswith(_WORKBOOK_STARTS):
             raise self.error(1, "this is a workbook or an archive; save it as CSV text")
+        if data.startswith(_STRAY_BOMS):
+            raise self.error(1, "some bytes do not fit the encoding of the BOM; save it as UTF-8")
         if b"\0" in data:  # A second writer leaves a hole of any size. It is one damaged row.
             data = re.sub(rb"\0+", b"\0", data)
         if b"\n" not in data[: MAX_LINE_BYTES + 1] and b"\r" in data.rstrip():

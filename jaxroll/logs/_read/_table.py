@@ -121,14 +121,15 @@ class _CsvReader:
             names = list(map(_cells.decode, self._split(header)))
         except csv.Error as error:
             raise self._error(f"expected column names, but {error}") from None
+        absent = required.keys() - set(names)  # These may be in capitals, or have spaces around.
+        names = [n.strip().lower() if n.strip().lower() in absent else n for n in names]
         while names and not names[-1]:
             names.pop()
         self.names = [name or f"Unnamed: {i}" for i, name in enumerate(names)]
         if len(set(self.names)) < len(names):
             raise self._error(f"a column name is repeated in {header[:80]!r}")
         if not required.keys() <= set(names):
-            found = f"found {header[:80]!r}; this line must name them, spelled exactly so"
-            raise self._error(f"expected the columns {', '.join(required)}, {found}")
+            raise self._error(f"expected the columns {', '.join(required)}, found {header[:80]!r}")
         if "\0" in header or all(map(NUMBER.pattern.fullmatch, _cells.split(header, delimiter))):
             raise self._error(f"expected column names, found {header[:80]!r}")
 

@@ -46,6 +46,7 @@ DIALECTS = {
     "all quoted": QUOTED_HEADER + "".join('"' + r.replace(",", '","') + '"\n' for r in ROWS),
     "semicolons": "sep=;\n" + QUOTED_HEADER.replace(",", ";") + BODY.replace(",", ";"),
     "decimal commas": HEADER + "\n" + BODY.replace(",", ";").replace(".", ","),
+    "capitals": PLAIN.replace("r,l,t", "R,L,T"),
     "title": "2024 runs, seed 1,,\n\n# Exported: today\n" + PLAIN,
     "tabs": HEADER + "\n" + BODY.replace(",", "\t"),
 }
@@ -86,19 +87,16 @@ def test_unicode_is_never_taken_for_windows_1252(tmp_path_factory, encoding, tex
 @pytest.mark.parametrize("encoding", UNICODE)
 def test_a_log_torn_inside_a_character_keeps_its_other_text(tmp_path, encoding):
     whole = HEADER + "\nr,l,t,note\n1,1,1,é\n2,2,2,"
-    content = encoded(whole + "é日🙂", encoding)
+    is_utf8 = encoding.startswith("utf-8")
+    content = encoded(whole + ("é日🙂" if is_utf8 else "é日語"), encoding)
     for size in range(len(encoded(whole, encoding)), len(content)):
-        with pytest.warns(UserWarning, match="line 4.*no line end"):
-            assert logs.load_results(save(tmp_path, content[:size]))["note"].tolist() == ["é"]
-
-
-@pytest.mark.parametrize(
-    ("encoding", "end"), [("utf-8", "\n"), ("utf-8", "\r"), ("utf-16-le", "\n"), ("cp1252", "\n")]
-)
-def test_no_character_is_split_between_the_blocks_of_a_large_file(tmp_path, encoding, end):
-    cells = ["€" * 300_000] * (8 if encoding == "cp1252" else 4)
-    save(tmp_path, encoded(end.join(["xy", *cells, ""]), encoding), "progress.csv")
-    assert logs.load_progress(tmp_path, strict=True).to_dict("list") == {"xy": cells}
+        save(tmp_path, content[:size])
+        if is_utf8 or size % 2 == 0:
+            with pytest.warns(UserWarning, match="line 4.*no line end"):
+                assert logs.load_results(tmp_path)["note"].tolist() == ["é"]
+        else:  # Logs are not written in UTF-16, so no kill leaves this.
+            with pytest.raises(logs.LoadMonitorResultsError, match="BOM"):
+                logs.load_results(tmp_path)
 
 
 def test_a_row_in_no_encoding_is_named_and_left_out(tmp_path):
@@ -227,7 +225,6 @@ def test_a_file_cut_anywhere_gives_only_whole_episodes(tmp_path):
         (BODY + PLAIN, "line 1: expected a header"),
         ("My run\n-1.5,10,0.25\n" + PLAIN, "line 1: expected a header"),
         (HEADER + "\n1,2,3\n", "line 2: expected the columns r, l, t"),
-        (HEADER + "\nR,L,T\n", "line 2: expected the columns r, l, t, found 'R,L,T'.*exactly"),
         (HEADER + "\nr,l,t,r\n", "repeated"),
         (HEADER + "\nr;l;t\n1,5;2;3\n1.5;2;4\n", "'1,5' on line 3 and '1.5' on line 4.*thousands"),
         (HEADER + '\nr,l,t\n"1,234",5,0.5\n', "line 3.*thousands"),
@@ -411,11 +408,10 @@ def test_labels_with_digits_draw_no_warning(tmp_path):
     assert logs.load_progress(tmp_path).to_dict("records") == rows
 
 
-def test_a_stray_byte_after_a_bom_keeps_the_values(tmp_path):
+def test_a_stray_byte_after_a_bom_is_refused(tmp_path):
     save(tmp_path, b"\xef\xbb\xbfstep,n\n1,a\n2,caf\xe9\n", "progress.csv")
-    assert logs.load_progress(tmp_path).to_numpy().tolist() == [[1, "a"], [2, "café"]]
-    save(tmp_path, f"\ufeff{HEADER}\nr,l,t,n\n1,2,3,".encode() + b"caf\xe9\n")
-    assert logs.load_results(tmp_path).to_numpy().tolist() == [[0, 1, 2, 3, "café"]]
+    with pytest.raises(ValueError, match=r"line 1: .*BOM; save it as UTF-8"):
+        logs.load_progress(tmp_path)
 
 
 @pytest.mark.parametrize(
