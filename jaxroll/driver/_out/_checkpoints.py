@@ -20,7 +20,7 @@ from jaxroll.driver._team import Team
 
 
 class Notes(NamedTuple):
-    """What the manifest says of a run. These names are stored. Defaults are left out."""
+    """What the manifest says of a run. These names are stored."""
 
     num_updates: int
     logs: Position
@@ -101,10 +101,11 @@ class Checkpoints:
         self, state: Any, notes: Notes, folder: Folder, writer: _background.Writer | None
     ) -> None:
         """Replaces the checkpoint, in the writer's thread if that pays and there is the memory."""
-        stored: dict[str, Any] = {"key": self._key}
-        for name, value in notes._asdict().items():
-            if name not in Notes._field_defaults or value != Notes._field_defaults[name]:
-                stored[name] = value
+        stored = {"key": self._key, "num_updates": notes.num_updates, "logs": notes.logs}
+        if notes.missed_evaluation is not None:
+            stored["missed_evaluation"] = notes.missed_evaluation
+        if notes.uses_pool:
+            stored["uses_pool"] = True
         size = sum(x.nbytes for x in jax.tree.leaves(state))
         is_quick = size < stores.at(self._path).quick_bytes
         if writer is None or is_quick or not _background.is_possible(state):
