@@ -38,8 +38,7 @@ def make_step(key):
     return jaxroll.Transition(obs, x[:, 2], x[:, 2:], *flags, obs, extras, {"x": x[:, 3]})
 
 
-def example():
-    return at(make_step(jax.random.key(0)), 0)
+EXAMPLE = jax.jit(lambda: at(make_step(jax.random.key(0)), 0))()
 
 
 def use_rollout(buf, key):
@@ -106,33 +105,33 @@ CASES = {
         lambda: envs.reset(walk(), jax.random.key(0), num_envs=N),
         lambda state, key: envs.step(state, walk(), jnp.arange(N, dtype=jnp.int32), key),
     ),
-    "Rollout": (lambda: rollout.init(example(), num_steps=4, num_envs=N), use_rollout),
+    "Rollout": (lambda: rollout.init(EXAMPLE, num_steps=4, num_envs=N), use_rollout),
     "Replay": (
-        lambda: replay.init(example(), capacity=4, num_envs=N, priority_exponent=0.5),
+        lambda: replay.init(EXAMPLE, capacity=4, num_envs=N, priority_exponent=0.5),
         use_replay,
     ),
     "Replay-sequences": (
-        lambda: replay.init(example(), capacity=8, num_envs=N, **SEQUENCES),
+        lambda: replay.init(EXAMPLE, capacity=8, num_envs=N, **SEQUENCES),
         use_sequences,
     ),
-    "Fifo": (lambda: fifo.init(example(), capacity=4, num_envs=N), use_fifo),
+    "Fifo": (lambda: fifo.init(EXAMPLE, capacity=4, num_envs=N), use_fifo),
     "Episodes": (
-        lambda: episodes.init(example(), max_steps=2, num_envs=N),
+        lambda: episodes.init(EXAMPLE, max_steps=2, num_envs=N),
         lambda batch, key: (episodes.add(batch, make_step(key)), batch.episode_return),
     ),
     "Monitor": (
-        lambda: monitor.init(num_envs=N, capacity=4, per_env=2, example=example()),
+        lambda: monitor.init(num_envs=N, capacity=4, per_env=2, example=EXAMPLE),
         use_monitor,
     ),
     "Monitor-reduce": (
         lambda: monitor.init(
-            num_envs=N, capacity=4, per_env=2, example=example(), reduce="sum", logged_return="mean"
+            num_envs=N, capacity=4, per_env=2, example=EXAMPLE, reduce="sum", logged_return="mean"
         ),
         use_monitor,
     ),
-    "Normalizer": (lambda: normalizer.init(example().obs), use_normalizer),
+    "Normalizer": (lambda: normalizer.init(EXAMPLE.obs), use_normalizer),
     "RewardScaler": (
-        lambda: reward_scaler.init(num_envs=N, example=example()),
+        lambda: reward_scaler.init(num_envs=N, example=EXAMPLE),
         lambda state, key: reward_scaler.apply(state, make_step(key), gamma=0.9),
     ),
 }
@@ -152,12 +151,17 @@ def assert_same(a, b):
 
 
 @functools.cache
+def fresh(name):
+    return CASES[name][0]()
+
+
+@functools.cache
 def stepped(name):
     """Three updates in a Python loop: the final state, the last output and the trace count."""
-    init, use = CASES[name]
+    _, use = CASES[name]
     traces = []
     update = jax.jit(lambda state, key: (traces.append(1), use(state, key))[1])
-    state = init()
+    state = fresh(name)
     for key in keys():
         state, output = update(state, key)
     return state, output, len(traces)
@@ -167,7 +171,7 @@ def stepped(name):
 def test_traces_once_and_counts_no_fault(name):
     state, _, traces = stepped(name)
     assert traces == 1
-    assert jax.tree.structure(state) == jax.tree.structure(CASES[name][0]())
+    assert jax.tree.structure(state) == jax.tree.structure(fresh(name))
     jaxroll.check(state)
 
 
@@ -175,9 +179,10 @@ def test_traces_once_and_counts_no_fault(name):
 def test_vmapped_scans_on_raw_keys_equal_the_loop(name):
     init, use = CASES[name]
     raw = jax.random.key_data(jnp.stack([keys(1), keys(0)]))
-    states, outputs = jax.jit(jax.vmap(lambda ks: jax.lax.scan(use, init(), ks)))(raw)
+    run = jax.jit(jax.vmap(lambda ks: jax.lax.scan(use, init(), ks)))
+    states, outputs = jax.device_get(run(raw))
     assert_same((at(states, 1), at(outputs, 1, -1)), stepped(name)[:2])
-    assert states._settings() == init()._settings()
+    assert states._settings() == fresh(name)._settings()
 
 
 @pytest.mark.usefixtures("both_sides")
@@ -218,11 +223,11 @@ def test_donation_is_seen_in_any_argument_and_at_any_depth():
 
 @every_state
 def test_can_be_donated_and_is_not_unless_asked(name):
-    init, use = CASES[name]
-    leaves = jax.tree.leaves(init())
+    _, use = CASES[name]
+    leaves = jax.tree.leaves(fresh(name))
     assert len({x.unsafe_buffer_pointer() for x in leaves}) == len(leaves)
-    assert not donates(use, init())
-    assert donates(jax.jit(use, donate_argnums=0), init())
+    assert not donates(use, fresh(name))
+    assert donates(jax.jit(use, donate_argnums=0), fresh(name))
 
 
 @every_state

@@ -117,8 +117,12 @@ class TestSummary:
             mon = monitor.extend(state[1], steps)
             return (col, mon), monitor.summary(mon)["return_mean"]
 
-        state = collector.init(env, KEY, num_envs=num_envs), monitor.init(num_envs=num_envs)
-        means = jax.lax.scan(update, state, jax.random.split(KEY, 60))[1][9:]
+        @jax.jit
+        def run(key):
+            state = collector.init(env, key, num_envs=num_envs), monitor.init(num_envs=num_envs)
+            return jax.lax.scan(update, state, jax.random.split(key, 60))[1]
+
+        means = np.asarray(run(KEY))[9:]
         assert np.abs(means - 0.1).max() < 4 * 0.3 / np.sqrt(num_envs)
         assert float(means.mean()) == pytest.approx(0.1, abs=0.03)
 
@@ -183,8 +187,7 @@ def test_but_not_under_a_mask():
     jaxroll.check((buf, mon, rollout.from_steps(steps, mask=mask)))
 
 
-@pytest.mark.parametrize("action", [7, 2, -1])
-def test_an_action_outside_a_discrete_space_is_a_fault(action):
+def test_an_action_outside_a_discrete_space_is_a_fault():
     env = envs.make("CartPole-v1")
 
     def policy(first, obs, key):
@@ -199,11 +202,12 @@ def test_an_action_outside_a_discrete_space_is_a_fault(action):
         )
 
     jaxroll.check(run(0))
-    for state in run(action):
-        with pytest.raises(FaultError, match="1 actions were outside their Discrete space"):
-            jaxroll.check(state)
-    records = collector.evaluate(env, policy, action, KEY, num_episodes=2)
-    assert np.isnan(records.episode_return).tolist() == [True, False]
+    for action in (7, 2, -1):
+        for state in run(action):
+            with pytest.raises(FaultError, match="1 actions were outside their Discrete space"):
+                jaxroll.check(state)
+        records = collector.evaluate(env, policy, action, KEY, num_episodes=2)
+        assert np.isnan(records.episode_return).tolist() == [True, False]
 
 
 @pytest.mark.parametrize(("n", "dtype"), [(256, np.uint8), (128, np.int8), (300, np.uint8)])

@@ -165,6 +165,12 @@ def test_truncation_bootstraps_and_termination_wins(terminated, truncated, targe
     assert out[0] == pytest.approx(target)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.value_and_grad, argnums=(1, 2))
+def first_four_steps(name, floats, settings, flags):
+    return estimate(name, floats | flags, **settings, stop_gradient=False)[:4].sum()
+
+
 @pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("flag", ["terminated", "truncated"])
@@ -176,18 +182,12 @@ def test_nothing_leaks_from_the_next_episode(name, flag):
     if flag == "terminated":
         dirty["next_value"][3] = np.inf
 
-    @jax.jit
-    @jax.value_and_grad
-    def first_episode(inputs):
-        floats, settings = inputs
-        return estimate(name, floats | flags, **settings, stop_gradient=False)[:4].sum()
-
     settings = {"gamma": 0.9, "lam": 0.8}
     if name == "vtrace":
         settings |= {"clip_rho": 1.1, "clip_c": 0.9, "clip_pg_rho": 1.2}
-    expected = first_episode((clean, settings))
+    expected = first_four_steps(name, clean, settings, flags)
     assert expected[1][1]["gamma"] != 0
-    chex.assert_trees_all_equal(first_episode((dirty, settings)), expected)
+    chex.assert_trees_all_equal(first_four_steps(name, dirty, settings, flags), expected)
 
 
 @pytest.mark.usefixtures("both_sides")

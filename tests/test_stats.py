@@ -34,6 +34,18 @@ def test_a_large_mean_does_not_spoil_the_std(default_code_generator):
     assert std == pytest.approx(x.std(dtype=np.float64), rel=1e-4)
 
 
+@jax.jit
+@jax.grad
+def slope_of_everything(x, mask=None):
+    return sum(stats.moments(x, mask)) + (stats.standardize(x, mask) ** 3).sum()
+
+
+@jax.jit
+@jax.grad
+def slope_of_the_first(x, mask):
+    return stats.standardize(x, mask)[0]
+
+
 @pytest.mark.parametrize(
     ("x", "mask", "expected"),
     [
@@ -46,15 +58,13 @@ def test_a_large_mean_does_not_spoil_the_std(default_code_generator):
 def test_degenerate_data_has_finite_values_and_gradients(x, mask, expected):
     x, mask = jnp.array(x), jnp.array(mask)
     assert stats.moments(x, mask) == expected
-    total = lambda x: sum(stats.moments(x, mask)) + (stats.standardize(x, mask) ** 3).sum()  # noqa: E731
-    assert np.isfinite(jax.grad(total)(x)).all()
+    assert np.isfinite(slope_of_everything(x, mask)).all()
 
 
 def test_gradients_are_those_of_the_plain_formulas():
     x = jnp.array([1.0, 4.0, -2.0, 0.5])
-    ours = jax.grad(lambda x: sum(stats.moments(x)) + (stats.standardize(x) ** 3).sum())(x)
-    plain = jax.grad(lambda x: x.mean() + x.std() + (((x - x.mean()) / x.std()) ** 3).sum())(x)
-    np.testing.assert_allclose(ours, plain, atol=1e-5)
+    plain = jax.grad(lambda x: x.mean() + x.std() + (((x - x.mean()) / x.std()) ** 3).sum())
+    np.testing.assert_allclose(slope_of_everything(x), jax.jit(plain)(x), atol=1e-5)
 
 
 def test_nan_that_is_not_masked_shows():
@@ -82,9 +92,9 @@ def test_a_mask_on_trailing_axes_is_refused():
 @pytest.mark.parametrize("size", [41, 47, 1000])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_constant_data_has_no_spread_at_any_size(size, weighted):
-    mask = jnp.linspace(0.1, 3, size) if weighted else None
+    mask = np.linspace(0.1, 3, size, dtype=np.float32) if weighted else None
     for value in (0.1, 1.7, 1234567.0):
-        x = jnp.full(size, value)
+        x = np.full(size, value, np.float32)
         assert stats.moments(x, mask) == (np.float32(value), 0)
-        assert not stats.standardize(x, mask).any()
-        assert abs(jax.grad(lambda x: stats.standardize(x, mask)[0])(x)).max() <= 1
+        assert not np.asarray(stats.standardize(x, mask)).any()
+        assert np.abs(slope_of_the_first(x, mask)).max() <= 1

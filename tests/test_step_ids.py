@@ -1,5 +1,7 @@
 """Every state cuts episodes where collected steps do not follow each other, with no second call."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,12 +44,22 @@ def collect(col, num_steps):
     return collector.collect(col, TENS, idle, None, KEY, num_steps=num_steps)
 
 
+def first_steps(num_steps):
+    """Up to 30 steps of a new collector. NumPy slices them without compiling anything."""
+    return at(jax.device_get(collect(start(), 30)[1]), slice(num_steps))
+
+
 def join(*parts):
-    return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def add_each(add, state, steps):
+    return jax.lax.scan(lambda state, step: (add(state, step), None), state, steps)[0]
 
 
 def returns_of(mon):
-    records = monitor.recent(mon)
+    records = jax.device_get(monitor.recent(mon))
     return records.episode_return[records.valid].tolist()
 
 
@@ -60,7 +72,7 @@ def parts(request):
     """Seven steps, and then ten of new episodes."""
     col, before = collect(start(), 7)
     col = collector.reset(col, TENS, KEY) if request.param == "reset" else start(1)
-    return before, collect(col, 10)[1]
+    return jax.device_get((before, collect(col, 10)[1]))
 
 
 @pytest.fixture(params=["two calls", "one call", "step by step"])
@@ -83,9 +95,9 @@ def feed(request, parts):
 def test_ids_rise_by_one_and_jump_only_where_reset():
     col, first = collect(start(), 12)
     col = collector.reset(col, TENS, KEY, mask=np.array([True, False, False]))
-    rises = np.diff(np.asarray(join(first, collect(col, 2)[1]).step_id, np.int64), axis=0)
+    rises = np.diff(np.asarray(join(first, collect(col, 12)[1]).step_id, np.int64), axis=0)
     assert np.argwhere(rises != 1).tolist() == [[11, 0]]
-    assert len(set(first.step_id[0].tolist() + collect(start(1), 1)[1].step_id[0].tolist())) == 6
+    assert len(set(first.step_id[0].tolist() + collect(start(1), 12)[1].step_id[0].tolist())) == 6
 
 
 def test_ids_wrap_without_becoming_padding():
@@ -114,7 +126,7 @@ def test_a_scaler_starts_its_return_anew(feed):
 def test_a_rollout_bootstraps_at_the_cut(feed, parts):
     filled = feed(rollout.extend, rollout.init(at(parts[0], 0, 0), num_steps=17, num_envs=N))
     added = rollout.init(at(parts[0], 0, 0), num_steps=17, num_envs=N)
-    added = jax.lax.scan(lambda buf, x: (rollout.add(buf, x), None), added, join(*parts))[0]
+    added = add_each(rollout.add, added, join(*parts))
     for buf in (filled, added, rollout.from_steps(join(*parts))):
         buf = rollout.finish(buf, jnp.zeros((17, N)), jnp.full((17, N), 0.5), gamma=1.0, lam=1.0)
         assert np.argwhere(buf.steps.truncated[:, 0]).tolist() == [[6]]
@@ -142,12 +154,12 @@ def test_a_queue_truncates_and_passes_the_ids_on(feed, parts):
 
 def test_a_batch_of_episodes_ends_at_the_cut(parts):
     batch = episodes.init(at(parts[0], 0, 0), max_steps=17, num_envs=N)
-    batch = jax.lax.scan(lambda b, x: (episodes.add(b, x), None), batch, join(*parts))[0]
+    batch = add_each(episodes.add, batch, join(*parts))
     assert batch.length.tolist() == [7] * N and batch.truncated[6].all() and batch.complete.all()
 
 
 def test_a_refused_push_leaves_a_cut_and_an_empty_pop_is_padding():
-    steps = collect(start(), 9)[1]
+    steps = first_steps(9)
     first, second, third = (at(steps, slice(t, t + 3)) for t in (0, 3, 6))
     q = fifo.push(fifo.push(fifo.init(at(steps, 0, 0), capacity=4 * N, num_envs=N), first), second)
     q, nothing = fifo.pop(q, length=4)
@@ -165,7 +177,7 @@ def test_a_refused_push_leaves_a_cut_and_an_empty_pop_is_padding():
 @settings(max_examples=15)
 @given(st.lists(st.booleans(), min_size=24, max_size=24), st.sampled_from([1, 8]), st.booleans())
 def test_skipped_steps_cut_a_buffer_like_a_python_model(kept, chunk, compact):
-    steps = collect(start(), 24)[1].replace(action=np.indices((24, N), np.int32)[0])
+    steps = first_steps(24).replace(action=np.indices((24, N), np.int32)[0])
     options = {"compact": True, "track_episodes": True} if compact else {}
     buf = replay.init(at(steps, 0, 0), capacity=24 * N, num_envs=N, **options)
     for t in range(0, 24, chunk):
@@ -180,14 +192,14 @@ def test_skipped_steps_cut_a_buffer_like_a_python_model(kept, chunk, compact):
 
 @pytest.mark.parametrize("second", [slice(0, 4), slice(6, 10)], ids=["twice", "gap"])
 def test_steps_out_of_order_within_one_call_are_a_fault(second):
-    steps = collect(start(), 10)[1]
+    steps = first_steps(10)
     mon = monitor.extend(monitor.init(num_envs=N), join(at(steps, slice(4)), at(steps, second)))
     with pytest.raises(FaultError, match="came twice, or with gaps"):
         jaxroll.check(mon)
 
 
 def test_a_monitor_logs_no_episode_that_lacks_steps():
-    steps = collect(start(), 30)[1]
+    steps = first_steps(30)
     mon = monitor.extend(monitor.init(num_envs=N), at(steps, slice(3)))
     mon = monitor.extend(mon, at(steps, slice(6, 8)))
     assert mon.running_length.tolist() == [2] * N
@@ -226,7 +238,7 @@ def test_many_fresh_starts_are_no_fault_and_lose_no_episode(new):
 
 
 def test_flattened_environments_are_never_joined():
-    steps = collect(start(), 8)[1]
+    steps = first_steps(8)
     flat, one = flatten(steps), at(steps, 0, 0)
     buf = replay.extend(replay.init(one, capacity=8 * N), flat)
     assert (replay.sample_n_step(buf, KEY, 99, n=3, gamma=1.0).data.reward == 1).all()
@@ -244,13 +256,13 @@ def test_normalizing_before_storing_cuts_nothing(options):
     for mean in (1.0, 2.0):
         col, steps = collect(col, 5)
         buf = replay.extend(buf, steps.replace(obs=steps.obs - mean, next_obs=steps.obs - mean))
-    batch = replay.sample_n_step(buf, KEY, 99, n=10, gamma=1.0)
+    batch = jax.device_get(replay.sample_n_step(buf, KEY, 99, n=10, gamma=1.0))
     np.testing.assert_array_equal(batch.data.reward, 10 - batch.index // N)
     np.testing.assert_array_equal(batch.data.obs, np.where(batch.index // N < 5, -1, -2))
 
 
 def test_steps_made_by_hand_mix_with_collected_ones_and_join_them():
-    steps = collect(start(), 10)[1]
+    steps = first_steps(10)
     pieces = [at(steps, slice(3)), at(steps, slice(3, 6)).replace(step_id=None)]
     pieces.append(at(steps, slice(6, 10)))
     by_hand = jaxroll.Transition(0.0, 0, 0.0, False, False, 0.0)
@@ -280,7 +292,7 @@ def test_steps_built_from_an_example_are_no_padding():
 
 @pytest.mark.parametrize("ids", [np.zeros((2, N), np.int32), np.zeros((2, 1), np.uint32)])
 def test_ids_of_another_type_or_shape_are_refused(ids):
-    steps = collect(start(), 2)[1].replace(step_id=ids)
+    steps = first_steps(2).replace(step_id=ids)
     with pytest.raises(ValueError, match=r"steps\.step_id must be as the .* set it to None"):
         monitor.extend(monitor.init(num_envs=N), steps)
 
@@ -290,7 +302,7 @@ def padded():
     """Episodes of 10, 4 and 7 steps, padded to 50."""
     env = envs.per_env(envs.time_limit(TENS, 10), max_steps=np.int32([10, 4, 7]))
     batch = collector.collect_episodes(env, idle, None, KEY, num_episodes=N, max_steps=50)
-    return episodes.to_steps(batch)[0]
+    return jax.device_get(episodes.to_steps(batch)[0])
 
 
 class TestPadding:
@@ -313,14 +325,14 @@ class TestPadding:
     def test_a_buffer_stores_none_of_it(self, padded):
         empty = replay.init(at(padded, 0, 0), capacity=99, track_episodes=True)
         by_episode = flatten(jax.tree.map(lambda x: x.swapaxes(0, 1), padded))
-        loaded = replay.from_steps(jax.device_get(by_episode), track_episodes=True)
+        loaded = replay.from_steps(by_episode, track_episodes=True)
         for buf in (replay.extend(empty, padded), replay.extend(empty, by_episode), loaded):
             assert int(buf.size) == 21
-            drawn = replay.sample_episodes(buf, KEY, 50, max_steps=10)
+            drawn = jax.device_get(replay.sample_episodes(buf, KEY, 50, max_steps=10))
             assert set(drawn.data.reward.sum(0).tolist()) == {10, 4, 7}
         np.testing.assert_array_equal(rollout.from_steps(drawn.data).mask, drawn.valid)
         by_time = replay.extend(empty, flatten(padded))
-        windows = replay.sample_n_step(by_time, KEY, 200, n=2, gamma=1.0)
+        windows = jax.device_get(replay.sample_n_step(by_time, KEY, 200, n=2, gamma=1.0))
         assert set(windows.index[windows.data.reward == 2].tolist()) == {18, 19}  # the last alone
 
     def test_states_with_a_row_for_every_environment_refuse_it(self, padded):

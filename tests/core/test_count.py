@@ -49,18 +49,27 @@ def test_fault_counters_never_wrap_to_zero():
     assert count.saturating_add(jnp.uint32(2**32 - 2), jnp.int32(2)) == np.uint32(2**32 - 1)
 
 
-@pytest.mark.slow
-@given(values, values)
+RELATIONS = [getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")]
+CONSTANTS = [0, 5, 2**32 - 1, 2**32, 2**32 + 1, 2**61]
+
+
+def relate(a, others):
+    return [relation(a, other) for other in others for relation in RELATIONS]
+
+
+relate_under_jit = jax.jit(lambda a, b: relate(a, [a, b, *CONSTANTS]))
+add_and_compare = jax.jit(lambda x, n: (x + n, x < n, x == n))
+
+
+@given(values | st.sampled_from(CONSTANTS), values)
 def test_compares_as_python_does(a, b):
-    relations = [getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")]
-    for other in (a, b):
-        found = jax.jit(lambda x, n=other: [f(x, n) for f in relations])(Count.of(a))
-        assert list(map(bool, found)) == [f(a, other) for f in relations]
+    assert relate(Count.of(a), [a, b]) == relate(a, [a, b])
+    assert relate_under_jit(Count.of(a), Count.of(b)) == relate(a, [a, b, *CONSTANTS])
 
 
 @given(values, st.integers(-(2**31), 2**31 - 1))
 def test_signed_arrays_add_and_compare_exactly(a, b):
-    total, below, equal = jax.jit(lambda x, n: (x + n, x < n, x == n))(Count.of(a), jnp.int32(b))
+    total, below, equal = add_and_compare(Count.of(a), jnp.int32(b))
     assert (below, equal) == (a < b, a == b)
     assert a + b < 0 or int(total) == a + b
 

@@ -12,11 +12,13 @@ from jaxroll._math import shuffle
 permute = jax.jit(shuffle.permute)
 
 
-def draws(size, places, number, traced=False):
-    def one(key):
-        return shuffle.permute(key, jnp.array(places), jnp.int32(size) if traced else size)
+def draws(size, places, number, traced=False, **options):
+    def one(i):
+        key = jax.random.fold_in(jax.random.key(size), i)
+        given = jnp.int32(size) if traced else size
+        return shuffle.permute(key, np.int32(places), given, **options)
 
-    return np.asarray(jax.jit(jax.vmap(one))(jax.random.split(jax.random.key(size), number)))
+    return np.asarray(jax.jit(jax.vmap(one))(np.arange(number)))
 
 
 @pytest.mark.usefixtures("both_sides")
@@ -36,9 +38,11 @@ def test_traced_sizes_permute_the_range_and_leave_the_rest(size, seed):
 @pytest.mark.parametrize(("size", "traced"), [(257, False), (4099, False), (1, True), (9026, True)])
 def test_the_table_gives_the_permutation_of_the_walk(size, traced):
     places = np.arange(-1, size + 2)
+    walked = draws(size, places, 50, traced)
     with platforms.forced("cuda"):
-        found = draws(size, places, 50, traced)
-    np.testing.assert_array_equal(found, draws(size, places, 50, traced))
+        np.testing.assert_array_equal(draws(size, places, 50, traced, at_most=size), walked)
+        if traced:  # With no bound, each key has a table of 46,341 cells.
+            np.testing.assert_array_equal(draws(size, places, 2, traced), walked[:2])
 
 
 def test_every_small_permutation_is_equally_likely():

@@ -39,7 +39,7 @@ def mesh():
 
 def on_each_device(mesh, function, like):
     """Returns the results of `function(key, steps)` on all devices, stacked."""
-    state = Own(jax.tree.map(lambda x: jnp.zeros((DEVICES, *x.shape), x.dtype), like))
+    state = Own(jax.tree.map(lambda x: np.zeros((DEVICES, *x.shape), x.dtype), like))
 
     def update(state, key, steps):
         return Own(jax.tree.map(lambda x: x[None], function(key, steps))), {}
@@ -104,7 +104,7 @@ def test_statistics_are_those_of_one_device(mesh):
         return state, found | {"first": jax.lax.pmax(found["first"], "env")}
 
     _, got = sharding.data_parallel(update, (), mesh=mesh)((), KEY, STEPS)
-    assert_trees_close(got, statistics(jax.tree.map(jnp.asarray, STEPS)), 1e-5)
+    assert_trees_close(got, jax.jit(statistics)(STEPS), 1e-5)
 
 
 def test_seeds_may_be_vmapped_around_it(mesh):

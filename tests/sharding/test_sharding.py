@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import functools
 import inspect
 import re
 from pathlib import Path
@@ -64,29 +65,33 @@ def policy(params, obs, key):
     return jax.random.randint(key, obs.shape[:1], 0, 2**30, jnp.int32), None
 
 
-def fresh_states():
-    return {
-        "collector": collector.init(ENV, KEY, num_envs=N),
-        "monitor": monitor.init(num_envs=N, capacity=64, per_env=2),
-        "replay": replay.init(EXAMPLE, capacity=32 * N, num_envs=N, priority_exponent=1.0),
-        "compact": replay.init(EXAMPLE, capacity=32 * N, num_envs=N, compact=True),
-        "rollout": rollout.init(EXAMPLE, num_steps=T, num_envs=N),
-        "episodes": episodes.init(EXAMPLE, max_steps=T, num_envs=N),
-        "normalizer": normalizer.init(EXAMPLE.obs),
-        "scaler": reward_scaler.init(num_envs=N),
-        "weights": jnp.ones(3, jnp.float32),
-    }
+INITS = {
+    "collector": lambda: collector.init(ENV, KEY, num_envs=N),
+    "monitor": lambda: monitor.init(num_envs=N, capacity=64, per_env=2),
+    "replay": lambda: replay.init(EXAMPLE, capacity=32 * N, num_envs=N, priority_exponent=1.0),
+    "compact": lambda: replay.init(EXAMPLE, capacity=32 * N, num_envs=N, compact=True),
+    "rollout": lambda: rollout.init(EXAMPLE, num_steps=T, num_envs=N),
+    "episodes": lambda: episodes.init(EXAMPLE, max_steps=T, num_envs=N),
+    "normalizer": lambda: normalizer.init(EXAMPLE.obs),
+    "scaler": lambda: reward_scaler.init(num_envs=N),
+    "weights": lambda: jnp.ones(3, jnp.float32),
+}
+
+
+def fresh_states(names=INITS):
+    return {name: INITS[name]() for name in names}
+
+
+@jax.jit
+def states_for_eight_devices():
+    return fresh_states() | {"monitor": monitor.init(num_envs=N, capacity=64, per_env=2, shards=8)}
 
 
 def abstract_states(mesh):
-    shapes = jax.eval_shape(lambda: {**fresh_states(), "monitor": wide_monitor()})
+    shapes = jax.eval_shape(states_for_eight_devices)
     return jax.tree.map(
         lambda x, spec: x.update(sharding=NamedSharding(mesh, spec)), shapes, sharding.specs(shapes)
     )
-
-
-def wide_monitor():
-    return monitor.init(num_envs=N, capacity=64, per_env=2, shards=8)
 
 
 def test_specs_split_the_environment_axis_and_nothing_else():
@@ -117,10 +122,9 @@ def test_create_gives_the_one_device_values_split_over_devices(kind):
     assert col.obs.sharding.mesh == mesh
     assert col.obs.sharding.shard_shape(col.obs.shape) == (N // 8, 3)
     assert key.sharding == NamedSharding(mesh, P())
-    chex.assert_trees_all_equal(*jax.device_get((col, init(KEY, N)[0])))
-    assert jax.tree.map(jnp.shape, jax.tree.leaves(mon)) == jax.tree.map(
-        jnp.shape, jax.tree.leaves(monitor.init(num_envs=N, shards=8))
-    )
+    chex.assert_trees_all_equal(*jax.device_get((col, collector.init(ENV, KEY, num_envs=N))))
+    wide = jax.eval_shape(lambda: monitor.init(num_envs=N, shards=8))
+    assert [x.shape for x in jax.tree.leaves(mon)] == [x.shape for x in jax.tree.leaves(wide)]
 
 
 def test_create_never_holds_a_whole_buffer_on_one_device(monkeypatch):
@@ -145,7 +149,8 @@ def test_create_keeps_the_episodes_of_a_used_monitor():
         return monitor.extend(monitor.init(num_envs=N, capacity=128), make_steps())
 
     mon = sharding.create(used, mesh=make_mesh())
-    chex.assert_trees_all_equal(*jax.device_get((monitor.recent(mon), monitor.recent(used()))))
+    expected = jax.jit(lambda: monitor.recent(used()))()
+    chex.assert_trees_all_equal(*jax.device_get((monitor.recent(mon), expected)))
 
 
 @pytest.mark.parametrize(
@@ -228,11 +233,15 @@ def test_data_parallel_names_what_differs_between_devices():
         sharding.data_parallel(lambda s, key: (s, {}), monitor.init(num_envs=N), mesh=mesh)
 
 
-@pytest.mark.usefixtures("both_sides")
-def test_data_stays_on_its_device_and_devices_draw_different_numbers():
-    mesh = make_mesh()
+@pytest.fixture(scope="module")
+def split_states():
     names = ("collector", "monitor", "replay", "compact", "episodes")
-    state = sharding.create(lambda: {n: fresh_states()[n] for n in names}, mesh=mesh)
+    return sharding.create(fresh_states, names, mesh=make_mesh())
+
+
+@pytest.mark.usefixtures("both_sides")
+def test_data_stays_on_its_device_and_devices_draw_different_numbers(split_states):
+    mesh, state = make_mesh(), split_states
 
     def local(state, key):
         col, steps = collector.collect(state["collector"], ENV, policy, None, key, num_steps=T)
@@ -283,34 +292,45 @@ def test_data_stays_on_its_device_and_devices_draw_different_numbers():
         assert len(np.unique(np.asarray(draws), axis=0)) == 8
 
 
+def init_statistics():
+    states = fresh_states(["monitor", "normalizer", "scaler"])
+    return rollout.from_steps(make_steps()), *states.values()
+
+
+def update_statistics(state, key, axis_name):
+    buf, mon, norm, scaler = state
+    mon = monitor.extend(mon, buf.steps)
+    norm = normalizer.update(norm, buf.steps.obs, axis_name=axis_name)
+    scaler, _ = reward_scaler.apply(scaler, buf.steps, gamma=0.9, axis_name=axis_name)
+    return (buf, mon, norm, scaler), {
+        "summary": monitor.summary(mon, last=20, axis_name=axis_name),
+        "moments": stats.moments(buf.steps.reward, buf.steps.done, axis_name=axis_name),
+        "normalizer": (norm.mean, norm.std, norm.count),
+        "scale": scaler.scale,
+    }
+
+
+@pytest.fixture(scope="module")
+def statistics_of_one_device():
+    return jax.device_get(jax.jit(lambda: update_statistics(init_statistics(), KEY, None)[1])())
+
+
+@pytest.fixture(scope="module", params=[{"env": 8}, {"host": 2, "chip": 4}], ids=str)
+def mesh_and_statistics(request):
+    mesh = jax.make_mesh(tuple(request.param.values()), tuple(request.param))
+    return mesh, sharding.create(init_statistics, mesh=mesh, axis_name=mesh.axis_names)
+
+
 @pytest.mark.usefixtures("both_sides")
-@pytest.mark.parametrize("shape", [{"env": 8}, {"host": 2, "chip": 4}])
-def test_global_statistics_equal_those_of_one_device(shape):
-    mesh, axes = jax.make_mesh(tuple(shape.values()), tuple(shape)), tuple(shape)
-    steps = make_steps()
-
-    def init():
-        states = fresh_states()
-        return rollout.from_steps(steps), states["monitor"], states["normalizer"], states["scaler"]
-
-    def update(state, key, axis_name=axes):
-        buf, mon, norm, scaler = state
-        mon = monitor.extend(mon, buf.steps)
-        norm = normalizer.update(norm, buf.steps.obs, axis_name=axis_name)
-        scaler, _ = reward_scaler.apply(scaler, buf.steps, gamma=0.9, axis_name=axis_name)
-        return (buf, mon, norm, scaler), {
-            "summary": monitor.summary(mon, last=20, axis_name=axis_name),
-            "moments": stats.moments(buf.steps.reward, buf.steps.done, axis_name=axis_name),
-            "normalizer": (norm.mean, norm.std, norm.count),
-            "scale": scaler.scale,
-        }
-
-    state = sharding.create(init, mesh=mesh, axis_name=axes)
+def test_global_statistics_equal_those_of_one_device(mesh_and_statistics, statistics_of_one_device):
+    mesh, state = mesh_and_statistics
+    steps, axes = make_steps(), mesh.axis_names
+    update = functools.partial(update_statistics, axis_name=axes)
     program = sharding.data_parallel(update, state, mesh=mesh, axis_name=axes).lower(state, KEY)
     compiled = program.compile()
     assert set(COLLECTIVE.findall(compiled.as_text())) == {"all-reduce"}
     got = jax.device_get(compiled(state, KEY)[1])
-    chex.assert_trees_all_close(got, jax.device_get(update(init(), KEY, None)[1]), atol=1e-5)
+    chex.assert_trees_all_close(got, statistics_of_one_device, atol=1e-5)
     np.testing.assert_allclose(got["normalizer"][1], steps.obs.std((0, 1)), rtol=1e-5)
     assert int(got["summary"]["episodes"]) == (steps.terminated | steps.truncated).sum()
 
@@ -320,7 +340,7 @@ def test_importance_weights_follow_the_chances_over_all_devices():
     priority = np.abs(steps.reward) + 0.1
 
     def init():
-        buf = replay.extend(fresh_states()["replay"], steps)
+        buf = replay.extend(INITS["replay"](), steps)
         return replay.update_priorities(buf, steps.action, priority)
 
     def draw(buf):
@@ -414,7 +434,7 @@ def twice(function):
 
 @pytest.fixture(scope="module")
 def on_one_device():
-    state = {**fresh_states(), "monitor": wide_monitor()}
+    state = states_for_eight_devices()
     return jax.device_get(state), jax.device_get(twice(use_stores)(state, make_steps()))
 
 
