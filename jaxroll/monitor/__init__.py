@@ -1,7 +1,7 @@
 """Episode returns and lengths, measured inside compiled code."""
 
-from jaxroll.monitor._monitor import Monitor, abandon, clear, init
-from jaxroll.monitor._reading import drain, per_env, recent, summary
+from jaxroll.monitor._monitor import Monitor, abandon, init
+from jaxroll.monitor._reading import clear, drain, per_env, recent, summary
 from jaxroll.monitor._recording import add, extend
 from jaxroll.monitor._records import Records
 

@@ -1,4 +1,4 @@
-"""The monitor's state, and forgetting parts of it."""
+"""The monitor's state."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +12,10 @@ from jaxroll._core import checks, count, state, trees
 from jaxroll._core.count import Count
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
-from jaxroll.monitor import _latest, _records, _reduce, _window
+from jaxroll.monitor import _latest, _records, _reduce, _rings
 from jaxroll.monitor._latest import Latest
 from jaxroll.monitor._reduce import RunningInfo
-from jaxroll.monitor._window import Windows
+from jaxroll.monitor._rings import Windows
 from jaxroll.transition import Transition
 
 ONE_ARRAY = "Stack agents or objectives on a trailing axis."
@@ -97,7 +97,7 @@ class Monitor(state.State):
         return abandon(self, None)
 
     def _upgraded(self) -> "Monitor":
-        rows = _window.newest(self._recent, self._recent.size, self.capacity, len(self._best), None)
+        rows = _rings.newest(self._recent, self._recent.size, self.capacity, len(self._best), None)
         rows = trees.merge_axes(rows)
         new = self.replace(_latest=_latest.from_records(self._latest, rows))
         if self._best_sum is None:
@@ -149,8 +149,8 @@ class Monitor(state.State):
             "running_return": self._return,
             "running_length": self._length,
             "best_return": self._best,
-            "recent": _window.stored(self._recent),
-            "per_env": self._per_env and _window.stored(self._per_env),
+            "recent": _rings.stored(self._recent),
+            "per_env": self._per_env and _rings.stored(self._per_env),
             "episodes": self._episodes,
             "undrained": self._undrained,
             "lost": self._lost,
@@ -237,8 +237,8 @@ def init(
         _return=trees.zeros(reward, (size,)),
         _length=jnp.zeros(size, jnp.int32),
         _best=jnp.full((size, *best_shape), jnp.nan, reward.dtype),
-        _per_env=_window.empty(reward, info, size, per_env) if per_env else None,
-        _recent=_window.empty(reward, info, shards, checks.size("capacity", capacity)),
+        _per_env=_rings.empty(reward, info, size, per_env) if per_env else None,
+        _recent=_rings.empty(reward, info, shards, checks.size("capacity", capacity)),
         _episodes=count.zeros((shards,)),
         _undrained=count.zeros((shards,)),
         _lost=count.zeros((shards,)),
@@ -270,36 +270,6 @@ def restart(mon: Monitor, mask: jax.Array) -> Monitor:
     running, length, last_id = trees.keep(~mask, (mon._return, mon._length, mon._last_id))
     info = mon._info and mon._info.restart(mask)
     return mon.replace(_return=running, _length=length, _last_id=last_id, _info=info)
-
-
-@jit()
-def clear(
-    mon: Monitor, *, recent: bool | jax.Array = True, per_env: bool | jax.Array = True
-) -> Monitor:
-    """Empties the windows, so that they show only the episodes that finish from now on.
-
-    Running episodes, the totals and `return_best` stay, and `drain` still gives every episode.
-
-    Args:
-        mon: The monitor.
-        recent: Empties what `summary` and `recent` read. It may be traced.
-        per_env: Empties the windows that `per_env` reads: all, or with `[N]` bools, some.
-
-    Examples:
-        >>> from jaxroll import Transition, monitor
-        >>> step = Transition(None, None, 10.0, terminated=True, truncated=False, next_obs=None)
-        >>> mon = monitor.clear(monitor.add(monitor.init(), step))
-        >>> summary = monitor.summary(monitor.add(mon, step.replace(reward=2.0)))
-        >>> float(summary["return_mean"]), int(summary["episodes"])
-        (2.0, 2)
-    """
-    chosen = checks.mask(per_env, env_shape(mon), "per_env")
-    all_recent = checks.flags("recent", recent, ())
-    return mon.replace(
-        _recent=_window.clear(mon._recent, all_recent),
-        _latest=trees.keep(~all_recent, mon._latest),
-        _per_env=mon._per_env and _window.clear(mon._per_env, chosen),
-    )
 
 
 def env_shape(mon: Monitor) -> tuple[int, ...]:

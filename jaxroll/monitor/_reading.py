@@ -1,4 +1,4 @@
-"""Reading a monitor."""
+"""Reading a monitor's finished episodes, and emptying it of them."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from jaxroll import stats
 from jaxroll._core import checks, count, shards, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.shards import AUTO
-from jaxroll._core.trees import AxisName
-from jaxroll.monitor import _latest, _window
+from jaxroll._core.trees import AxisName, PyTree
+from jaxroll.monitor import _latest, _rings
 from jaxroll.monitor._monitor import Monitor, env_shape
 from jaxroll.monitor._records import Records, single_return
 
@@ -56,7 +56,7 @@ def summary(mon: Monitor, *, last: int | None = None, axis_name: AxisName = AUTO
     bests = {name: jnp.nanmax(x, 0, keepdims=True) for name, x in bests.items()}
     episodes, num_envs = mon._episodes, len(mon._length)
     if axis_name is not None:
-        episodes, bests = _window.from_all_shards((episodes, bests), axis_name)
+        episodes, bests = _from_all_shards((episodes, bests), axis_name)
         num_envs *= jax.lax.axis_size(axis_name)
     return {
         **result,
@@ -69,11 +69,23 @@ def summary(mon: Monitor, *, last: int | None = None, axis_name: AxisName = AUTO
 def _ended_last(mon: Monitor, limit: int, axis_name: AxisName) -> Records:
     """Returns the episodes of all shards that ended last, without their info."""
     how_many = jnp.minimum(mon._recent.size, limit)
-    records = _window.newest(mon._recent, how_many, limit, len(mon._length), axis_name)
+    records = _rings.newest(mon._recent, how_many, limit, len(mon._length), axis_name)
     records = records.replace(info=None)
     if axis_name is not None:
-        records = _window.from_all_shards(records, axis_name)
-    return _window.interleave(records, limit)
+        records = _from_all_shards(records, axis_name)
+    return _rings.interleave(records, limit)
+
+
+def _from_all_shards(tree: PyTree, axis_name: str | tuple[str, ...]) -> PyTree:
+    """Joins the first axes of all shards. A sum does it, so JAX knows that they all agree."""
+    own = jnp.arange(jax.lax.axis_size(axis_name), dtype=jnp.int32) == jax.lax.axis_index(axis_name)
+
+    def join(x: jax.Array) -> jax.Array:
+        number = x.astype(jnp.int32) if x.dtype == bool else x
+        spread = jnp.where(trees.align(own, x.ndim + 1), number[None], 0)
+        return jax.lax.psum(spread, axis_name).astype(x.dtype)
+
+    return trees.merge_axes(jax.tree.map(join, tree))
 
 
 def _statistics(
@@ -108,8 +120,8 @@ def _for_user(mon: Monitor, records: Records) -> Records:
 def recent(mon: Monitor) -> Records:
     """Returns the last `capacity` finished episodes, oldest first, drained or not."""
     env_shape(mon)
-    records = _window.newest(mon._recent, mon._recent.size, mon.capacity, len(mon._length), None)
-    return _for_user(mon, _window.interleave(records, mon.capacity))
+    records = _rings.newest(mon._recent, mon._recent.size, mon.capacity, len(mon._length), None)
+    return _for_user(mon, _rings.interleave(records, mon.capacity))
 
 
 @jit()
@@ -119,7 +131,7 @@ def per_env(mon: Monitor) -> Records:
     if mon._per_env is None:
         raise ValueError("This monitor keeps no episodes per environment: give init a per_env.")
     capacity = mon._settings()["per_env"]
-    records = _window.newest(mon._per_env, mon._per_env.size, capacity, len(mon._length), None)
+    records = _rings.newest(mon._per_env, mon._per_env.size, capacity, len(mon._length), None)
     records = _for_user(mon, records)
     return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1) if batched else x[0], records)
 
@@ -138,7 +150,37 @@ def drain(mon: Monitor, *, axis_name: AxisName = AUTO) -> tuple[Monitor, Records
     """
     env_shape(mon)
     axis_name = shards.pooled(axis_name, mon._length)
-    records = _window.newest(mon._recent, mon._drainable, mon.capacity, len(mon._length), axis_name)
+    records = _rings.newest(mon._recent, mon._drainable, mon.capacity, len(mon._length), axis_name)
     zeros = jax.tree.map(jnp.zeros_like, mon._undrained)
     drained = mon.replace(_undrained=zeros, _lost=mon._lost + mon._overflow)
-    return drained, _for_user(mon, _window.interleave(records, records.valid.size))
+    return drained, _for_user(mon, _rings.interleave(records, records.valid.size))
+
+
+@jit()
+def clear(
+    mon: Monitor, *, recent: bool | jax.Array = True, per_env: bool | jax.Array = True
+) -> Monitor:
+    """Empties the windows, so that they show only the episodes that finish from now on.
+
+    Running episodes, the totals and `return_best` stay, and `drain` still gives every episode.
+
+    Args:
+        mon: The monitor.
+        recent: Empties what `summary` and `recent` read. It may be traced.
+        per_env: Empties the windows that `per_env` reads: all, or with `[N]` bools, some.
+
+    Examples:
+        >>> from jaxroll import Transition, monitor
+        >>> step = Transition(None, None, 10.0, terminated=True, truncated=False, next_obs=None)
+        >>> mon = monitor.clear(monitor.add(monitor.init(), step))
+        >>> summary = monitor.summary(monitor.add(mon, step.replace(reward=2.0)))
+        >>> float(summary["return_mean"]), int(summary["episodes"])
+        (2.0, 2)
+    """
+    chosen = checks.mask(per_env, env_shape(mon), "per_env")
+    all_recent = checks.flags("recent", recent, ())
+    return mon.replace(
+        _recent=_rings.clear(mon._recent, all_recent),
+        _latest=trees.keep(~all_recent, mon._latest),
+        _per_env=mon._per_env and _rings.clear(mon._per_env, chosen),
+    )

@@ -12,7 +12,7 @@ from jaxroll._core import checks, count, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll._math import recurrence
-from jaxroll.monitor import _jumps, _latest, _records, _window
+from jaxroll.monitor import _jumps, _latest, _records, _rings
 from jaxroll.monitor._latest import Latest
 from jaxroll.monitor._monitor import BROKEN, ONE_ARRAY, Monitor, env_shape, restart
 from jaxroll.transition import Transition
@@ -99,7 +99,7 @@ def _extend(
 
     values = (returns, lengths, ~terminated, info)
     chex.assert_tree_shape_prefix(values, done.shape)
-    recent, ended = _window.push(mon._recent, values, done, mon._time_steps)
+    recent, ended = _rings.push(mon._recent, values, done, mon._time_steps)
     logged = _records.single_return(returns, 2, mon._logged_return)
     by_agent = mon._best_sum is not None
     return mon.replace(
@@ -109,7 +109,7 @@ def _extend(
         _best=_best(mon._best, returns if by_agent else logged, done),
         _best_sum=_best(mon._best_sum, logged, done) if by_agent else None,
         _latest=_latest.push(mon._latest, Latest(returns, lengths), done),
-        _per_env=mon._per_env and _window.push(mon._per_env, values, done, mon._time_steps)[0],
+        _per_env=mon._per_env and _rings.push(mon._per_env, values, done, mon._time_steps)[0],
         _recent=recent,
         _episodes=mon._episodes + ended,
         _undrained=mon._undrained + ended,

@@ -1,9 +1,9 @@
 """On-policy storage: steps in, advantages and shuffled minibatches out."""
 
-from jaxroll.rollout._finish import finish
+from jaxroll.rollout._filling import add, extend, from_steps, init, reset
+from jaxroll.rollout._finish import finish, with_targets
 from jaxroll.rollout._sample import Batch, minibatches, sample, scan
-from jaxroll.rollout._state import Rollout, add, extend, from_steps, init, reset
-from jaxroll.rollout._targets import with_targets
+from jaxroll.rollout._state import Rollout
 
 __all__ = [
     "Batch",

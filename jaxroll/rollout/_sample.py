@@ -14,7 +14,7 @@ from jaxroll._core.jit import jit
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll._math import shuffle
-from jaxroll.rollout._state import Rollout, checked_shape, pooled
+from jaxroll.rollout._state import Rollout, checked_shape, new_rollout
 from jaxroll.transition import Transition
 
 # What makes a leaf small: its size for one step, and for all epochs.
@@ -56,7 +56,7 @@ def sample(
     An `index` outside `range(num_minibatches)` gives a batch whose `mask` is false throughout.
     The other arguments are those of `minibatches`.
     """
-    buf = pooled(buf) if pool_envs else buf
+    buf = _pooled(buf) if pool_envs else buf
     total, size = _sizes(buf, num_minibatches, sequence_length)
     if jnp.ndim(index) or not jnp.issubdtype(jnp.asarray(index).dtype, jnp.integer):
         raise TypeError(f"index must be one integer, got {checks.describe(jnp.asarray(index))}.")
@@ -107,7 +107,7 @@ def minibatches(
         >>> rollout.minibatches(buf, jax.random.key(0), num_minibatches=2, num_epochs=3).mask.shape
         (6, 16)
     """
-    buf = pooled(buf) if pool_envs else buf
+    buf = _pooled(buf) if pool_envs else buf
     order = _order(buf, key, num_minibatches, num_epochs, sequence_length, axis_name)
     return _gather(buf, order, sequence_length)
 
@@ -153,7 +153,7 @@ def scan(
         >>> rollout.scan(buf, jax.random.key(0), add, 0.0, num_minibatches=2)[1].tolist()
         [0.0, 16.0]
     """
-    buf = pooled(buf) if pool_envs else buf
+    buf = _pooled(buf) if pool_envs else buf
     checked_shape(buf)
     if not callable(fn):
         raise TypeError(f"fn must be a function of (carry, batch), got {type(fn).__name__}.")
@@ -166,6 +166,25 @@ def scan(
         return out[0], out[1]
 
     return jax.lax.scan(step, carry, (order, _gather_small(buf, order, sequence_length)))
+
+
+@jit()
+def _pooled(bufs: Rollout) -> Rollout:
+    """Joins rollouts that were filled under `vmap`, one per environment, into one `[T, N]`."""
+    checks.instance("buf", bufs, Rollout)
+    if bufs._batched:
+        raise ValueError(
+            "pool_envs=True is for rollouts with num_envs=None, but this one has an environment "
+            "axis. Leave it out, and use a batch of seeds under jax.vmap."
+        )
+    if bufs._size.ndim != 1:
+        raise ValueError(
+            "pool_envs=True needs a batch of rollouts with one axis, of environments, got shape "
+            f"{bufs._size.shape}. Call it outside their jax.vmap, and inside any over seeds."
+        )
+    per_step = bufs._steps, bufs._mask, bufs._estimates
+    steps, mask, estimates = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), per_step)
+    return new_rollout(steps, mask, len(mask), estimates)
 
 
 @jit("sequence_length")

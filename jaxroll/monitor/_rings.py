@@ -142,15 +142,3 @@ def interleave(records: Records, limit: int) -> Records:
     order = jnp.lexsort((records.env, low, high, ~records.valid))
     first = jnp.maximum(records.valid.sum(dtype=jnp.int32) - limit, 0)
     return trees.take(records, jax.lax.dynamic_slice_in_dim(order, first, limit))
-
-
-def from_all_shards(tree: PyTree, axis_name: str | tuple[str, ...]) -> PyTree:
-    """Joins the first axes of all shards. A sum does it, so JAX knows that they all agree."""
-    own = jnp.arange(jax.lax.axis_size(axis_name), dtype=jnp.int32) == jax.lax.axis_index(axis_name)
-
-    def join(x: jax.Array) -> jax.Array:
-        number = x.astype(jnp.int32) if x.dtype == bool else x
-        spread = jnp.where(trees.align(own, x.ndim + 1), number[None], 0)
-        return jax.lax.psum(spread, axis_name).astype(x.dtype)
-
-    return trees.merge_axes(jax.tree.map(join, tree))
