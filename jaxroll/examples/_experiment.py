@@ -7,10 +7,10 @@ import argparse
 import contextlib
 import dataclasses
 import json
-import math
 import re
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -24,10 +24,9 @@ from jax.sharding import AxisType, Mesh
 
 from jaxroll import collector, driver, envs, logs, monitor, sharding
 
-# Any other flag must fit in an int32 or a float32.
-LARGEST = dict.fromkeys(["total_steps", "checkpoint_seconds", "clip"], math.inf)
-LARGEST["seed"] = 2**63 - 1
-MAY_BE_ZERO = "seed", "process_id", "eval_every"
+# The flags with a limit of their own. Any other must fit in an int32 or a float32.
+LARGEST = {"seed": 2**63 - 1, "total_steps": inf, "checkpoint_seconds": inf, "clip": inf}
+MAY_BE_ZERO = {"seed", "process_id", "eval_every"}
 # The flags in which a resumed run may differ from the one that it continues.
 MAY_CHANGE = {"total_steps", "out", "resume", "checkpoint_seconds", "eval_every"}
 MAY_CHANGE |= {"coordinator_address", "num_processes", "process_id"}
@@ -60,7 +59,7 @@ class Config:
 
     @property
     def num_updates(self) -> int:
-        """How many updates make `total_steps`."""
+        """How many updates make `total_steps`, rounded up."""
         return -(-self.total_steps // (self.num_envs * self.num_steps))
 
     @property
@@ -106,12 +105,12 @@ def main(config_type: type[C], build: Callable[[C, envs.Env], Agent], doc: str |
     parser = _parser(config_type, doc)
     try:
         config = config_type(**vars(parser.parse_args()))
-        _check(config)
+        _check_flags(config)
         mesh = _connect(config)
         env = config.make_env()
         agent = build(config, env)
         with _locked(config.out, vars(config)) as seed_bits:
-            with jax.enable_x64(seed_bits == 64 or jax.enable_x64.value):  # or a seed would wrap
+            with jax.enable_x64(seed_bits == 64 or jax.enable_x64.value):  # keeps all 64 bits
                 key = jax.random.key(config.seed)
             init_key, train_key, eval_key = jax.random.split(key, 3)
             result = _train(config, env, agent, mesh, init_key, train_key)
@@ -121,7 +120,7 @@ def main(config_type: type[C], build: Callable[[C, envs.Env], Agent], doc: str |
         parser.exit(1, f"error: {error}\n")
     if result.interrupted:
         parser.exit(130)
-    _evaluate(config, env, agent, result.state.learner, eval_key)
+    _print_scores(config, env, agent, result.state.learner, eval_key)
 
 
 def flatten(obs: Any) -> jax.Array:
@@ -133,7 +132,7 @@ def flatten(obs: Any) -> jax.Array:
 def at_action(values: jax.Array, action: jax.Array) -> jax.Array:
     """Returns each action's entry on the last axis."""
     rows = jnp.indices(action.shape, action.dtype, sparse=True)
-    # Without the promise, a GPU in deterministic mode sorts or loops to compute the gradient.
+    # Without `unique_indices`, a GPU in deterministic mode sorts or loops for the gradient.
     return values.at[(*rows, action)].get(unique_indices=True)
 
 
@@ -151,20 +150,22 @@ def _parser(config_type: type[Config], doc: str | None) -> argparse.ArgumentPars
         allow_abbrev=False,
         exit_on_error=False,
     )
-    inherited = [field for base in config_type.__mro__[1:-1] for field in dataclasses.fields(base)]
-    shared = {field.name: field.metadata for field in inherited if field.metadata}
+    # A subclass that only changes a flag's default keeps the help of its base.
+    fields = [field for base in config_type.__mro__[1:-1] for field in dataclasses.fields(base)]
+    inherited = {field.name: field.metadata for field in fields if field.metadata}
     for field in dataclasses.fields(config_type):
-        name, text = "--" + field.name.replace("_", "-"), (field.metadata or shared[field.name])
+        name = "--" + field.name.replace("_", "-")
+        text = (field.metadata or inherited[field.name])["help"]
         if field.type is bool:
-            parser.add_argument(name, action="store_true", help=text["help"])
+            parser.add_argument(name, action="store_true", help=text)
         else:
-            default = f" (default: {field.default})" if field.default != "" else ""
-            kind = type(field.default)
-            parser.add_argument(name, type=kind, default=field.default, help=text["help"] + default)
+            if field.default != "":
+                text += f" (default: {field.default})"
+            parser.add_argument(name, type=type(field.default), default=field.default, help=text)
     return parser
 
 
-def _check(config: Config) -> None:
+def _check_flags(config: Config) -> None:
     for name, value in vars(config).items():
         if type(value) in (int, float):
             least = 1 if type(value) is int and name not in MAY_BE_ZERO else 0
@@ -178,7 +179,8 @@ def _check(config: Config) -> None:
         raise ValueError("--num-envs times --num-steps must be below 2**30 on each device.")
     if config.num_envs % config.devices:
         raise ValueError(f"--devices {config.devices} must divide --num-envs {config.num_envs}.")
-    if config.out and config.checkpoint_seconds > (longest := timedelta.max.days * 86_400):
+    longest = timedelta.max.days * 86_400
+    if config.out and config.checkpoint_seconds > longest:
         raise ValueError(f"--checkpoint-seconds must be at most {longest}.")
     if config.devices > 1 and config.num_seeds > 1:
         raise ValueError("Choose one of --devices and --num-seeds.")
@@ -204,7 +206,7 @@ def _connect(config: Config) -> Mesh | None:
         return None
     if jax.config.values["jax_num_cpu_devices"] < 0:  # lets a CPU stand in for accelerators
         jax.config.update("jax_num_cpu_devices", config.devices // config.num_processes)
-    if config.coordinator_address:  # This would swallow a SIGTERM outside the driver's run.
+    if config.coordinator_address:  # The service would swallow a SIGTERM outside driver.run.
         jax.config.update("jax_enable_preemption_service", False)
     if config.coordinator_address == "auto":
         jax.distributed.initialize()
@@ -248,7 +250,7 @@ def _locked(out: str, flags: dict[str, Any]) -> Iterator[int]:
 
 def _make_and_lock(out: str, stack: contextlib.ExitStack) -> Path:
     if re.match(r"[A-Za-z][A-Za-z0-9+]+:/", out):  # A bucket has neither folders nor locks.
-        logs.get_monitor_files(out)  # which says clearly why a URL cannot be used
+        logs.get_monitor_files(out)  # raises a clear error if the URL cannot be used
         return cast(Path, epath.Path(out))
     try:
         folder = Path(out).expanduser()
@@ -293,7 +295,7 @@ def _train(
     train_key: jax.Array,
 ) -> driver.Result:
     def evaluate(state: Any, key: jax.Array) -> dict[str, jax.Array]:
-        # Environments on the host are each process's own, and so are the parameters that act.
+        # Each process evaluates its own host environments, so it needs local parameters.
         learner = state.learner if agent.actors is None else jax.device_get(state.learner)
         return {"return": _returns(env, agent, agent.greedy, learner, key).mean()}
 
@@ -302,13 +304,15 @@ def _train(
         update = sharding.data_parallel(agent.update, state, mesh=mesh)
     elif config.num_seeds > 1:
         state = jax.jit(jax.vmap(agent.init))(jax.random.split(init_key, config.num_seeds))
-        update, evaluate = jax.vmap(agent.update), jax.vmap(evaluate)
+        update = jax.vmap(agent.update)
+        evaluate = jax.vmap(evaluate)
         train_key = jax.random.split(train_key, config.num_seeds)
     else:
-        state, update = jax.jit(agent.init)(init_key), agent.update
+        state = jax.jit(agent.init)(init_key)
+        update = agent.update
     with contextlib.ExitStack() as stack:
         if agent.actors is not None:
-            actor_key = jax.random.fold_in(train_key, 2**31)  # which no update gets
+            actor_key = jax.random.fold_in(train_key, 2**31)  # a key that no update gets
             update = stack.enter_context(agent.actors(jax.jit(update), state, actor_key))
         return driver.run(
             update,
@@ -333,11 +337,14 @@ def _returns(env: envs.Env, agent: Agent, policy: Any, params: Any, key: jax.Arr
     return records.episode_return.reshape(count, -1).mean(1)  # over the agents
 
 
-def _evaluate(config: Config, env: envs.Env, agent: Agent, learner: Any, key: jax.Array) -> None:
+def _print_scores(
+    config: Config, env: envs.Env, agent: Agent, learner: Any, key: jax.Array
+) -> None:
     def policy(params: tuple[Any, bool], obs: Any, *rest: Any) -> tuple[Any, ...]:
-        action, *others = agent.greedy(params[0], obs, *rest)
-        if agent.compare_with_random:  # as one policy, the two are compiled once
-            action = jnp.where(params[1], collector.random_policy(env)(None, obs, *rest)[0], action)
+        learner, at_random = params
+        action, *others = agent.greedy(learner, obs, *rest)
+        if agent.compare_with_random:  # One policy for both scores compiles only once.
+            action = jnp.where(at_random, collector.random_policy(env)(None, obs, *rest)[0], action)
         return action, *others
 
     def scores(at_random: bool) -> np.ndarray:

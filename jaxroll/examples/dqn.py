@@ -15,8 +15,6 @@ import jaxroll.examples._experiment as experiment
 from jaxroll import collector, envs, monitor, replay
 from jaxroll.examples._experiment import at_action, flag, flatten
 
-__all__: list[str] = []
-
 
 @dataclasses.dataclass(frozen=True)
 class Config(experiment.Config):
@@ -71,7 +69,8 @@ class State(NamedTuple):
 
 def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns DQN for `env`."""
-    network, explore = Network(experiment.num_actions(env)), collector.random_policy(env)
+    network = Network(experiment.num_actions(env))
+    explore = collector.random_policy(env)
     schedule = optax.linear_schedule(config.learning_rate, 0.0, config.num_gradient_steps)
     optimizer = optax.adam(schedule)
     q_values: Any = network.apply
@@ -82,7 +81,8 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
     def policy(params: tuple[Learner, jax.Array], obs: Any, key: jax.Array) -> tuple[Any, None]:
         learner, epsilon = params
         explore_key, action_key = jax.random.split(key)
-        best, random = greedy(learner, obs, key)[0], explore(None, obs, action_key)[0]
+        best, _ = greedy(learner, obs, key)
+        random, _ = explore(None, obs, action_key)
         return jnp.where(jax.random.bernoulli(explore_key, epsilon, best.shape), random, best), None
 
     def init(key: jax.Array) -> State:
@@ -129,14 +129,14 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         col, steps = collector.collect(
             state.col, env, policy, policy_params, collect_key, num_steps=config.num_steps
         )
-        buf, mon = replay.extend(state.buf, steps), monitor.extend(state.mon, steps)
+        buf = replay.extend(state.buf, steps)
+        mon = monitor.extend(state.mon, steps)
         # A run that is resumed with more --total-steps would otherwise take beta past 1.
         progress = jnp.minimum(state.progress + 1 / config.num_updates, 1)
         state = State(state.learner, col, buf, mon, progress)
         keys = jax.random.split(learn_key, config.gradient_steps)
         state, losses = jax.lax.scan(sgd_step, state, keys)
-        summary = monitor.summary(mon)
-        return state, {"loss": losses.mean(), "epsilon": epsilon, **summary}
+        return state, monitor.summary(mon) | {"loss": losses.mean(), "epsilon": epsilon}
 
     return experiment.Agent(init, update, greedy)
 

@@ -17,8 +17,6 @@ import jaxroll.examples._experiment as experiment
 from jaxroll import Transition, collector, envs, monitor, replay
 from jaxroll.examples._experiment import at_action, flag, flatten
 
-__all__: list[str] = []
-
 EPSILON = 0.2  # the chance of a random action while training
 Obs = dict[str, jax.Array]  # "bits" and "goal", as bools
 
@@ -72,7 +70,8 @@ def bit_flip(num_bits: int) -> envs.Env:
         obs = obs | {"bits": obs["bits"] ^ (jnp.arange(num_bits) == action)}
         return obs, obs, *outcome(obs), None
 
-    actions, name = envs.Discrete(num_bits), f"BitFlip-{num_bits}"
+    actions = envs.Discrete(num_bits)
+    name = f"BitFlip-{num_bits}"
     return envs.from_functions(reset, step, max_steps=num_bits, action_space=actions, name=name)
 
 
@@ -80,7 +79,8 @@ def relabel(step: Transition, goals: replay.Sample, chosen: jax.Array) -> Transi
     """Returns `[B]` steps in which the chosen ones aim for the bits that their `goals` reached."""
     replace = (chosen & goals.valid)[:, None]
     goal = jnp.where(replace, goals.data.next_obs["bits"], step.obs["goal"])
-    obs, next_obs = step.obs | {"goal": goal}, step.next_obs | {"goal": goal}
+    obs = step.obs | {"goal": goal}
+    next_obs = step.next_obs | {"goal": goal}
     # The stored `terminated` is about the old goal, so it must not be kept.
     reward, terminated = outcome(next_obs)
     return step.replace(obs=obs, next_obs=next_obs, reward=reward, terminated=terminated)
@@ -126,7 +126,8 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns DQN with hindsight for `env`, which is a `bit_flip`."""
     if config.relabel > 1:
         raise ValueError(f"--relabel must be at most 1, got {config.relabel}.")
-    network, explore = Network(experiment.num_actions(env)), collector.random_policy(env)
+    network = Network(experiment.num_actions(env))
+    explore = collector.random_policy(env)
     schedule = optax.linear_schedule(config.learning_rate, 0.0, config.num_gradient_steps)
     optimizer = optax.adam(schedule)
     q_values: Any = network.apply
@@ -136,7 +137,8 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
 
     def policy(learner: Learner, obs: Obs, key: jax.Array) -> tuple[jax.Array, None]:
         explore_key, action_key = jax.random.split(key)
-        best, random = greedy(learner, obs, key)[0], explore(None, obs, action_key)[0]
+        best, _ = greedy(learner, obs, key)
+        random, _ = explore(None, obs, action_key)
         return jnp.where(jax.random.bernoulli(explore_key, EPSILON, best.shape), random, best), None
 
     def init(key: jax.Array) -> State:
@@ -169,7 +171,8 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         col, steps = collector.collect(
             state.col, env, policy, state.learner, collect_key, num_steps=config.num_steps
         )
-        buf, mon = replay.extend(state.buf, steps), monitor.extend(state.mon, steps)
+        buf = replay.extend(state.buf, steps)
+        mon = monitor.extend(state.mon, steps)
 
         def sgd_step(learner: Learner, key: jax.Array) -> tuple[Learner, jax.Array]:
             params, target, opt_state = learner
@@ -181,8 +184,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
 
         keys = jax.random.split(learn_key, config.gradient_steps)
         learner, losses = jax.lax.scan(sgd_step, state.learner, keys)
-        summary = monitor.summary(mon)
-        return State(learner, col, buf, mon), {"loss": losses.mean(), **summary}
+        return State(learner, col, buf, mon), monitor.summary(mon) | {"loss": losses.mean()}
 
     return experiment.Agent(init, update, greedy)
 

@@ -20,8 +20,6 @@ import jaxroll.examples._experiment as experiment
 from jaxroll import Transition, actors, collector, envs, monitor, returns
 from jaxroll.examples._experiment import at_action, flag, flatten
 
-__all__: list[str] = []
-
 EVAL_EPISODES = 16
 
 
@@ -85,13 +83,14 @@ class Network(nn.Module):
                 x = nn.relu(nn.Conv(features, (size, size), stride, padding="VALID")(x))
             actor = critic = nn.relu(nn.Dense(512)(flatten(x)))
         else:
-            actor, critic = two_layers(), two_layers()
+            actor = two_layers()
+            critic = two_layers()
         logits = nn.Dense(self.num_actions, kernel_init=nn.initializers.zeros)(actor)
         return nn.log_softmax(logits), self.value_scale * nn.Dense(1)(critic)[:, 0]
 
 
 class State(NamedTuple):
-    """Everything that an update changes. The environments are the pool's."""
+    """Everything that an update changes. The environments live in the pool."""
 
     learner: Any  # the network's parameters
     opt_state: Any

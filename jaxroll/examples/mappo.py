@@ -20,8 +20,6 @@ from jaxroll import collector, envs, monitor, normalizer, reward_scaler, rollout
 from jaxroll.examples._experiment import flag, flatten
 from jaxroll.examples.ppo import Learner, State
 
-__all__: list[str] = []
-
 
 @dataclasses.dataclass(frozen=True)
 class Config(ppo.Config):
@@ -82,7 +80,8 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
     example = collector.example(env, collector.random_policy(env), None)
     if "action_mask" not in example.obs:
         raise ValueError(f"This example needs discrete actions, and {env.name} has none.")
-    network, optimizer = Network(), ppo.make_optimizer(config)
+    network = Network()
+    optimizer = ppo.make_optimizer(config)
 
     def forward(learner: Learner, obs: Any) -> Any:
         inputs = normalizer.apply(learner.norm, features(obs))

@@ -18,8 +18,6 @@ import jaxroll.examples._experiment as experiment
 from jaxroll import collector, envs, monitor, normalizer, reward_scaler, rollout, stats
 from jaxroll.examples._experiment import at_action, flag, flatten
 
-__all__: list[str] = []
-
 
 @dataclasses.dataclass(frozen=True)
 class Config(experiment.Config):
@@ -142,7 +140,8 @@ def ppo_loss(
 
 def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns PPO for `env`."""
-    network, optimizer = Network(env.action_space), make_optimizer(config)
+    network = Network(env.action_space)
+    optimizer = make_optimizer(config)
 
     def forward(learner: Learner, obs: Any) -> Any:
         return network.apply(learner.params, normalizer.apply(learner.norm, flatten(obs)))

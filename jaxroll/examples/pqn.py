@@ -15,8 +15,6 @@ import jaxroll.examples._experiment as experiment
 from jaxroll import collector, envs, monitor, rollout
 from jaxroll.examples._experiment import at_action, flag, flatten
 
-__all__: list[str] = []
-
 
 @dataclasses.dataclass(frozen=True)
 class Config(experiment.Config):
@@ -70,7 +68,8 @@ class State(NamedTuple):
 
 def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns PQN for `env`."""
-    network, explore = Network(experiment.num_actions(env)), collector.random_policy(env)
+    network = Network(experiment.num_actions(env))
+    explore = collector.random_policy(env)
     schedule = optax.linear_schedule(config.learning_rate, 0.0, config.num_gradient_steps)
     optimizer = optax.chain(optax.clip_by_global_norm(10.0), optax.radam(schedule))
     q_values: Any = network.apply
@@ -82,7 +81,8 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
     def policy(params: tuple[Learner, jax.Array], obs: Any, key: jax.Array) -> tuple[Any, Any]:
         learner, epsilon = params
         explore_key, action_key = jax.random.split(key)
-        (best, value), (random, _) = greedy(learner, obs, key), explore(None, obs, action_key)
+        best, value = greedy(learner, obs, key)
+        random, _ = explore(None, obs, action_key)
         action = jnp.where(jax.random.bernoulli(explore_key, epsilon, best.shape), random, best)
         return action, {"value": value}
 

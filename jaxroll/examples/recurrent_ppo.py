@@ -19,8 +19,6 @@ import jaxroll.examples.ppo as ppo
 from jaxroll import Transition, collector, envs, monitor, rollout
 from jaxroll.examples._experiment import flag, flatten
 
-__all__: list[str] = []
-
 HIDDEN = 32
 
 
@@ -68,9 +66,11 @@ class State(NamedTuple):
 def build(config: Config, env: envs.Env) -> experiment.Agent:
     """Returns recurrent PPO for `env`."""
     example = collector.example(env, collector.random_policy(env), None)
-    sizes = sum(x.size for x in jax.tree.leaves(example.obs)), experiment.num_actions(env)
-    graph, _ = nnx.split(nnx.eval_shape(lambda: Network(*sizes, nnx.Rngs(0))))
-    optimizer, zero_carry = ppo.make_optimizer(config), jnp.zeros(HIDDEN)
+    features = sum(x.size for x in jax.tree.leaves(example.obs))
+    num_actions = experiment.num_actions(env)
+    graph, _ = nnx.split(nnx.eval_shape(lambda: Network(features, num_actions, nnx.Rngs(0))))
+    optimizer = ppo.make_optimizer(config)
+    zero_carry = jnp.zeros(HIDDEN)
 
     def cell(params: Any, obs: Any, carry: jax.Array) -> Any:
         return nnx.merge(graph, params)(obs, carry)
@@ -88,7 +88,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
 
     def init(key: jax.Array) -> State:
         env_key, network_key = jax.random.split(key)
-        params = nnx.to_pure_dict(nnx.state(Network(*sizes, nnx.Rngs(network_key))))
+        params = nnx.to_pure_dict(nnx.state(Network(features, num_actions, nnx.Rngs(network_key))))
         col = collector.init(env, env_key, num_envs=config.num_envs, carry=zero_carry)
         return State(Learner(params, optimizer.init(params)), col, config.make_monitor())
 
@@ -115,10 +115,9 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             (_, value), _ = cell(state.learner.params, last.next_obs, last.extras["after"])
             return value
 
+        value = steps.extras["value"]
         buf = rollout.from_steps(steps)
-        buf = rollout.finish(
-            buf, steps.extras["value"], bootstrap, gamma=config.gamma, lam=config.lam
-        )
+        buf = rollout.finish(buf, value, bootstrap, gamma=config.gamma, lam=config.lam)
         learner, losses = rollout.scan(
             buf,
             batch_key,
@@ -128,8 +127,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             num_epochs=config.num_epochs,
             sequence_length=config.sequence_length,
         )
-        metrics = {"loss": losses.mean(), **monitor.summary(mon)}
-        return State(learner, col, mon), metrics
+        return State(learner, col, mon), {"loss": losses.mean(), **monitor.summary(mon)}
 
     return experiment.Agent(init, update, greedy, zero_carry)
 

@@ -13,10 +13,8 @@ import jax.numpy as jnp
 import optax
 
 import jaxroll.examples._experiment as experiment
-from jaxroll import collector, envs, monitor, replay
+from jaxroll import Transition, collector, envs, monitor, replay
 from jaxroll.examples._experiment import flag, flatten
-
-__all__: list[str] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +91,8 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         raise ValueError(f"This example needs continuous actions, and {env.name} has none.")
     actor: Any = Actor(env.action_space)
     critics: Any = Critics()
-    optimizer, explore = optax.adam(config.learning_rate), collector.random_policy(env)
+    optimizer = optax.adam(config.learning_rate)
+    explore = collector.random_policy(env)
     target_entropy = -math.prod(env.action_space.shape)
 
     def policy(learner: Learner, obs: Any, key: jax.Array | None) -> tuple[jax.Array, None]:
@@ -105,11 +104,12 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
     def init(key: jax.Array) -> State:
         env_key, prefill_key, actor_key, critic_key = jax.random.split(key, 4)
         col = collector.init(env, env_key, num_envs=config.num_envs)
-        num_steps = -(-config.prefill // config.num_envs)
+        num_steps = math.ceil(config.prefill / config.num_envs)
         col, steps = collector.collect(col, env, explore, None, prefill_key, num_steps=num_steps)
         example = collector.example(env, explore, None)
         buf = replay.init(example, capacity=config.capacity, num_envs=config.num_envs)
-        buf, mon = replay.extend(buf, steps), monitor.extend(config.make_monitor(), steps)
+        buf = replay.extend(buf, steps)
+        mon = monitor.extend(config.make_monitor(), steps)
         params = {
             "actor": actor.init(actor_key, col.obs, None),
             "critics": critics.init(critic_key, col.obs, steps.action[0]),
@@ -118,10 +118,11 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         learner = Learner(params, params["critics"], optimizer.init(params))
         return State(learner, col, buf, mon)
 
-    def loss(params: Any, target: Any, batch: replay.Sample, key: jax.Array) -> jax.Array:
+    def loss(params: Any, target: Any, step: Transition, key: jax.Array) -> jax.Array:
         """The three losses in one; each sees the others' parameters as constants."""
-        step, frozen = batch.data, jax.lax.stop_gradient(params)
-        alpha, (next_key, action_key) = jnp.exp(frozen["log_alpha"]), jax.random.split(key)
+        frozen = jax.lax.stop_gradient(params)
+        alpha = jnp.exp(frozen["log_alpha"])
+        next_key, action_key = jax.random.split(key)
         action, log_prob = actor.apply(frozen["actor"], step.next_obs, next_key)
         next_value = critics.apply(target, step.next_obs, action).min(-1) - alpha * log_prob
         td_target = step.reward + config.gamma * jnp.where(step.terminated, 0, next_value)
@@ -136,11 +137,12 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         col, steps = collector.collect(
             state.col, env, policy, state.learner, collect_key, num_steps=config.num_steps
         )
-        buf, mon = replay.extend(state.buf, steps), monitor.extend(state.mon, steps)
+        buf = replay.extend(state.buf, steps)
+        mon = monitor.extend(state.mon, steps)
 
         def sgd_step(learner: Learner, keys: jax.Array) -> tuple[Learner, jax.Array]:
-            batch = replay.sample(buf, keys[0], config.batch_size)
-            value, grads = jax.value_and_grad(loss)(learner.params, learner.target, batch, keys[1])
+            step = replay.sample(buf, keys[0], config.batch_size).data
+            value, grads = jax.value_and_grad(loss)(learner.params, learner.target, step, keys[1])
             updates, opt_state = optimizer.update(grads, learner.opt_state)
             params: Any = optax.apply_updates(learner.params, updates)
             target = optax.incremental_update(params["critics"], learner.target, config.tau)
@@ -148,8 +150,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
 
         keys = jax.random.split(learn_key, (config.gradient_steps, 2))
         learner, losses = jax.lax.scan(sgd_step, state.learner, keys)
-        summary = monitor.summary(mon)
-        return State(learner, col, buf, mon), {"loss": losses.mean(), **summary}
+        return State(learner, col, buf, mon), monitor.summary(mon) | {"loss": losses.mean()}
 
     return experiment.Agent(init, update, greedy)
 
