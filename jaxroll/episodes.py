@@ -1,6 +1,5 @@
 """A padded batch of whole episodes, one per environment."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -25,7 +24,7 @@ class Episodes(state.State):
     _length: jax.Array = state.field(env_axis=0)
     _complete: jax.Array = state.field(env_axis=0)
     _mismatches: jax.Array = state.field(env_axis=0)  # see `count_faults`
-    _bad_actions: jax.Array = state.newer(0, env_axis=0)  # likewise
+    _bad_actions: jax.Array = state.newer(0, env_axis=0)  # see `count_faults`
     _last_id: jax.Array = state.newer(_step_ids.UNKNOWN, env_axis=0)
     _batched: bool = state.field(static=True)
 
@@ -87,14 +86,10 @@ class Episodes(state.State):
     @property
     def episode_return(self) -> jax.Array:
         """`[N, ...]` undiscounted sum of rewards, in float32 or wider."""
-        return self.reward.astype(trees.wide_float(self.reward)).sum(self._time_axis)
-
-    @property
-    def _time_axis(self) -> int:
-        return self._length.ndim - self._batched
+        return self.reward.astype(trees.wide_float(self.reward)).sum(self._run_axes())
 
     def _run_axes(self) -> int:
-        return self._time_axis
+        return self._length.ndim - 1 if self._batched else self._length.ndim
 
     def _end_episodes(self) -> "Episodes":
         running = ~self._complete & (self._length > 0) & (self._length < len(self._mask))
@@ -104,22 +99,13 @@ class Episodes(state.State):
 
     def _settings(self) -> dict[str, Any]:
         return {
-            "max_steps": self._mask.shape[self._time_axis],
+            "max_steps": self._mask.shape[self._run_axes()],
             "num_envs": self._length.shape[-1] if self._batched else None,
         }
 
     def _stored(self) -> dict[str, PyTree]:
-        names = (
-            "obs",
-            "steps",
-            "mask",
-            "length",
-            "complete",
-            "mismatches",
-            "bad_actions",
-            "last_id",
-        )
-        return {name: getattr(self, f"_{name}") for name in names}
+        # The fields' names, less the underscore, are in checkpoints, so they must not change.
+        return {name.removeprefix("_"): value for name, value in super()._stored().items()}
 
     def faults(self) -> dict[str, Any]:
         """See `State.faults`."""
@@ -137,19 +123,18 @@ class Episodes(state.State):
         return {**vars(self._steps), "obs": self._obs, "mask": self._mask, "length": self._length}
 
 
-@jit("max_steps", "num_envs")
-def _init(example: Transition, *, max_steps: int, num_envs: int | None) -> Episodes:
-    envs = () if num_envs is None else (num_envs,)
+@jit("max_steps", "envs")
+def _init(example: Transition, *, max_steps: int, envs: tuple[int, ...]) -> Episodes:
     return Episodes(
-        trees.zeros(example.obs, (max_steps + 1, *envs)),
-        trees.zeros(_without_obs(example), (max_steps, *envs)),
-        jnp.zeros((max_steps, *envs), bool),
-        jnp.zeros(envs, jnp.int32),
-        jnp.zeros(envs, bool),
+        _obs=trees.zeros(example.obs, (max_steps + 1, *envs)),
+        _steps=trees.zeros(_without_obs(example), (max_steps, *envs)),
+        _mask=jnp.zeros((max_steps, *envs), bool),
+        _length=jnp.zeros(envs, jnp.int32),
+        _complete=jnp.zeros(envs, bool),
         _mismatches=jnp.zeros(envs, jnp.uint32),
         _bad_actions=jnp.zeros(envs, jnp.uint32),
         _last_id=jnp.zeros(envs, jnp.uint32),
-        _batched=num_envs is not None,
+        _batched=bool(envs),
     )
 
 
@@ -170,15 +155,13 @@ def init(example: Transition, *, max_steps: int, num_envs: int | None = None) ->
     """
     spec = transition.example_spec(example)
     checks.conform("example.next_obs", trees.zeros(spec.next_obs), spec.obs)
-    return _init(
-        trees.zeros(spec),
-        max_steps=checks.size("max_steps", max_steps),
-        num_envs=None if num_envs is None else checks.size("num_envs", num_envs),
-    )
+    max_steps = checks.size("max_steps", max_steps)
+    envs = () if num_envs is None else (checks.size("num_envs", num_envs),)
+    return _init(trees.zeros(spec), max_steps=max_steps, envs=envs)
 
 
 def _as_steps(batch: Episodes) -> Transition:
-    return dataclasses.replace(batch._steps, obs=batch._obs, next_obs=batch._obs)
+    return batch._steps.replace(obs=batch._obs, next_obs=batch._obs)
 
 
 @jit(stores=(Episodes, _as_steps))
@@ -188,19 +171,21 @@ def add(batch: Episodes, step: Transition) -> Episodes:
     A collected step that does not follow the one before it ends that episode, truncated.
     """
     checks.instance("batch", batch, Episodes)
-    skip = 1 + batch._batched
+    skip = 2 if batch._batched else 1
     example = checks.spec(_as_steps(batch), skip=skip)
     envs = batch._mask.shape[1:skip]
     ids = transition.ids_of("step", step, envs)
     step = checks.conform("step", transition.without_ids(step), example, envs)
     running = ~batch._complete & (batch._length < len(batch._mask))
     time = batch._length.max()  # all running episodes have this length
-    steps, complete = batch._steps, batch._complete
+    steps = batch._steps
+    complete = batch._complete
     if ids is not None:
         running &= (ids != _step_ids.PADDING) & (batch._length == time)
         jumped = running & _step_ids.jumps(batch._last_id, ids)
         truncated = ring.write(steps.truncated, jumped, jnp.maximum(time - 1, 0), jumped)
-        steps, complete = steps.replace(truncated=truncated), complete | jumped
+        steps = steps.replace(truncated=truncated)
+        complete |= jumped
         running &= ~jumped
     observations = ring.write(batch._obs, step.obs, time, running)
     return batch.replace(
@@ -243,8 +228,7 @@ def to_steps(batch: Episodes) -> tuple[Transition, jax.Array]:
     state.check_single("batch", batch)
     mask = batch._mask
     last = mask & ~recurrence.shift(mask)
-    steps = dataclasses.replace(
-        batch._steps,
+    steps = batch._steps.replace(
         obs=trees.keep(mask, jax.tree.map(lambda x: x[:-1], batch._obs)),
         next_obs=jax.tree.map(lambda x: x[1:], batch._obs),
         truncated=batch.truncated | (last & ~batch.terminated),
@@ -266,7 +250,7 @@ def unpad(batch: Episodes) -> list[Transition]:
     checks.instance("batch", batch, Episodes)
     if isinstance(batch._length, jax.core.Tracer):
         raise TypeError("episodes.unpad gives arrays of varying length: call it outside jit.")
-    if batch._time_axis:
+    if batch._run_axes():
         raise ValueError(
             "This batch is vmapped. Pick one run: jax.tree.map(lambda x: x[i], batch)."
         )
@@ -276,9 +260,7 @@ def unpad(batch: Episodes) -> list[Transition]:
         def rows(tree: PyTree, first: int = 0) -> PyTree:
             return jax.tree.map(lambda x: x[(slice(first, first + length), *env)], tree)
 
-        return dataclasses.replace(
-            rows(host._steps), obs=rows(host._obs), next_obs=rows(host._obs, 1)
-        )
+        return rows(host._steps).replace(obs=rows(host._obs), next_obs=rows(host._obs, 1))
 
     if not batch._batched:
         return [episode(int(host._length))]
@@ -286,4 +268,4 @@ def unpad(batch: Episodes) -> list[Transition]:
 
 
 def _without_obs(step: Transition) -> Transition:
-    return dataclasses.replace(step, obs=None, next_obs=None)
+    return step.replace(obs=None, next_obs=None)

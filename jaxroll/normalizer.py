@@ -105,7 +105,6 @@ def apply(state: Normalizer, x: PyTree, *, clip: chex.Numeric | None = 10.0) -> 
     """
 
     def of_leaf(m: moments.Moments, y: jax.Array) -> jax.Array:
-        m = _with_rank(m, y.ndim)
         z = ((y - m.mean) - m.mean_error) / moments.scale(m)
         if clip is None:
             return z
@@ -118,12 +117,7 @@ def apply(state: Normalizer, x: PyTree, *, clip: chex.Numeric | None = 10.0) -> 
 @jit()
 def invert(state: Normalizer, x: PyTree) -> PyTree:
     """Undoes `apply`, except for its clipping."""
-
-    def of_leaf(m: moments.Moments, z: jax.Array) -> jax.Array:
-        m = _with_rank(m, z.ndim)
-        return (z * moments.scale(m) + m.mean_error) + m.mean
-
-    return _map(of_leaf, state, x)
+    return _map(lambda m, z: (z * moments.scale(m) + m.mean_error) + m.mean, state, x)
 
 
 @jit()
@@ -136,13 +130,16 @@ def merge(a: Normalizer, b: Normalizer) -> Normalizer:
 
 
 def _map(function: Callable[..., jax.Array], state: Normalizer, x: PyTree) -> PyTree:
-    """Calls `function(moments, leaf)`, but for bools and the parts that the example left out."""
+    """Maps `function(moments, leaf)` over `x`. Bools, and parts not in the example, are kept."""
     floats, _ = _conform(state, x)
-    results = moments.map_moments(function, state._statistics.moments, floats)
+
+    def of_leaf(m: moments.Moments, y: jax.Array) -> jax.Array:
+        return function(jax.tree.map(lambda part: jax.lax.broadcast_to_rank(part, y.ndim), m), y)
 
     def choose(result: jax.Array | None, given: PyTree) -> PyTree:
         return given if result is None or given.dtype == bool else result
 
+    results = moments.map_moments(of_leaf, state._statistics.moments, floats)
     return jax.tree.map(choose, results, x, is_leaf=_is_none)
 
 
@@ -154,15 +151,12 @@ def _conform(state: Normalizer, x: PyTree) -> tuple[PyTree, tuple[int, ...]]:
     """Returns the parts of `x` that have statistics, in their dtypes, and its leading axes."""
     checks.instance("state", state, Normalizer)
     check_single("state", state)
-    example, axes = state.mean, ()
+    example = state.mean
+    axes = ()
     with contextlib.suppress(ValueError):  # `conform` says better how the structures differ
         x = jax.tree.map(lambda like, y: None if like is None else y, example, x, is_leaf=_is_none)
     if trees.structure(x) == trees.structure(example):
         x = jax.tree.map(lambda y, like: y.astype(like.dtype), x, example)
-        first, like = jax.tree.leaves(x)[0], jax.tree.leaves(example)[0]
-        axes = first.shape[: max(0, first.ndim - like.ndim)]
+        first = jax.tree.leaves(x)[0]
+        axes = first.shape[: max(0, first.ndim - jax.tree.leaves(example)[0].ndim)]
     return checks.conform("x", x, example, axes), axes
-
-
-def _with_rank(m: moments.Moments, ndim: int) -> moments.Moments:
-    return jax.tree.map(lambda part: jax.lax.broadcast_to_rank(part, ndim), m)

@@ -1,6 +1,5 @@
 """Scaling rewards by the running standard deviation of the discounted return."""
 
-import dataclasses
 from typing import Any
 
 import chex
@@ -51,8 +50,8 @@ class RewardScaler(State):
         return {"num_envs": self._return.shape[self._run_axes()] if self._batched else None}
 
     def _stored(self) -> dict[str, Any]:
-        newer = {"largest": self._largest, "last_id": self._last_id, "strays": self._strays}
-        return {"running_return": self._return, **self._statistics.stored(), **newer}
+        others = {"largest": self._largest, "last_id": self._last_id, "strays": self._strays}
+        return {"running_return": self._return, **self._statistics.stored(), **others}
 
     def faults(self) -> dict[str, Any]:
         """See `State.faults`."""
@@ -116,7 +115,8 @@ def apply(
         Array([4., 4.], dtype=float32)
     """
     checks.instance("state", state, RewardScaler)
-    rank, dtype = int(state._batched), state._return.dtype
+    rank = 1 if state._batched else 0
+    dtype = state._return.dtype
     shape = transition.batch_shape("steps", steps, (rank, rank + 1))
     time = shape[: len(shape) - rank]
     checks.instance("steps.reward", steps.reward, jax.Array)
@@ -131,7 +131,7 @@ def apply(
     if clip is not None:
         clip = checks.scalar("clip", clip, dtype)
         scaled = jnp.clip(scaled, -clip, clip)
-    return state, dataclasses.replace(steps, reward=scaled)
+    return state, steps.replace(reward=scaled)
 
 
 def _update(
@@ -144,12 +144,13 @@ def _update(
 ) -> RewardScaler:
     """Takes in `[T, N]` or `[T]` steps."""
     axis_name = shards.pooled(axis_name, reward)
-    first, real, strays = state._return, jnp.ones_like(done), state._strays
+    first = state._return
+    real = jnp.ones_like(done)
     last_id = jnp.zeros_like(state._last_id)
     if ids is not None:
         if not state._batched:
-            found = _step_ids.count_strays(state._last_id, ids, done)
-            strays = count.saturating_add(strays, found)
+            strays = _step_ids.count_strays(state._last_id, ids, done)
+            state = state.replace(_strays=count.saturating_add(state._strays, strays))
         first = trees.keep(~_step_ids.jumps(state._last_id, ids[0]), first)
         done |= _step_ids.jumps_after(ids)
         real = ids != _step_ids.PADDING
@@ -169,5 +170,4 @@ def _update(
         _statistics=moments.merge(state._statistics, seen),
         _largest=jnp.maximum(state._largest, largest),
         _last_id=last_id,
-        _strays=strays,
     )

@@ -44,7 +44,9 @@ def forget_overflow(mon: Monitor) -> Monitor:
 
 def with_running(mon: Monitor, other: Monitor) -> Monitor:
     """Returns `mon` with the episodes that are in progress in `other`."""
-    info = mon._info and other._info and mon._info.replace(values=other._info.values)
+    info = None
+    if mon._info is not None and other._info is not None:
+        info = mon._info.replace(values=other._info.values)
     return mon.replace(
         _return=other._return, _length=other._length, _last_id=other._last_id, _info=info
     )

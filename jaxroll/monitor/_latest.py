@@ -1,6 +1,6 @@
 """Each environment's latest episodes, from which `summary` gives all environments equal weight.
 
-The latest episodes of all would favour whichever environments, or outcomes, end together.
+Taking the latest episodes overall would favour the environments, or outcomes, that end together.
 """
 
 from typing import NamedTuple
@@ -32,20 +32,21 @@ def push(old: Latest, values: Latest, done: jax.Array) -> Latest:
     size = old.length.shape[1]
     place = jnp.arange(size, dtype=jnp.int32)[None]
     time = _last_times(done, size)
-    ended = (time >= 0).sum(1, keepdims=True, dtype=jnp.int32) if size > 1 else 0
+    ended = (time >= 0).sum(1, keepdims=True, dtype=jnp.int32)
     new = jax.vmap(trees.take, (1, 0))(values, jnp.maximum(time, 0))
-    older = old if size == 1 else jax.vmap(trees.take)(old, jnp.maximum(place - ended, 0))
-    return trees.select(time >= 0, new, older)
+    if size > 1:
+        old = jax.vmap(trees.take)(old, jnp.maximum(place - ended, 0))
+    return trees.select(time >= 0, new, old)
 
 
 def _last_times(done: jax.Array, size: int) -> jax.Array:
     """Returns the `[N, size]` times of each environment's last ends, newest first, and then -1."""
-    if size > 2 or len(done) > 2**24:
+    if size > 2 or len(done) > 2**24:  # float32 holds no later time exactly
         ended = jnp.cumsum(done, 0, dtype=jnp.int32)
         wanted = ended[-1][:, None] - jnp.arange(size, dtype=jnp.int32)[None]
         time = jnp.sum(ended[..., None] < wanted[None], 0, dtype=jnp.int32)
         return jnp.where(wanted > 0, time, -1)
-    # A CPU finds the largest of many floats far sooner than of integers, or their running sum.
+    # On a CPU, a maximum of floats is far faster than one of integers, or than a cumulative sum.
     times = jnp.where(done, jnp.arange(len(done), dtype=jnp.float32)[:, None], -1)
     found = [times.max(0)]
     if size == 2:

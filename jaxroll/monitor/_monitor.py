@@ -14,8 +14,6 @@ from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.monitor import _latest, _records, _reduce, _rings
 from jaxroll.monitor._latest import Latest
-from jaxroll.monitor._reduce import RunningInfo
-from jaxroll.monitor._rings import Windows
 from jaxroll.transition import Transition
 
 ONE_ARRAY = "Stack agents or objectives on a trailing axis."
@@ -25,7 +23,7 @@ _REPEATED = (
     "times an environment's steps came twice, or with gaps among them. Keep the collector that "
     "collect returns, give each step to the monitor once, and give a new collector a new key."
 )
-# The first length of an episode that lacks some steps. It stays negative, and leaves no record.
+# An episode that lacks some steps starts from this length. It stays negative, so it is not kept.
 BROKEN = -(2**30)
 
 
@@ -35,15 +33,15 @@ class Monitor(state.State):
     _return: jax.Array = state.field(env_axis=0)
     _length: jax.Array = state.field(env_axis=0)
     _best: jax.Array = state.field(env_axis=0)
-    _per_env: Windows | None = state.field(env_axis=0)
+    _per_env: _rings.EpisodeRings | None = state.field(env_axis=0)
     # These have one entry per shard, so that no device needs another's episodes.
-    _recent: Windows = state.field(env_axis=0)
+    _recent: _rings.EpisodeRings = state.field(env_axis=0)
     _episodes: Count = state.field(env_axis=0)
     _undrained: Count = state.field(env_axis=0)
     _lost: Count = state.field(env_axis=0)
     _time_steps: Count
     _latest: Latest = state.newer(0, env_axis=0)
-    # With several agents and no `logged_return`, `_best` is each one's, and this is their sum's.
+    # With several agents and no `logged_return`: the best summed return. `_best` is then per agent.
     _best_sum: jax.Array | None = state.newer(jnp.nan, env_axis=0)
     _last_id: jax.Array = state.newer(_step_ids.UNKNOWN, env_axis=0)
     _repeated: jax.Array = state.newer(0, env_axis=0)
@@ -51,7 +49,7 @@ class Monitor(state.State):
     _bad_rewards: jax.Array = state.newer(0, env_axis=0)
     # False with `num_envs=None`. The arrays then have an environment axis of size one.
     _batched: bool = state.field(static=True)
-    _info: RunningInfo | None = state.field(env_axis=0, default=None)
+    _info: _reduce.RunningInfo | None = state.field(env_axis=0, default=None)
     _logged_return: str | int | None = state.field(static=True, default=None)
 
     @property
@@ -90,7 +88,8 @@ class Monitor(state.State):
     @property
     def _overflow(self) -> Count:
         """The undrained episodes that newer ones have overwritten, on each shard."""
-        (high, low), kept = count.words(self._undrained), self._drainable.astype(jnp.uint32)
+        high, low = count.words(self._undrained)
+        kept = self._drainable.astype(jnp.uint32)
         return Count(high - (low < kept).astype(jnp.uint32), low - kept)
 
     def _end_episodes(self) -> "Monitor":
@@ -131,26 +130,25 @@ class Monitor(state.State):
         return len(self._time_steps.shape)
 
     def _settings(self) -> dict[str, Any]:
-        chosen = {
-            "reduce": self._info and self._info.named_rules(),
-            "logged_return": self._logged_return,
-        }
-        return {
+        settings: dict[str, Any] = {
             "num_envs": self.num_envs,
             "capacity": self.capacity,
             "per_env": 0 if self._per_env is None else self._per_env.rows.length.shape[-1],
             "shards": self._episodes.shape[-1],
-            **{name: value for name, value in chosen.items() if value is not None},
         }
+        if self._info is not None:
+            settings["reduce"] = self._info.named_rules()
+        if self._logged_return is not None:
+            settings["logged_return"] = self._logged_return
+        return settings
 
     def _stored(self) -> dict[str, PyTree]:
-        info = self._info and {"running_info": self._info.values, "wrapped": self._info.wrapped}
-        return {
+        stored = {
             "running_return": self._return,
             "running_length": self._length,
             "best_return": self._best,
             "recent": _rings.stored(self._recent),
-            "per_env": self._per_env and _rings.stored(self._per_env),
+            "per_env": None if self._per_env is None else _rings.stored(self._per_env),
             "episodes": self._episodes,
             "undrained": self._undrained,
             "lost": self._lost,
@@ -161,18 +159,20 @@ class Monitor(state.State):
             "repeated": self._repeated,
             "strays": self._strays,
             "bad_rewards": self._bad_rewards,
-            **(info or {}),
         }
+        if self._info is None:
+            return stored
+        return stored | {"running_info": self._info.values, "wrapped": self._info.wrapped}
 
     def faults(self) -> dict[str, Any]:
         """See `State.faults`."""
-        return {
+        faults = {
             _LOST: self._lost,
             _REPEATED: self._repeated,
             transition.STRAYS: self._strays,
             transition.BAD_REWARDS: self._bad_rewards,
-            **({_WRAPPED: self._info.wrapped} if self._info else {}),
         }
+        return faults if self._info is None else faults | {_WRAPPED: self._info.wrapped}
 
     def _fill(self) -> tuple[Any, int]:
         return self._recent.size, self.capacity
@@ -182,7 +182,7 @@ class Monitor(state.State):
             "running_return": self._return,
             "running_length": self._length,
             "recent": self._recent.rows,
-            "per_env": self._per_env and self._per_env.rows,
+            "per_env": None if self._per_env is None else self._per_env.rows,
         }
 
 
@@ -223,12 +223,14 @@ def init(
     size = 1 if num_envs is None else checks.size("num_envs", num_envs)
     if size % checks.size("shards", shards):
         raise ValueError(f"shards={shards} does not divide num_envs={num_envs}.")
-    reward, info = jnp.zeros(()), None
+    reward = jnp.zeros(())
+    info = None
     if example is not None:
         spec = transition.example_spec(example)
         checks.instance("example.reward", spec.reward, jax.ShapeDtypeStruct, ONE_ARRAY)
-        reward, info = trees.zeros(spec.reward), spec.info
+        reward = trees.zeros(spec.reward)
         reward = reward.astype(trees.wide_float(reward))
+        info = spec.info
     per_env = checks.size("per_env", per_env, minimum=0)
     running_info, info = _reduce.init(reduce, info, size)
     logged_return = _records.check_logged_return(logged_return, reward.shape)
@@ -268,7 +270,7 @@ def abandon(mon: Monitor, mask: ArrayLike | None) -> Monitor:
 def restart(mon: Monitor, mask: jax.Array) -> Monitor:
     """`abandon`, with a mask that is `[1]` for `num_envs=None`."""
     running, length, last_id = trees.keep(~mask, (mon._return, mon._length, mon._last_id))
-    info = mon._info and mon._info.restart(mask)
+    info = None if mon._info is None else mon._info.restart(mask)
     return mon.replace(_return=running, _length=length, _last_id=last_id, _info=info)
 
 

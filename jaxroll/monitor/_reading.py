@@ -54,7 +54,8 @@ def summary(mon: Monitor, *, last: int | None = None, axis_name: AxisName = AUTO
     if mon._best_sum is not None:
         bests = {"return_best": mon._best_sum, "return_best_by_agent": mon._best}
     bests = {name: jnp.nanmax(x, 0, keepdims=True) for name, x in bests.items()}
-    episodes, num_envs = mon._episodes, len(mon._length)
+    episodes = mon._episodes
+    num_envs = len(mon._length)
     if axis_name is not None:
         episodes, bests = _from_all_shards((episodes, bests), axis_name)
         num_envs *= jax.lax.axis_size(axis_name)
@@ -77,7 +78,7 @@ def _ended_last(mon: Monitor, limit: int, axis_name: AxisName) -> Records:
 
 
 def _from_all_shards(tree: PyTree, axis_name: str | tuple[str, ...]) -> PyTree:
-    """Joins the first axes of all shards. A sum does it, so JAX knows that they all agree."""
+    """Joins the first axes of all shards. It uses `psum`, so JAX knows that all shards agree."""
     own = jnp.arange(jax.lax.axis_size(axis_name), dtype=jnp.int32) == jax.lax.axis_index(axis_name)
 
     def join(x: jax.Array) -> jax.Array:
@@ -98,19 +99,16 @@ def _statistics(
         values["return_mean_by_agent"] = returns
     means, deviations = stats.moments(values, weight, axis=0, axis_name=axis_name)
     counted = weight.astype(bool)
-    least = jnp.where(counted, logged, jnp.inf).min()
-    most = jnp.where(counted, logged, -jnp.inf).max()
+    low = jnp.where(counted, logged, jnp.inf).min()
+    high = jnp.where(counted, logged, -jnp.inf).max()
     if axis_name is not None:
-        least, most = jax.lax.pmin(least, axis_name), jax.lax.pmax(most, axis_name)
-    return means | {
-        "return_std": deviations["return_mean"],
-        "return_min": least,
-        "return_max": most,
-    }
+        low = jax.lax.pmin(low, axis_name)
+        high = jax.lax.pmax(high, axis_name)
+    return means | {"return_std": deviations["return_mean"], "return_min": low, "return_max": high}
 
 
 def _for_user(mon: Monitor, records: Records) -> Records:
-    """Makes the returns of empty rows NaN, so that no mean over all rows looks right."""
+    """Makes the returns of empty rows NaN, so that a mean that ignores `valid` is NaN too."""
     valid = trees.align(records.valid, records.episode_return.ndim)
     returns = jnp.where(valid, records.episode_return, jnp.nan)
     return records.replace(episode_return=returns, logged_return=mon._logged_return)
@@ -127,13 +125,13 @@ def recent(mon: Monitor) -> Records:
 @jit()
 def per_env(mon: Monitor) -> Records:
     """Returns the last finished episodes of each environment, `[per_env, N]`, oldest first."""
-    batched = bool(env_shape(mon))
+    env_shape(mon)
     if mon._per_env is None:
         raise ValueError("This monitor keeps no episodes per environment: give init a per_env.")
-    capacity = mon._settings()["per_env"]
+    capacity = mon._per_env.cursor.num_slots
     records = _rings.newest(mon._per_env, mon._per_env.size, capacity, len(mon._length), None)
     records = _for_user(mon, records)
-    return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1) if batched else x[0], records)
+    return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1) if mon._batched else x[0], records)
 
 
 @jit("axis_name")
@@ -182,5 +180,5 @@ def clear(
     return mon.replace(
         _recent=_rings.clear(mon._recent, all_recent),
         _latest=trees.keep(~all_recent, mon._latest),
-        _per_env=mon._per_env and _rings.clear(mon._per_env, chosen),
+        _per_env=None if mon._per_env is None else _rings.clear(mon._per_env, chosen),
     )

@@ -12,10 +12,14 @@ from jaxroll._core import checks, count, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll._math import recurrence
-from jaxroll.monitor import _jumps, _latest, _records, _rings
-from jaxroll.monitor._latest import Latest
+from jaxroll.monitor import _latest, _records, _rings
 from jaxroll.monitor._monitor import BROKEN, ONE_ARRAY, Monitor, env_shape, restart
 from jaxroll.transition import Transition
+
+# A new collector's ids are random, and may land near the old ones. So a near jump counts only if
+# a neighbouring environment makes the same one. A lone environment needs a narrower window.
+_NEAR = 2**16
+_NEAR_ALONE = 2**10
 
 
 def _stored_dtypes(mon: Monitor) -> Transition:
@@ -61,11 +65,11 @@ def _record(
     reward = checks.conform(f"{name}.reward", reward, checks.spec(mon._return, skip=1), axes)
     kept = checks.spec(mon._recent.rows.info, skip=2)
     info = _select_info(steps.info, kept)
-    info = mon._info.count_bools(info, kept) if mon._info else info
+    info = mon._info.cast_bools(info, kept) if mon._info else info
     info = checks.conform(f"{name}.info", info, kept, axes)
     mask = None if mask is None else checks.flags("mask", mask, axes)
     ids = transition.ids_of(name, steps, axes)
-    shape = time[0] if time else 1, len(mon._length)
+    shape = (time[0] if time else 1, len(mon._length))
     rows = reward, done, terminated, info, mask, ids
     return _extend(mon, *jax.tree.map(lambda x: x.reshape(shape + x.shape[len(axes) :]), rows))
 
@@ -84,22 +88,23 @@ def _extend(
     if ids is None:
         mon = mon.replace(_last_id=jnp.zeros_like(mon._last_id))
     else:
-        jumps = _jumps.find(mon._last_id, ids, mask, mon._episodes.shape[-1])
-        mon, cuts, misplaced = _follow(mon, jumps, ids, done), jumps.after, jumps.misplaced
+        mon, cuts, misplaced = _follow_ids(mon, ids, done, mask)
         real = ids != _step_ids.PADDING
         mask = real if mask is None else mask & real
     if mask is not None:
         done &= mask
     mon = _count_faults(mon, reward, mask, misplaced)
     ends = done | cuts
-    first, gains = (mon._return, mon._length), (reward, jnp.ones_like(done, jnp.int32))
+    first = (mon._return, mon._length)
+    gains = (reward, jnp.ones_like(done, jnp.int32))
     running, (returns, lengths) = recurrence.running(first, gains, ends, mask=mask)
     running_info, info = mon._info.extend(info, ends, mask) if mon._info else (None, info)
-    done &= lengths > 0
+    done &= lengths > 0  # see BROKEN
 
     values = (returns, lengths, ~terminated, info)
     chex.assert_tree_shape_prefix(values, done.shape)
-    recent, ended = _rings.push(mon._recent, values, done, mon._time_steps)
+    time = mon._time_steps
+    recent, ended = _rings.push(mon._recent, values, done, time)
     logged = _records.single_return(returns, 2, mon._logged_return)
     by_agent = mon._best_sum is not None
     return mon.replace(
@@ -108,34 +113,54 @@ def _extend(
         _info=running_info,
         _best=_best(mon._best, returns if by_agent else logged, done),
         _best_sum=_best(mon._best_sum, logged, done) if by_agent else None,
-        _latest=_latest.push(mon._latest, Latest(returns, lengths), done),
-        _per_env=mon._per_env and _rings.push(mon._per_env, values, done, mon._time_steps)[0],
+        _latest=_latest.push(mon._latest, _latest.Latest(returns, lengths), done),
+        _per_env=_rings.push(mon._per_env, values, done, time)[0] if mon._per_env else None,
         _recent=recent,
         _episodes=mon._episodes + ended,
         _undrained=mon._undrained + ended,
-        _time_steps=mon._time_steps + len(done),
+        _time_steps=time + len(done),
     )
 
 
-def _follow(mon: Monitor, jumps: _jumps.Jumps, ids: jax.Array, done: jax.Array) -> Monitor:
-    """Forgets the running episodes that new steps do not continue."""
-    strays = mon._strays
+def _follow_ids(
+    mon: Monitor, ids: jax.Array, done: jax.Array, mask: jax.Array | None
+) -> tuple[Monitor, jax.Array, jax.Array]:
+    """Forgets the running episodes that new `[T, N]` steps do not continue.
+
+    Also returns where the next step does not continue a step's episode, and where steps came twice
+    or with gaps among them. Any step may follow one that `mask` leaves out.
+    """
+    seen = ids if mask is None else trees.keep(mask | (ids == _step_ids.PADDING), ids)
+    restarted = _step_ids.jumps(mon._last_id, ids[0])
+    distance = _step_ids.distance(mon._last_id, seen[0]).reshape(mon._episodes.shape[-1], -1)
+    window = max(_NEAR if distance.shape[1] > 1 else _NEAR_ALONE, len(ids))
+    neighbour = (jnp.arange(distance.shape[1]) + 1) % distance.shape[1]  # `roll` takes a kernel
+    is_near = (jnp.abs(distance) <= window) & (distance == distance[:, neighbour])
+    distance = jnp.where(is_near, distance, 0).ravel()
+
+    # Within a call, only a jump of at most its length counts as near, which chance hardly gives.
+    within = _step_ids.distance(seen, recurrence.shift(seen))
+    misplaced = (within != 0) & (jnp.abs(within) <= len(ids))
+    skipped = distance > 0
+    cuts = _step_ids.jumps(seen, recurrence.shift(ids))
+    misplaced |= (distance < 0)[None]
+    last_id = _step_ids.last(mon._last_id, seen)
     if not mon._batched:
-        found = _step_ids.count_strays(mon._last_id, ids, done)
-        strays = count.saturating_add(strays, found)
-    mon = restart(mon, jumps.first)
-    length = jnp.where(jumps.skipped, BROKEN, mon._length)
-    return mon.replace(_length=length, _last_id=jumps.last_id, _strays=strays)
+        strays = _step_ids.count_strays(mon._last_id, ids, done)
+        mon = mon.replace(_strays=count.saturating_add(mon._strays, strays))
+    mon = restart(mon, restarted)
+    mon = mon.replace(_length=jnp.where(skipped, BROKEN, mon._length), _last_id=last_id)
+    return mon, cuts, misplaced
 
 
 def _count_faults(mon: Monitor, reward: jax.Array, mask: Any, misplaced: jax.Array) -> Monitor:
-    """Finds both faults in one reduction, which is NaN for a bad reward and else counts steps."""
+    """Finds both faults in one sum: NaN after a bad reward, or else the misplaced steps' count."""
     marks = transition.nan_if_bad(reward, mask)
     total = (marks + jnp.where(misplaced, jnp.ones_like(marks), 0)).sum(0)
     return mon.replace(
         _bad_rewards=count.saturating_add(mon._bad_rewards, jnp.isnan(total)),
         _repeated=count.saturating_add(mon._repeated, total > 0),
-        # No total is negative. Waiting for it puts this into the same kernel, and saves a copy.
+        # Never true. Depending on `total` makes XLA fuse this with the sum, which saves a copy.
         _last_id=jnp.where(total < 0, 0, mon._last_id),
     )
 

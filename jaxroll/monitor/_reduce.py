@@ -28,12 +28,12 @@ class RunningInfo(struct.PyTreeNode):
         return dict(zip(names, (rule for rule in self.rules if rule != "last"), strict=True))
 
     def restart(self, mask: jax.Array) -> Self:
-        """Starts anew where `mask` `[N]` is true."""
+        """Begins new episodes where `mask` `[N]` is true."""
         rules = trees.structure(self.values).unflatten(r for r in self.rules if r != "last")
         blank = jax.tree.map(_blank, rules, self.values)
         return self.replace(values=trees.select(mask, blank, self.values))
 
-    def count_bools(self, info: PyTree, kept: PyTree) -> PyTree:
+    def cast_bools(self, info: PyTree, kept: PyTree) -> PyTree:
         """Makes integers of the bools that are summed. Other mismatches are left to the caller."""
         if trees.structure(info) != trees.structure(kept):
             return info
@@ -45,8 +45,10 @@ class RunningInfo(struct.PyTreeNode):
 
     def extend(self, info: PyTree, done: jax.Array, mask: jax.Array | None) -> tuple[Self, PyTree]:
         """Takes in `[T, N, ...]` values. Also returns what an episode ending at each step keeps."""
-        before, wrapped = iter(jax.tree.leaves(self.values)), self.wrapped
-        after, kept = [], []
+        before = iter(jax.tree.leaves(self.values))
+        wrapped = self.wrapped
+        after = []
+        kept = []
         for rule, x in zip(self.rules, jax.tree.leaves(info), strict=True):
             if rule == "last":
                 kept.append(x)

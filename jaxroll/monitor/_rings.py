@@ -12,8 +12,8 @@ from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.monitor._records import Records
 
 
-class Row(NamedTuple):
-    """What is kept of an episode."""
+class StoredEpisode(NamedTuple):
+    """One row of a ring."""
 
     episode_return: jax.Array
     length: jax.Array
@@ -23,10 +23,10 @@ class Row(NamedTuple):
     time: Count  # time steps taken when it ended
 
 
-class Windows(NamedTuple):
+class EpisodeRings(NamedTuple):
     """`G` rings of `C` rows."""
 
-    rows: Row  # [G, C, ...]
+    rows: StoredEpisode  # [G, C, ...]
     cursor: Cursor  # [G]
 
     @property
@@ -35,47 +35,48 @@ class Windows(NamedTuple):
         return self.cursor.size
 
 
-def empty(reward: PyTree, info: PyTree, groups: int, capacity: int) -> Windows:
+def empty(reward: PyTree, info: PyTree, groups: int, capacity: int) -> EpisodeRings:
     """Returns rings that hold nothing."""
     zero = jnp.int32(0)
-    row = Row(reward, zero, jnp.bool_(False), info, zero, count.zeros())
+    row = StoredEpisode(reward, zero, jnp.bool_(False), info, zero, count.zeros())
     cursor = Cursor(capacity, head=zero, size=zero)
-    return Windows(trees.zeros(row, (groups, capacity)), trees.zeros(cursor, (groups,)))
+    return EpisodeRings(trees.zeros(row, (groups, capacity)), trees.zeros(cursor, (groups,)))
 
 
-def clear(windows: Windows, mask: jax.Array) -> Windows:
+def clear(rings: EpisodeRings, mask: jax.Array) -> EpisodeRings:
     """Empties the rings where `mask` is true. Their rows stay in place, to be drained."""
-    return windows._replace(cursor=windows.cursor.replace(size=jnp.where(mask, 0, windows.size)))
+    return rings._replace(cursor=rings.cursor.replace(size=jnp.where(mask, 0, rings.size)))
 
 
-def stored(windows: Windows) -> dict[str, PyTree]:
+def stored(rings: EpisodeRings) -> dict[str, PyTree]:
     """Names the leaves for a checkpoint."""
-    named = windows.rows._asdict()
+    named = rings.rows._asdict()
     named["return"] = named.pop("episode_return")
-    return named | state.stored(windows.cursor)
+    return named | state.stored(rings.cursor)
 
 
 def push(
-    windows: Windows, values: tuple, done: jax.Array, time: Count
-) -> tuple[Windows, jax.Array]:
+    rings: EpisodeRings, values: tuple, done: jax.Array, time: Count
+) -> tuple[EpisodeRings, jax.Array]:
     """Appends the episodes that end at `done` `[T, N]`, by time and then by environment.
 
-    `values` holds the first four fields of a `Row`, `[T, N, ...]` each, and `time` counts the time
-    steps before them. Also returns how many ended in each group, kept or not.
+    `values` holds the first four fields of a `StoredEpisode`, `[T, N, ...]` each, and `time` counts
+    the time steps before them. Also returns how many ended in each group, kept or not.
     """
-    groups, capacity = windows.rows.length.shape
+    groups, capacity = rings.rows.length.shape
     group_size = done.shape[1] // groups
-    by_group = len(done), groups, group_size
 
-    def push_group(ring: Windows, values: tuple, done: jax.Array) -> tuple[Windows, jax.Array]:
+    def push_group(ring: EpisodeRings, values: tuple, done: jax.Array) -> tuple:
         values, done = trees.merge_axes((values, done))
 
-        def rows(values: tuple, place: jax.Array) -> Row:
-            return Row._make((*values, place % group_size, time + (place // group_size + 1)))
+        def rows(values: tuple, place: jax.Array) -> StoredEpisode:
+            env = place % group_size
+            return StoredEpisode._make((*values, env, time + (place // group_size + 1)))
 
         if len(done) <= capacity:
             ended = jnp.cumsum(done, dtype=jnp.int32)
-            total, slots = ended[-1], jnp.where(done, ring.cursor.next_slot(ended), capacity)
+            total = ended[-1]
+            slots = jnp.where(done, ring.cursor.next_slot(ended), capacity)
             new = trees.put(ring.rows, slots, rows(values, jnp.arange(len(done), dtype=jnp.int32)))
         else:  # each slot looks up its episode, which is less work than scattering every step
             rank = capacity - ring.cursor.age(jnp.arange(capacity, dtype=jnp.int32))
@@ -83,10 +84,11 @@ def push(
             place = jnp.minimum(place, len(done) - 1)
             new = trees.select(rank < total, rows(trees.take(values, place), place), ring.rows)
         cursor = ring.cursor.advance(jnp.minimum(total, capacity))
-        return Windows(new, cursor), total.astype(jnp.uint32)
+        return EpisodeRings(new, cursor), total.astype(jnp.uint32)
 
-    grouped = jax.tree.map(lambda x: x.reshape(*by_group, *x.shape[2:]), (values, done))
-    return jax.vmap(push_group, (0, 1, 1))(windows, *grouped)
+    by_group = (len(done), groups, group_size)
+    grouped = jax.tree.map(lambda x: x.reshape(by_group + x.shape[2:]), (values, done))
+    return jax.vmap(push_group, (0, 1, 1))(rings, *grouped)
 
 
 def _last_true(flags: jax.Array, rank: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -99,11 +101,12 @@ def _last_true(flags: jax.Array, rank: jax.Array) -> tuple[jax.Array, jax.Array]
         return ended[-1], index, ended.at[index].get(mode="clip") - before
 
     def by_words() -> tuple[jax.Array, jax.Array]:
-        """A CPU's cumulative sum is slow. This finds the word of 32 flags, and then halves it."""
+        """A CPU's cumulative sum is slow, so find the right word of 32 flags, then bisect it."""
         bits = jnp.pad(flags, (0, -len(flags) % 32)).reshape(-1, 32).astype(jnp.uint32)
         words = (bits << jnp.arange(32, dtype=jnp.uint32)[None]).sum(1, dtype=jnp.uint32)
         total, index, from_top = search(jnp.bitwise_count(words), "scan")
-        word, place = words.at[index].get(mode="clip"), 32 * index
+        word = words.at[index].get(mode="clip")
+        place = 32 * index
         for width in (16, 8, 4, 2, 1):
             higher = jnp.bitwise_count(word >> width).astype(jnp.int32) >= from_top
             word = jnp.where(higher, word >> width, word)
@@ -114,13 +117,13 @@ def _last_true(flags: jax.Array, rank: jax.Array) -> tuple[jax.Array, jax.Array]
 
 
 def newest(
-    windows: Windows, how_many: jax.Array, limit: int, num_envs: int, axis_name: AxisName
+    rings: EpisodeRings, how_many: jax.Array, limit: int, num_envs: int, axis_name: AxisName
 ) -> Records:
     """Returns the newest `how_many` `[G]` of each ring as `[G, limit]` records, oldest first."""
     groups = len(how_many)
     age = how_many[:, None] - jnp.arange(limit, dtype=jnp.int32)[None]
     valid = age > 0
-    rows = jax.vmap(trees.take)(windows.rows, jax.vmap(Cursor.slot)(windows.cursor, age))
+    rows = jax.vmap(trees.take)(rings.rows, jax.vmap(Cursor.slot)(rings.cursor, age))
     env = rows.env + jnp.arange(groups, dtype=jnp.int32)[:, None] * (num_envs // groups)
     if axis_name is not None:
         env += jax.lax.axis_index(axis_name).astype(jnp.int32) * num_envs

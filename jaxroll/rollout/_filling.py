@@ -33,8 +33,7 @@ def init(
     steps = trees.zeros(transition.example_spec(example), shape)
     agents = () if num_agents is None else (checks.size("num_agents", num_agents),)
     checks.leading("with num_agents, example.reward", example.reward, agents)
-    mask = jnp.zeros(shape + agents, bool)
-    return new_rollout(steps, mask, 0)
+    return new_rollout(steps, jnp.zeros(shape + agents, bool), 0)
 
 
 def from_steps(steps: Transition, *, mask: jax.Array | None = None) -> Rollout:
@@ -67,9 +66,8 @@ def _from_steps(steps: Transition, mask: jax.Array | None) -> Rollout:
     if mask is None:
         mask = jnp.ones_like(steps.terminated)
     else:
-        reward_shape = getattr(steps.reward, "shape", shape)
-        mask = per_agent_flags("mask", mask, shape, reward_shape[len(shape) :][:1])
-    steps, mask = _marked(trees.strong(transition.without_ids(steps)), ids, mask)
+        mask = per_agent_flags("mask", mask, shape, getattr(steps.reward, "shape", shape))
+    steps, mask = _apply_ids(trees.strong(transition.without_ids(steps)), ids, mask)
     if has_gaps:
         steps = trees.keep(any_agent(mask, len(shape)), steps)
     return _count_bad_rewards(new_rollout(steps, mask, shape[0]), steps, mask)
@@ -86,15 +84,13 @@ def add(buf: Rollout, step: Transition, *, mask: jax.Array | None = None) -> Rol
             A rollout with `num_agents` also takes `[N, A]`.
     """
     shape = _unfinished_shape(buf)
-    example = checks.spec(buf._steps, skip=len(shape))
-    ids = transition.ids_of("step", step, shape[1:])
-    step = checks.conform("step", transition.without_ids(step), example, shape[1:])
+    step, ids = _checked(buf, "step", step, shape[1:])
     rows = jax.tree.map(lambda x: x[None], (step, ids, _new_mask(buf, mask, shape[1:])))
     buf, steps, real = _admit(buf, *rows)
     step, real = jax.tree.map(lambda x: x[0], (steps, real))
-    row = trees.keep(any_agent(real, len(shape) - 1), step), real
-    steps, written = ring.write((buf._steps, buf._mask), row, buf._size, buf._size < shape[0])
-    return _advance(buf.replace(_steps=steps, _mask=written), 1)
+    step = trees.keep(any_agent(real, len(shape) - 1), step)
+    written = ring.write((buf._steps, buf._mask), (step, real), buf._size, buf._size < shape[0])
+    return _advance(buf, *written, 1)
 
 
 @jit(stores=(Rollout, lambda buf: buf._steps))
@@ -115,20 +111,17 @@ def extend(buf: Rollout, steps: Transition, *, mask: jax.Array | None = None) ->
         [1.0, 2.0, 0.0]
     """
     shape = _unfinished_shape(buf)
-    capacity, length = shape[0], transition.batch_shape("steps", steps, (len(shape),))[0]
+    length = transition.batch_shape("steps", steps, (len(shape),))[0]
     axes = (length, *shape[1:])
-    ids = transition.ids_of("steps", steps, axes)
-    example = checks.spec(buf._steps, skip=len(shape))
-    steps = checks.conform("steps", transition.without_ids(steps), example, axes)
-    if length > capacity:
-        raise ValueError(f"{length} time steps never fit in a rollout with num_steps={capacity}.")
+    steps, ids = _checked(buf, "steps", steps, axes)
+    if length > shape[0]:
+        raise ValueError(f"{length} time steps never fit in a rollout with num_steps={shape[0]}.")
     if not length:
         return buf
     buf, steps, real = _admit(buf, steps, ids, _new_mask(buf, mask, axes))
     rows = buf._size + jnp.arange(length, dtype=jnp.int32)
-    new = trees.keep(any_agent(real, len(shape)), steps), real
-    steps, written = trees.put((buf._steps, buf._mask), rows, new)
-    return _advance(buf.replace(_steps=steps, _mask=written), length)
+    steps = trees.keep(any_agent(real, len(shape)), steps)
+    return _advance(buf, *trees.put((buf._steps, buf._mask), rows, (steps, real)), length)
 
 
 @jit()
@@ -147,6 +140,13 @@ def _unfinished_shape(buf: Rollout) -> tuple[int, ...]:
     return shape
 
 
+def _checked(buf: Rollout, name: str, steps: Transition, axes: tuple[int, ...]) -> tuple[Any, Any]:
+    """Checks new steps with these leading axes. Returns them as they are stored, and their ids."""
+    ids = transition.ids_of(name, steps, axes)
+    example = checks.spec(buf._steps, skip=buf._steps.terminated.ndim)
+    return checks.conform(name, transition.without_ids(steps), example, axes), ids
+
+
 def _new_mask(buf: Rollout, mask: jax.Array | None, axes: tuple[int, ...]) -> jax.Array:
     """Returns the mask to store for new steps with these leading axes."""
     agents = buf._mask.shape[buf._steps.terminated.ndim :]
@@ -157,11 +157,11 @@ def _new_mask(buf: Rollout, mask: jax.Array | None, axes: tuple[int, ...]) -> ja
             f"mask: expected shape {axes}, got {jnp.shape(mask)}. For a mask per agent, give "
             "rollout.init num_agents."
         )
-    mask = per_agent_flags("mask", mask, axes, agents)
+    mask = per_agent_flags("mask", mask, axes, axes + agents)
     return jnp.broadcast_to(trees.align(mask, len(axes + agents)), axes + agents)
 
 
-def _marked(
+def _apply_ids(
     steps: Transition, ids: jax.Array | None, mask: jax.Array
 ) -> tuple[Transition, jax.Array]:
     """Returns the steps truncated before each jump of their ids, and the mask without padding."""
@@ -174,8 +174,8 @@ def _marked(
 def _admit(
     buf: Rollout, steps: Transition, ids: jax.Array | None, mask: jax.Array
 ) -> tuple[Rollout, Transition, jax.Array]:
-    """`_marked`, which also truncates the newest stored step unless the new ones follow it."""
-    steps, mask = _marked(steps, ids, mask)
+    """`_apply_ids`, which also truncates the newest stored step unless the new ones follow it."""
+    steps, mask = _apply_ids(steps, ids, mask)
     if ids is not None:
         jumped = _step_ids.jumps(buf._last_id, ids[0]) & (buf._size < buf.capacity)
         newest = jnp.maximum(buf._size - 1, 0)
@@ -187,14 +187,18 @@ def _admit(
 
 
 def _count_bad_rewards(buf: Rollout, steps: Transition, mask: jax.Array) -> Rollout:
-    reward, mask = jax.tree.map(lambda x: x if buf._batched else x[:, None], (steps.reward, mask))
+    reward = steps.reward
+    if not buf._batched:
+        reward, mask = jax.tree.map(lambda x: x[:, None], (reward, mask))
     found = transition.has_bad_reward(reward, mask)
-    found = found if found is None else found.reshape(buf._bad_rewards.shape)
+    if found is None:
+        return buf
+    found = found.reshape(buf._bad_rewards.shape)
     return buf.replace(_bad_rewards=count.saturating_add(buf._bad_rewards, found))
 
 
-def _advance(buf: Rollout, length: int) -> Rollout:
-    """Moves past new rows, and counts those that did not fit."""
+def _advance(buf: Rollout, steps: Transition, mask: jax.Array, length: int) -> Rollout:
+    """Takes the arrays to which `length` rows were written, and counts those that did not fit."""
     size = jnp.minimum(buf._size + length, buf.capacity)
     dropped = count.saturating_add(buf._dropped, buf._size + length - size)
-    return buf.replace(_size=size, _dropped=dropped)
+    return buf.replace(_steps=steps, _mask=mask, _size=size, _dropped=dropped)

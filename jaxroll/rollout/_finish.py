@@ -1,6 +1,5 @@
 """Finishing a rollout with advantages and targets: those of GAE, or the user's own."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +13,6 @@ from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.rollout._state import Rollout, any_agent, checked_shape, per_agent_flags
 from jaxroll.transition import Transition
-
-_NO_SUCCESSOR = (
-    "bootstrap must return V(next_obs), but it does not read the next_obs of the steps it is "
-    "given. If these values are meant, pass them as an array [T, N]."
-)
 
 
 def finish(
@@ -66,15 +60,25 @@ def finish(
                 + checks.swap_hint(jnp.shape(x), reward.shape)
             )
     if terminated is not None:
-        terminated = per_agent_flags(
-            "terminated", terminated, shape, reward.shape[len(shape) :][:1]
-        )
-    if callable(bootstrap):
-        critic = explicit_axes.with_callers_axes(bootstrap, buf._mask)
-        extras = jax.tree.map(lambda x: _is_same(x, value), buf._steps.extras)
-        is_value = jax.tree.map(lambda _: False, buf._steps).replace(extras=extras)
-        return _finish_with_critic(buf, value, critic, is_value, gamma, lam, terminated)
-    return _finish(buf, value, bootstrap, gamma, lam, terminated)
+        terminated = per_agent_flags("terminated", terminated, shape, reward.shape)
+    if not callable(bootstrap):
+        return _finish(buf, value, bootstrap, gamma, lam, terminated)
+    critic = explicit_axes.with_callers_axes(bootstrap, buf._mask)
+    extras = jax.tree.map(lambda x: _is_same(x, value), buf._steps.extras)
+    is_value = jax.tree.map(lambda _: False, buf._steps).replace(extras=extras)
+
+    # A new function each time: a cache keyed on `critic` would freeze what it closes over.
+    @jit()
+    def run(buf: Rollout, value: jax.Array, gamma: Any, lam: Any, terminated: Any) -> Rollout:
+        mask, ended = _aligned(buf._mask, _terminated(buf, terminated))
+        needed = any_agent(mask & ~ended & trees.align(_cut(buf), mask.ndim), len(shape))
+        args = jax.lax.stop_gradient((buf._steps, needed, value))
+        if not buf._batched:
+            args = jax.tree.map(lambda x: x[:, None], args)
+        next_value = _next_values(*args, critic, is_value).reshape(value.shape)
+        return _finish(buf, value, next_value, gamma, lam, terminated)
+
+    return run(buf, value, gamma, lam, terminated)
 
 
 @jit()
@@ -113,43 +117,13 @@ def with_targets(
 
 
 def _is_same(x: Any, value: Any) -> bool:
-    """Whether a stored array is known to be `value`. Two that are constant may be so by chance."""
+    """Whether a stored array is known to be `value`. Equal constants may be a coincidence."""
     if x is value or isinstance(x, jax.core.Tracer) or isinstance(value, jax.core.Tracer):
         return x is value
     if (x.shape, x.dtype) != (value.shape, value.dtype):
         return False
     with jax.ensure_compile_time_eval():
         return bool((x == value).all() & (x.min() < x.max()))
-
-
-def _finish_with_critic(
-    buf: Rollout,
-    value: jax.Array,
-    critic: Callable[[Transition], jax.Array],
-    is_value: Transition,
-    gamma: chex.Numeric,
-    lam: chex.Numeric,
-    terminated: jax.Array | None,
-) -> Rollout:
-    # A new function each time: a cache keyed on `critic` would freeze what it closes over.
-    @jit()
-    def run(
-        buf: Rollout,
-        value: jax.Array,
-        gamma: chex.Numeric,
-        lam: chex.Numeric,
-        terminated: jax.Array | None,
-    ) -> Rollout:
-        mask, ended = _aligned(buf._mask, _terminated(buf, terminated))
-        needed = mask & ~ended & trees.align(_cut(buf), mask.ndim)
-        needed = any_agent(needed, len(checked_shape(buf)))
-        args = jax.lax.stop_gradient((buf._steps, needed, value))
-        if not buf._batched:
-            args = jax.tree.map(lambda x: x[:, None], args)
-        next_value = _next_values(*args, critic, is_value).reshape(value.shape)
-        return _finish(buf, value, next_value, gamma, lam, terminated)
-
-    return run(buf, value, gamma, lam, terminated)
 
 
 def _next_values(
@@ -165,7 +139,7 @@ def _next_values(
     times = jnp.where(needed, jnp.arange(length, dtype=jnp.int32)[:, None], -1)
     value = value.astype(trees.wide_float(value))
     steps, restore = trees.as_rows(steps, 2)
-    evaluate = jax.jit(lambda batch: critic(batch), inline=True)  # one trace, to read and to call
+    evaluate = jax.jit(lambda batch: critic(batch), inline=True)  # the check reuses its trace
 
     def call(loop: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         time, result = loop
@@ -173,7 +147,7 @@ def _next_values(
         last = restore(jax.vmap(trees.take, (1, 0))(steps, rows))
         with checks.calling("bootstrap is given Transitions [N, ...]: pass their next_obs on."):
             new = jax.lax.stop_gradient(evaluate(last))
-        if not jax.config.values["jax_disable_jit"]:  # under which it may need values
+        if not jax.config.values["jax_disable_jit"]:  # The critic may need concrete values then.
             _check_reads_successor(evaluate, last, is_value)
         if jnp.shape(new) != value.shape[1:]:
             raise ValueError(
@@ -195,14 +169,16 @@ def _check_reads_successor(critic: Any, steps: Transition, is_value: Transition)
     has put into `extras`, unless that `is_value`, the value of `obs`.
     """
     jaxpr = jax.make_jaxpr(critic)(steps).jaxpr
-    leaves, structure = jax.tree.leaves(is_value), trees.structure(is_value)
-    used = fragile.used_arguments(jaxpr, len(leaves))
-    reads = structure.unflatten(x and not own for x, own in zip(used, leaves, strict=True))
-    obs, successor, extras = (
-        any(jax.tree.leaves(x)) for x in (reads.obs, (reads.next_obs, reads.info), reads.extras)
-    )
-    if not (successor or (extras and not obs)):
-        raise ValueError(_NO_SUCCESSOR)
+    structure = trees.structure(is_value)
+    used = structure.unflatten(fragile.used_arguments(jaxpr, structure.num_leaves))
+    reads = jax.tree.map(lambda is_used, is_own: is_used and not is_own, used, is_value)
+    successor = any(jax.tree.leaves((reads.next_obs, reads.info)))
+    only_extras = any(jax.tree.leaves(reads.extras)) and not any(jax.tree.leaves(reads.obs))
+    if not (successor or only_extras):
+        raise ValueError(
+            "bootstrap must return V(next_obs), but it does not read the next_obs of the steps it "
+            "is given. If these values are meant, pass them as an array [T, N]."
+        )
 
 
 @jit()
@@ -214,11 +190,11 @@ def _finish(
     lam: chex.Numeric,
     terminated: jax.Array | None,
 ) -> Rollout:
-    flags = _aligned(_terminated(buf, terminated), _cut(buf))
-    advantage = returns.gae(buf._steps.reward, value, next_value, *flags, gamma=gamma, lam=lam)
+    ended, cut = _aligned(_terminated(buf, terminated), _cut(buf))
+    advantage = returns.gae(buf._steps.reward, value, next_value, ended, cut, gamma=gamma, lam=lam)
     value = jax.lax.stop_gradient(value).astype(advantage.dtype)
     estimates = {"value": value, "advantage": advantage, "target": value + advantage}
-    return dataclasses.replace(buf, _estimates=trees.keep(buf._mask, estimates))
+    return buf.replace(_estimates=trees.keep(buf._mask, estimates))
 
 
 def _cut(buf: Rollout) -> jax.Array:
@@ -232,8 +208,7 @@ def _terminated(buf: Rollout, also: jax.Array | None) -> jax.Array:
     return own if also is None else trees.align(own, also.ndim) | also
 
 
-def _aligned(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Makes both flags per agent if either is."""
-    shape = max(a.shape, b.shape, key=len)
-    a, b = (jnp.broadcast_to(trees.align(x, len(shape)), shape) for x in (a, b))
-    return a, b
+def _aligned(*flags: jax.Array) -> list[jax.Array]:
+    """Makes all flags per agent if any is."""
+    shape = max((x.shape for x in flags), key=len)
+    return [jnp.broadcast_to(trees.align(x, len(shape)), shape) for x in flags]

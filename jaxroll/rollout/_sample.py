@@ -17,8 +17,8 @@ from jaxroll._math import shuffle
 from jaxroll.rollout._state import Rollout, checked_shape, new_rollout
 from jaxroll.transition import Transition
 
-# What makes a leaf small: its size for one step, and for all epochs.
-_SMALL_STEP_BYTES, _SMALL_LEAF_BYTES = 16, 4 * 2**20
+_SMALL_STEP_BYTES = 16  # A small leaf takes at most this for one step,
+_SMALL_LEAF_BYTES = 4 * 2**20  # and this for all epochs.
 
 
 class Batch(struct.PyTreeNode):
@@ -58,9 +58,9 @@ def sample(
     """
     buf = _pooled(buf) if pool_envs else buf
     total, size = _sizes(buf, num_minibatches, sequence_length)
-    if jnp.ndim(index) or not jnp.issubdtype(jnp.asarray(index).dtype, jnp.integer):
-        raise TypeError(f"index must be one integer, got {checks.describe(jnp.asarray(index))}.")
     given = jnp.asarray(index)
+    if given.ndim or not jnp.issubdtype(given.dtype, jnp.integer):
+        raise TypeError(f"index must be one integer, got {checks.describe(given)}.")
     index = given.astype(jnp.int32)
     inside = (index >= 0) & (index < num_minibatches) & (index.astype(given.dtype) == given)
     positions = jnp.where(inside, index, 0) * size + jnp.arange(size, dtype=jnp.int32)
@@ -190,9 +190,9 @@ def _pooled(bufs: Rollout) -> Rollout:
 @jit("sequence_length")
 def _gather_small(buf: Rollout, order: jax.Array, sequence_length: int | None) -> list[Any]:
     """On a CPU, gathers the small leaves of all minibatches now, while they are in its cache."""
-    leaves = jax.tree.leaves(batches := _gather(buf, order, sequence_length))
+    batches = _gather(buf, order, sequence_length)
     most = min(_SMALL_STEP_BYTES * batches.steps.terminated.size, _SMALL_LEAF_BYTES)
-    small = [x if trees.nbytes(x) <= most else None for x in leaves]
+    small = [x if trees.nbytes(x) <= most else None for x in jax.tree.leaves(batches)]
     return platforms.choose(
         small, cpu=lambda small: small, default=lambda small: jax.tree.map(jnp.zeros_like, small)
     )
@@ -202,11 +202,10 @@ def _gather_small(buf: Rollout, order: jax.Array, sequence_length: int | None) -
 def _gather_rest(
     buf: Rollout, chosen: jax.Array, small: list[Any], sequence_length: int | None
 ) -> Batch:
-    leaves = jax.tree.leaves(batch := _gather(buf, chosen, sequence_length))
+    """Gathers one minibatch. A CPU takes the leaves that `_gather_small` has already."""
+    leaves, tree = jax.tree.flatten(_gather(buf, chosen, sequence_length))
     mixed = [x if early is None else early for x, early in zip(leaves, small, strict=True)]
-    return jax.tree.unflatten(
-        jax.tree.structure(batch), platforms.choose(cpu=lambda: mixed, default=lambda: leaves)
-    )
+    return jax.tree.unflatten(tree, platforms.choose(cpu=lambda: mixed, default=lambda: leaves))
 
 
 @jit("num_minibatches", "num_epochs", "sequence_length", "axis_name")
@@ -224,23 +223,22 @@ def _order(
     checks.key(key)
     keys = key[None] if num_epochs == 1 else jax.random.split(key, num_epochs)
     positions = jnp.arange(total, dtype=jnp.int32)
-    order = jax.vmap(lambda k: shuffle.permute(shards.own_key(k, axis_name), positions, total))(
-        keys
-    )
-    return order.reshape(-1, size)
+    permute = jax.vmap(lambda k: shuffle.permute(shards.own_key(k, axis_name), positions, total))
+    return permute(keys).reshape(-1, size)
 
 
 def _sizes(buf: Rollout, num_minibatches: int, sequence_length: int | None) -> tuple[int, int]:
     """Returns how many steps or sequences are shuffled, and how many of them make a minibatch."""
     shape = checked_shape(buf)
-    total, what = math.prod(shape), "steps"
+    total = math.prod(shape)
     if sequence_length is not None:
         if shape[0] % checks.size("sequence_length", sequence_length):
             raise ValueError(
                 f"sequence_length={sequence_length} does not divide the {shape[0]} time steps."
             )
-        total, what = total // sequence_length, "sequences"
+        total //= sequence_length
     if total % checks.size("num_minibatches", num_minibatches):
+        what = "steps" if sequence_length is None else "sequences"
         raise ValueError(f"num_minibatches={num_minibatches} does not divide the {total} {what}.")
     return total, total // num_minibatches
 

@@ -74,24 +74,26 @@ class Rollout(state.State):
         return self._size.ndim
 
     def _end_episodes(self) -> "Rollout":
+        if self._estimates is not None:
+            return self
         real = any_agent(self._mask, self._steps.truncated.ndim)
         newest = trees.align(jnp.arange(1, len(real) + 1) == self._size, real.ndim) & real
-        cut = self._steps.replace(truncated=self._steps.truncated | newest)
-        return self.replace(_steps=cut) if self._estimates is None else self
+        return self.replace(_steps=self._steps.replace(truncated=self._steps.truncated | newest))
 
     def _settings(self) -> dict[str, Any]:
         shape = self._steps.terminated.shape
-        return {
+        settings = {
             "num_steps": self.capacity,
             "num_envs": shape[-1] if self._batched else None,
             "finished": self._estimates is not None,
-            **({"num_agents": self._mask.shape[-1]} if self._mask.ndim > len(shape) else {}),
         }
+        if self._mask.ndim > len(shape):
+            settings["num_agents"] = self._mask.shape[-1]
+        return settings
 
     def _stored(self) -> dict[str, PyTree]:
-        names = ("size", "dropped", "last_id", "bad_rewards")
-        counters = {name: getattr(self, f"_{name}") for name in names}
-        return {"steps": self._steps, "mask": self._mask, **counters, **(self._estimates or {})}
+        names = ("steps", "mask", "size", "dropped", "last_id", "bad_rewards")
+        return {name: getattr(self, f"_{name}") for name in names} | (self._estimates or {})
 
     def faults(self) -> dict[str, Any]:
         """See `State.faults`."""
@@ -106,9 +108,11 @@ class Rollout(state.State):
 
 
 def new_rollout(steps: Transition, mask: jax.Array, size: int, estimates: Any = None) -> Rollout:
-    last_id, bad_rewards = (jnp.zeros_like(steps.terminated[0], jnp.uint32) for _ in range(2))
+    """Returns a rollout of these arrays that has counted no fault."""
+    last_id = jnp.zeros_like(steps.terminated[0], jnp.uint32)
+    bad_rewards = jnp.zeros_like(steps.terminated[0], jnp.uint32)
     counters = jnp.int32(size), jnp.uint32(0), last_id, bad_rewards
-    return Rollout(steps, mask, estimates, *counters, steps.terminated.ndim > 1)
+    return Rollout(steps, mask, estimates, *counters, _batched=steps.terminated.ndim > 1)
 
 
 def checked_shape(buf: Rollout) -> tuple[int, ...]:
@@ -123,8 +127,7 @@ def any_agent(flags: jax.Array, rank: int) -> jax.Array:
     return flags.any(tuple(range(rank, flags.ndim))) if flags.ndim > rank else flags
 
 
-def per_agent_flags(
-    name: str, flags: jax.Array, axes: tuple[int, ...], agents: tuple[int, ...]
-) -> jax.Array:
-    """Checks that `flags` has the shape `axes`, with or without the agents' axis after it."""
-    return checks.flags(name, flags, axes + agents if jnp.ndim(flags) > len(axes) else axes)
+def per_agent_flags(name: str, flags: jax.Array, axes: tuple[int, ...], full: tuple) -> jax.Array:
+    """Checks that `flags` has the shape `axes`, or that and the next axis of `full`, of agents."""
+    agents = full[len(axes) : len(axes) + 1] if jnp.ndim(flags) > len(axes) else ()
+    return checks.flags(name, flags, axes + agents)
