@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 
 import jaxroll
 from jaxroll import Count, Transition, monitor
+from jaxroll._core import platforms
 from tests.support import assert_trees_close, at, random_steps
 
 T, N = 5, 4
@@ -22,19 +25,28 @@ def rows(r):
     return np.stack([np.asarray(c, float) for c in columns], -1)[np.asarray(r.valid)]
 
 
+@functools.cache
+def empty_monitor(**options):
+    example = Transition(None, None, 0.0, False, False, None, info={"id": 0})
+    return monitor.init(num_envs=N, per_env=2, example=example, **options)
+
+
 @pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize(("capacity", "shards"), [(6, 1), (64, 1), (6, 2)])
 @given(seed=st.integers(0, 10**6), end_rate=st.sampled_from([0.05, 0.3, 1.0]))
 def test_matches_a_python_model(capacity, shards, seed, end_rate):
     s = random_steps(seed, (2 * T, N), end_rate=end_rate)
     s = s.replace(info={"id": s.action, "unkept": s.reward})
-    example = at(s, 0, 0).replace(info={"id": 0})
-    mon = monitor.init(num_envs=N, capacity=capacity, per_env=2, example=example, shards=shards)
     abandoned = np.arange(N) == seed % N
-    mon = monitor.abandon(monitor.extend(mon, at(s, slice(T))), abandoned)
-    for t in range(T, 2 * T):
-        mon = monitor.add(mon, at(s, t))
+    mon = monitor.extend(empty_monitor(capacity=capacity, shards=shards), at(s, slice(T)))
+    with platforms.forced(None):  # The rest is alike on both sides, so it compiles once.
+        mon = monitor.abandon(mon, abandoned)
+        for t in range(T, 2 * T):
+            mon = monitor.add(mon, at(s, t))
+        assert_matches_the_model(mon, s, abandoned, capacity, shards)
 
+
+def assert_matches_the_model(mon, s, abandoned, capacity, shards):
     total, length, episodes = np.zeros(N), np.zeros(N), []
     for t, n in np.ndindex(2 * T, N):
         if t == T and abandoned[n]:
@@ -51,7 +63,7 @@ def test_matches_a_python_model(capacity, shards, seed, end_rate):
     np.testing.assert_allclose(mon.running_return, total, atol=1e-5)
     np.testing.assert_array_equal(mon.running_length, length)
     np.testing.assert_allclose(rows(monitor.recent(mon)), episodes[-capacity:], atol=1e-5)
-    each = monitor.per_env(mon)
+    each = jax.device_get(monitor.per_env(mon))
     for n in range(N):
         own = episodes[episodes[:, 3] == n][-2:]
         np.testing.assert_allclose(rows(at(each, slice(None), n)), own, atol=1e-5)

@@ -26,8 +26,10 @@ def finish_both_ways(buf):
     return [rollout.finish(buf, value, way, gamma=0.9, lam=0.8) for way in ways]
 
 
-def finished(steps, **options):
-    return finish_both_ways(rollout.from_steps(steps, **options))[0]
+@jax.jit
+def finished(steps):
+    value, next_value = (obs[..., 0] for obs in (steps.obs, steps.next_obs))
+    return rollout.finish(rollout.from_steps(steps), value, next_value, gamma=0.9, lam=0.8)
 
 
 @pytest.mark.usefixtures("both_sides")
@@ -50,7 +52,7 @@ def test_partly_filled_and_masked_rollouts_match_a_python_loop(seed, filled, den
         np.testing.assert_allclose(done.target, expected[:T] + mask * s.obs[..., 0], atol=1e-5)
     assert (int(buf.size), buf.capacity) == (filled, T)
     assert_trees_close(buf.steps, rollout.from_steps(s, mask=mask).steps)
-    batches = rollout.minibatches(done, KEY, num_minibatches=2)
+    batches = jax.device_get(rollout.minibatches(done, KEY, num_minibatches=2))
     assert sorted(batches.steps.action[batches.mask]) == sorted(s.action[mask])
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(batches))
 
@@ -84,7 +86,7 @@ def test_a_critic_s_closure_is_read_at_every_call_and_gets_no_gradient():
 
 def test_no_environment_axis_under_vmap_equals_the_batch():
     s = chained_steps(4)
-    each = jax.vmap(lambda s: finish_both_ways(rollout.from_steps(s))[1], 1)(s)
+    each = jax.jit(jax.vmap(lambda s: finish_both_ways(rollout.from_steps(s))[1], 1))(s)
     np.testing.assert_allclose(each.advantage.T, finished(s).advantage, atol=1e-6)
     assert each.capacity == T
 
@@ -94,8 +96,8 @@ def test_no_environment_axis_under_vmap_equals_the_batch():
 def test_each_epoch_holds_each_step_once_with_no_sort(shape):
     buf = finished(random_steps(0, shape))
     draw = jax.jit(lambda buf: rollout.minibatches(buf, KEY, num_minibatches=3, num_epochs=2))
-    batches = draw(buf)
-    ids = np.asarray(batches.steps.action)
+    batches = jax.device_get(draw(buf))
+    ids = batches.steps.action
     for epoch in ids.reshape(2, -1):
         assert sorted(epoch) == list(range(np.prod(shape)))
     assert (ids[:3] != ids[3:]).any()
@@ -108,8 +110,8 @@ def test_each_epoch_holds_each_step_once_with_no_sort(shape):
 @pytest.mark.usefixtures("both_sides")
 def test_sequences_are_consecutive_steps_of_one_environment():
     buf = finished(chained_steps(0))
-    batches = rollout.minibatches(buf, KEY, num_minibatches=2, sequence_length=3)
-    ids = np.asarray(batches.steps.action)
+    batches = jax.device_get(rollout.minibatches(buf, KEY, num_minibatches=2, sequence_length=3))
+    ids = batches.steps.action
     assert ids.shape == (2, 3, 4)
     assert (np.diff(ids, axis=1) == N).all()
     assert sorted(ids.ravel()) == list(range(T * N))
