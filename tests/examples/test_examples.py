@@ -1,8 +1,12 @@
 """The examples, run as users run them."""
 
 import ast
+import contextlib
+import dataclasses
 import importlib
+import io
 import json
+import multiprocessing
 import os
 import re
 import signal
@@ -10,6 +14,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +66,35 @@ def main(monkeypatch, command):
     with jax.numpy_dtype_promotion("standard"), pytest.raises(SystemExit) as stop:
         _experiment.main(module.Config, module.build, module.__doc__)
     return stop.value.code
+
+
+def train(command, platform=None):
+    """Trains in this process, with that platform's code if one is given, and returns the score."""
+    name, *flags = command.split()
+    module = importlib.import_module(f"jaxroll.examples.{name}")
+    with (
+        mock.patch.object(sys, "argv", [name, *flags]),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        platforms.forced(platform),
+    ):
+        try:
+            _experiment.main(module.Config, module.build, module.__doc__)
+        except SystemExit as stop:  # It would end a pool's worker, and leave the test waiting.
+            raise RuntimeError(f"{command} exited with {stop.code}.") from None
+    return score(out.getvalue().splitlines())
+
+
+@pytest.fixture(scope="module")
+def train_optimized(tmp_path_factory):
+    """`train`, in one other process, which has the default settings of JAX and XLA."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.delenv("XLA_FLAGS", raising=False)
+        # Runs of one example on one task have the same programs for starting and evaluating.
+        monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
+        monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        pool = multiprocessing.get_context("spawn").Pool(1)
+    with pool:
+        yield lambda *args: pool.apply_async(train, args).get(timeout=900)
 
 
 @pytest.mark.parametrize("name", [*NAMES, "mappo", "impala"])
@@ -128,7 +162,7 @@ def test_bad_flags_get_one_clear_line(command, message, monkeypatch, capsys, tmp
 def test_processes_that_could_never_meet_are_refused(address, rank, message):
     config = ppo.Config(devices=2, num_processes=2, coordinator_address=address, process_id=rank)
     with pytest.raises(ValueError, match=message):
-        _experiment._check(config)
+        _experiment._check_flags(config)
 
 
 @pytest.fixture
@@ -136,11 +170,11 @@ def keys(monkeypatch):
     """Replaces training with noting its key and being interrupted."""
     seen = []
 
-    def train(config, env, agent, mesh, init_key, train_key):
+    def interrupted(config, env, agent, mesh, init_key, train_key):
         seen.append(jax.random.key_data(train_key).tolist())
         return driver.Result(None, 0, None, interrupted=True)
 
-    monkeypatch.setattr(_experiment, "_train", train)
+    monkeypatch.setattr(_experiment, "_train", interrupted)
     return seen
 
 
@@ -183,28 +217,46 @@ def test_extreme_flags_that_make_sense_are_accepted(flags, monkeypatch, keys):
     assert main(monkeypatch, f"ppo {flags}") == 130
 
 
+@dataclasses.dataclass(frozen=True)
+class GpuOnANode:
+    id: int
+    slice_index: int
+    process_index = 0
+    platform = device_kind = "gpu"
+
+
 def test_the_mesh_may_span_slices(monkeypatch):
-    """A CPU has one slice, so this has `jax.make_mesh` refuse as it does with two."""
-    monkeypatch.setattr(jax, "make_mesh", lambda *_: pytest.fail("does not support multi-slice"))
+    devices = [GpuOnANode(i, slice_index=i // 2) for i in range(4)]
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    with pytest.raises(ValueError, match="multi-slice"):
+        jax.make_mesh((4,), ("env",), devices=devices)
     mesh = _experiment._connect(ppo.Config(devices=4))
-    assert list(mesh.devices) == jax.devices()[:4]
+    assert list(mesh.devices) == devices
     assert mesh.auto_axes == ("env",)
 
 
-def test_dqn_keeps_beta_at_most_one_when_resumed_for_longer(monkeypatch, default_promotion):
-    betas, sample = [], replay.sample_n_step
+def test_dqn_keeps_beta_at_most_one_when_resumed_for_longer(default_promotion):
+    """With all values zero, each step's loss is 0.5, so the batch's loss shows its weights."""
+    config = dqn.Config(
+        total_steps=128, capacity=256, batch_size=2**14, gradient_steps=1, n_step=1, learning_rate=0
+    )
+    agent = dqn.build(config, envs.make(config.env))
+    key = jax.random.key(0)
 
-    def noting(*args, beta, **options):
-        jax.debug.callback(lambda beta: betas.append(float(beta)), beta)
-        return sample(*args, beta=beta, **options)
+    @jax.jit
+    def init():
+        state = agent.init(key)
+        return state._replace(learner=jax.tree.map(jnp.zeros_like, state.learner))
 
-    monkeypatch.setattr(replay, "sample_n_step", noting)
-    config = dqn.Config(total_steps=1280, capacity=256, gradient_steps=1)
-    agent, key = dqn.build(config, envs.make(config.env)), jax.random.key(0)
-    finished = jax.jit(agent.init)(key)._replace(progress=jnp.ones(()))
-    _, metrics = jax.block_until_ready(jax.jit(agent.update)(finished, key))
-    jax.effects_barrier()
-    assert (betas, metrics["epsilon"]) == ([1], pytest.approx(0.05))
+    update = jax.jit(agent.update)
+    finished, _ = update(init(), key)
+    buf = replay.update_priorities(finished.buf, jnp.arange(128), jnp.full(128, 0.25))
+    _, metrics = update(finished._replace(buf=buf), key)
+    # The old half is drawn `rate` times as often as the new. A beta of 1 undoes exactly that, so
+    # the new half's weights add up to as much as the old half's, which are 1 each.
+    rate = 0.25**0.6
+    assert metrics["loss"] == pytest.approx(0.5 * 2 * rate / (1 + rate), abs=0.004)
+    assert metrics["epsilon"] == pytest.approx(0.05)
 
 
 def test_no_example_needs_a_keyword_to_be_right():
@@ -259,7 +311,7 @@ def test_updates_lower_for_cuda(name):
         agent = module.build(config, config.make_env())
         state = jax.eval_shape(agent.init, key)
         exported = jax.export.export(jax.jit(agent.update), platforms=["cuda"])(state, key)
-    assert exported.platforms == ("cuda",)
+    assert "stablehlo.sort" not in exported.mlir_module()
     assert exported.out_avals[: len(exported.in_avals) - 1] == exported.in_avals[:-1]
 
 
@@ -290,20 +342,10 @@ def test_ppo_solves_cartpole_on_nine_seeds_of_ten(tmp_path):
     assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 
-FORCED = """
-import runpy
-from jaxroll._core import platforms
-with platforms.forced({!r}):
-    runpy.run_module("jaxroll.examples.ppo", run_name="__main__")
-"""
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_ppo_solves_cartpole_with_the_code_for_accelerators(platform):
-    command = [sys.executable, "-c", FORCED.format(platform)]
-    done = subprocess.run(command, capture_output=True, text=True, env=OPTIMIZED, check=True)
-    assert score(done.stdout.splitlines()) >= 475
+def test_ppo_solves_cartpole_with_the_code_for_accelerators(platform, train_optimized):
+    assert train_optimized("ppo", platform) >= 475
 
 
 @pytest.mark.slow
@@ -334,14 +376,14 @@ def test_with_the_code_for_accelerators_chunks_change_no_bit(name):
         ("impala", 475, 500),
     ],
 )
-def test_reaches_its_documented_score(command, low, high):
-    assert low <= score(finish(start(command, env=OPTIMIZED))) <= high
+def test_reaches_its_documented_score(command, low, high, train_optimized):
+    assert low <= train_optimized(command) <= high
 
 
 @pytest.mark.slow
-def test_her_solves_bit_flipping_only_with_relabelling():
-    assert score(finish(start("her", env=OPTIMIZED))) >= 0.9
-    assert score(finish(start("her --relabel 0", env=OPTIMIZED))) <= 0.05
+def test_her_solves_bit_flipping_only_with_relabelling(train_optimized):
+    assert train_optimized("her") >= 0.9
+    assert train_optimized("her --relabel 0") <= 0.05
 
 
 @pytest.mark.slow
@@ -401,10 +443,10 @@ def test_impala_resumes_in_two_processes_and_logs_whole_episodes(tmp_path, loopb
 
 
 @pytest.mark.slow
-def test_impala_gives_a_time_limit_to_an_environment_without_one():
+def test_impala_gives_a_time_limit_to_an_environment_without_one(default_promotion):
     # Untrained, the greedy policy walks into the top wall for ever, at a cost of 1 a step.
     flags = "--num-envs 2 --total-steps 1 --learning-rate 0"
-    assert score(finish(start(f"impala --env CliffWalking-v1 {flags}"))) == -1000
+    assert train(f"impala --env CliffWalking-v1 {flags}") == -1000
 
 
 @pytest.mark.suites
