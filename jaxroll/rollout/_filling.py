@@ -89,8 +89,8 @@ def add(buf: Rollout, step: Transition, *, mask: jax.Array | None = None) -> Rol
     buf, steps, real = _admit(buf, *rows)
     step, real = jax.tree.map(lambda x: x[0], (steps, real))
     step = trees.keep(any_agent(real, len(shape) - 1), step)
-    written = ring.write((buf._steps, buf._mask), (step, real), buf._size, buf._size < shape[0])
-    return _advance(buf, *written, 1)
+    steps, mask = ring.write((buf._steps, buf._mask), (step, real), buf._size, buf._size < shape[0])
+    return _advance(buf, steps, mask, 1)
 
 
 @jit(stores=(Rollout, lambda buf: buf._steps))
@@ -121,7 +121,8 @@ def extend(buf: Rollout, steps: Transition, *, mask: jax.Array | None = None) ->
     buf, steps, real = _admit(buf, steps, ids, _new_mask(buf, mask, axes))
     rows = buf._size + jnp.arange(length, dtype=jnp.int32)
     steps = trees.keep(any_agent(real, len(shape)), steps)
-    return _advance(buf, *trees.put((buf._steps, buf._mask), rows, (steps, real)), length)
+    steps, mask = trees.put((buf._steps, buf._mask), rows, (steps, real))
+    return _advance(buf, steps, mask, length)
 
 
 @jit()
