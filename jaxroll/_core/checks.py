@@ -107,11 +107,11 @@ def key(value: Any, *, batch: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def calling(contract: str) -> Iterator[None]:
-    """Adds `contract`, on how a user's function is called, to signature and shape errors."""
+def calling(contract: str, kinds: Any = (TypeError, AttributeError, ValueError)) -> Iterator[None]:
+    """Adds `contract`, on how a user's function is called, to errors of these kinds."""
     try:
         yield
-    except (TypeError, AttributeError, ValueError) as error:
+    except kinds as error:
         error.add_note(contract)
         raise
 

@@ -19,6 +19,9 @@ from jaxroll._core.trees import PyTree
 _INSTRUCTION = re.compile(r"= (\(.*?\)|\S+) (copy|select|transpose|all-gather)(-start)?\(")
 _ARRAY = re.compile(r"[a-z]+(\d*)\w*\[([\d,]*)\](\{[^}]*\})?")
 _FAST_MEMORY = "S(1)"  # in a TPU's layouts
+# TensorStore, under Orbax, reports the storage's failures as the text of a ValueError.
+_ERRNO = re.compile(r"os_error_code='(\d+)'")
+_HTTP_FAILURE = re.compile(r"^(?:UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|ABORTED)|CURL error")
 
 
 def weaken(x: jax.Array) -> jax.Array:
@@ -134,3 +137,15 @@ def orbax_without_syncs() -> Iterator[None]:
         yield
     finally:
         settings.pop("file_io_sync", None)
+
+
+def orbax_errno(error: Exception) -> int | None:
+    """Returns the number of the system's error behind one of Orbax's, if there is one."""
+    found = _ERRNO.search(str(error))
+    return int(found[1]) if found else getattr(error, "errno", None)
+
+
+def orbax_request_failure(error: Exception) -> BaseException | None:
+    """Returns the failed HTTP request behind an error of Orbax's, if there is one."""
+    cause = error.__cause__ or error  # Orbax wraps the error of a read.
+    return cause if _HTTP_FAILURE.search(str(cause)) else None

@@ -1,6 +1,7 @@
 """Reading traced programs. This rests on JAX's names for its operations, as `fragile` does."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,14 +10,30 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxroll._core import loops
-
 # Operations that give the same floats wherever the compiler puts them.
 _EXACT = frozenset(
     {"broadcast_in_dim", "concatenate", "copy", "dynamic_slice", "dynamic_update_slice", "gather"}
     | {"iota", "max", "min", "neg", "pad", "pvary", "reshape", "rev", "scatter", "select_n"}
     | {"slice", "squeeze", "stack", "stop_gradient", "transpose"}
 )
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Yields a program's operations at any depth. Their number tells whether to unroll it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def work(jaxpr: Any) -> int:
+    """Counts the array elements that a program computes: a rough measure of its cost."""
+    total = 0
+    for equation in jaxpr.eqns:
+        inner = sum(map(work, jaxprs_in_params(equation.params)))
+        own = sum(math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
+        total += (inner * equation.params.get("length", 1)) or own
+    return total
 
 
 def count_roundings(jaxpr: Jaxpr, results: Sequence[bool]) -> int:
@@ -30,7 +47,7 @@ def count_roundings(jaxpr: Jaxpr, results: Sequence[bool]) -> int:
             return False
         return any(map(is_float, equation.invars)) and any(map(is_float, equation.outvars))
 
-    return sum(map(rounds, loops.equations(dce_jaxpr(jaxpr, list(results))[0])))
+    return sum(map(rounds, equations(dce_jaxpr(jaxpr, list(results))[0])))
 
 
 def is_float(variable: Any) -> bool:

@@ -4,11 +4,10 @@ JAX wants a carry to vary over the same mesh axes before and after the body. The
 those axes and cast the initial carry. Outside `shard_map` they are the plain `jax.lax` loops.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
 from jaxroll._core.trees import PyTree
 
@@ -55,14 +54,6 @@ def largest(x: jax.Array) -> jax.Array:
 @largest.def_vmap
 def _largest_mapped(_: int, batched: list[bool], x: jax.Array) -> tuple[jax.Array, bool]:
     return largest(x.max(0) if batched[0] else x), False
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Yields a program's operations at any depth. Their number tells whether to unroll it."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
 
 
 def _in_shard_map() -> bool:

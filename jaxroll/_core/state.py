@@ -18,7 +18,7 @@ import numpy as np
 from flax import struct
 from jax.tree_util import GetAttrKey, KeyPath
 
-from jaxroll._core import checks, display
+from jaxroll._core import checks, display, trees
 from jaxroll._core.codecs import ABSENT
 from jaxroll._core.trees import PyTree, nbytes
 
@@ -219,7 +219,7 @@ def follows_episodes(x: Any) -> bool:
 
 def end_episodes(state: State) -> State:
     """See `State._end_episodes`. This also takes a vmapped batch of states."""
-    return _each_run(type(state)._end_episodes, state)
+    return trees.vmap(type(state)._end_episodes, state._run_axes())(state)
 
 
 def has_upgrade(x: Any) -> bool:
@@ -229,7 +229,7 @@ def has_upgrade(x: Any) -> bool:
 
 def upgraded(state: State) -> State:
     """See `State._upgraded`. This also takes a vmapped batch of states."""
-    return _each_run(type(state)._upgraded, state)
+    return trees.vmap(type(state)._upgraded, state._run_axes())(state)
 
 
 def env_axes(tree: PyTree) -> PyTree:
@@ -271,12 +271,6 @@ def _replace(self: Any, **changes: Any) -> Any:
                 "the functions of its module change it."
             )
     return dataclasses.replace(self, **changes)
-
-
-def _each_run(method: Any, state: State) -> State:
-    for _ in range(state._run_axes()):
-        method = jax.vmap(method)
-    return method(state)
 
 
 def _outermost(tree: PyTree, path: KeyPath) -> Iterator[tuple[KeyPath, State]]:

@@ -73,6 +73,13 @@ def repeat(tree: PyTree, size: int) -> PyTree:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), strong(tree))
 
 
+def vmap(function: Callable[[Any], Any], count: int) -> Callable[[Any], Any]:
+    """Maps a function over the first `count` axes of its argument."""
+    for _ in range(count):
+        function = jax.vmap(function)
+    return function
+
+
 def merge_axes(tree: PyTree, count: int = 2) -> PyTree:
     """Merges the first `count` axes into one."""
     return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:count]), *x.shape[count:]), tree)

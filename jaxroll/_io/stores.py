@@ -4,49 +4,40 @@ Nothing else asks where a path lies. Only replacing a checkpoint and owning a ru
 module for each, since a disk does those with locks and renames, and a bucket has neither.
 """
 
-import abc
 import contextlib
 import errno
 import io
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import jax
 
+from jaxroll._core import fragile
 from jaxroll._io import buckets, files
-
-# TensorStore reports failures as text, in a ValueError.
-_ERRNO = re.compile(r"os_error_code='(\d+)'")
-_HTTP_FAILURE = re.compile(r"^(?:UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|ABORTED)|CURL error")
 
 
 def at(path: Path) -> "Store":
     """Returns the store at a path from `paths.locate`, which gives a bucket an `epath.Path`."""
-    return Disk(path) if isinstance(path, Path) else Bucket(path)
+    return Store(path) if isinstance(path, Path) else Bucket(path)
 
 
-class Store(abc.ABC):
-    """The operations that differ between a disk and a bucket.
+class Store:
+    """A path on a disk, with the operations that `Bucket` does in another way.
 
     For the rest, such as `is_file` and `iterdir`, use the path's own methods inside `accessing`.
-
-    Attributes:
-        quick_bytes: Writing less than this takes about as long as handing it to a thread.
     """
 
-    quick_bytes: int
+    quick_bytes = 16 * 2**20  # Writing less takes about as long as handing it to a thread.
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    @abc.abstractmethod
     def accessing(self) -> contextlib.AbstractContextManager[None]:
         """In the block, the path's methods see what is there now, and fail with `OSError`."""
+        return contextlib.nullcontext()
 
-    @abc.abstractmethod
     def check_access(self) -> None:
         """Raises if the path would look absent only because this machine may not list it."""
 
@@ -57,42 +48,44 @@ class Store(abc.ABC):
         with self.accessing():
             yield
 
-    @abc.abstractmethod
     def absolute(self) -> Path:
         """Returns the path, with no links and no relative parts."""
+        return self.path.resolve()
 
-    @abc.abstractmethod
     def parent(self) -> Path:
         """Returns the folder above. That of a root or of a whole bucket is itself."""
+        return self.path.resolve().parent
 
-    @abc.abstractmethod
     def entries(self) -> tuple[list[str], list[str]]:
         """Returns the names of a folder's subfolders, without links, and of its files."""
+        _, folders, names = next(os.walk(self.path), ("", [], []))
+        return [name for name in folders if not (self.path / name).is_symlink()], names
 
-    @abc.abstractmethod
     def size(self) -> int:
         """Returns a file's number of bytes."""
+        return self.path.stat().st_size
 
-    @abc.abstractmethod
     def open(self) -> BinaryIO:
         """Opens a file for reading."""
+        return self.path.open("rb")
 
     def read(self) -> bytes:
         """Returns a whole file."""
         with self.open() as file:
             return file.read()
 
-    @abc.abstractmethod
     def write(self, data: bytes) -> None:
         """Writes a whole file, making the folders above it if need be."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.write_bytes(data)
 
-    @abc.abstractmethod
     def make_folder(self) -> None:
         """Makes sure that no process has to wait for another to make this folder."""
+        self.path.mkdir(parents=True, exist_ok=True)
 
-    @abc.abstractmethod
     def can_sync(self) -> bool:
         """Tells whether syncing this folder succeeds. Some mounts refuse it."""
+        return files.sync(self.path)
 
     def is_failure(self, error: Exception) -> bool:
         """Tells whether an error is the storage's, and not that of missing or damaged data."""
@@ -100,47 +93,8 @@ class Store(abc.ABC):
 
     def as_os_error(self, error: Exception) -> OSError | None:
         """Returns the failure of the storage behind an error from Orbax, if there is one."""
-        found = _ERRNO.search(str(error))
-        number = int(found[1]) if found else getattr(error, "errno", None)
+        number = fragile.orbax_errno(error)
         return OSError(number, os.strerror(number), str(self.path)) if number else None
-
-
-class Disk(Store):
-    """A path on a local or mounted file system."""
-
-    quick_bytes = 16 * 2**20
-
-    def accessing(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def check_access(self) -> None:
-        """Does nothing, since a disk raises `PermissionError` by itself."""
-
-    def absolute(self) -> Path:
-        return self.path.resolve()
-
-    def parent(self) -> Path:
-        return self.path.resolve().parent
-
-    def entries(self) -> tuple[list[str], list[str]]:
-        _, folders, names = next(os.walk(self.path), ("", [], []))
-        return [name for name in folders if not (self.path / name).is_symlink()], names
-
-    def size(self) -> int:
-        return self.path.stat().st_size
-
-    def open(self) -> BinaryIO:
-        return self.path.open("rb")
-
-    def write(self, data: bytes) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.write_bytes(data)
-
-    def make_folder(self) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-
-    def can_sync(self) -> bool:
-        return files.sync(self.path)
 
 
 class Bucket(Store):
@@ -162,13 +116,9 @@ class Bucket(Store):
         return self.path if is_whole_bucket else self.path.parent
 
     def entries(self) -> tuple[list[str], list[str]]:
-        folders: list[str] = []
-        names: list[str] = []
-        if self.path.is_dir():
-            for entry in self.path.iterdir():
-                if entry != self.path:  # A folder's placeholder object is listed within it.
-                    (folders if entry.is_dir() else names).append(entry.name)
-        return folders, names
+        found = [x for x in self.path.iterdir() if x != self.path] if self.path.is_dir() else []
+        folders = [x.name for x in found if x.is_dir()]
+        return folders, [x.name for x in found if x.name not in folders]
 
     def size(self) -> int:
         status: Any = self.path.stat()
@@ -192,7 +142,5 @@ class Bucket(Store):
         return type(error) in (OSError, PermissionError) or super().is_failure(error)
 
     def as_os_error(self, error: Exception) -> OSError | None:
-        cause = error.__cause__ or error  # Orbax wraps the error of a read.
-        if _HTTP_FAILURE.search(str(cause)):
-            return buckets.failure(self.path, cause)
-        return super().as_os_error(error)
+        cause = fragile.orbax_request_failure(error)
+        return super().as_os_error(error) if cause is None else buckets.failure(self.path, cause)

@@ -129,7 +129,7 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
 
 def _protocol(path: Path) -> ModuleType:
     """Returns the module with `replacing` and `verify` for where a checkpoint lies."""
-    return {stores.Disk: _disk, stores.Bucket: _bucket}[type(stores.at(path))]
+    return {stores.Store: _disk, stores.Bucket: _bucket}[type(stores.at(path))]
 
 
 def _check_values(tree: PyTree) -> None:

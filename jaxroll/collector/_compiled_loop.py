@@ -5,15 +5,13 @@ cheap resets before the loop and packs small arrays. A TPU gains most from unrol
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import chex
 import jax
-from jax.extend.core import jaxprs_in_params
 
-from jaxroll._core import fragile, loops, platforms, trees
+from jaxroll._core import fragile, jaxprs, loops, platforms, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.collector import _packing, _resets
 from jaxroll.envs import Env, _env
@@ -49,7 +47,7 @@ def run(
         return _resets.draw(_env.take(env, index[:1] * 0), reset_keys[0], index[:1])
 
     reset = jax.make_jaxpr((lambda: None) if resets_itself else one_reset)()
-    costly = _work(reset.jaxpr) > _COSTLY
+    costly = jaxprs.work(reset.jaxpr) > _COSTLY
     lazy = mode == "lazy" or (mode == "auto" and costly)
     chunk = max(1, len(index) // (128 if costly else 16))
     # Jitted, so that the reset is not traced again for each platform.
@@ -63,7 +61,7 @@ def run(
     body = lazily if lazy else functools.partial(step, reset_always)
     if fragile.has_effects(traced.jaxpr.jaxpr, reset.jaxpr):  # `vmap` would refuse the choice below
         return loops.scan(body, init, xs)
-    operations = sum(1 for program in (traced.jaxpr, reset) for _ in loops.equations(program.jaxpr))
+    operations = sum(len(list(jaxprs.equations(x.jaxpr))) for x in (traced.jaxpr, reset))
     # Unroll by a divisor: a remainder is compiled apart, and joined to the other steps in a copy.
     unroll = next(n for n in (4, 5, 3, 2, 1) if length % n == 0)
     unroll = 1 if lazy or operations > _SHORT_STEP else unroll
@@ -75,7 +73,7 @@ def run(
     def on_gpu() -> Any:
         # Steps can share only the kernels that just the extras need, such as a critic's.
         shared = unroll if trees.nbytes(transition.extras) else 1
-        computed = (v.aval for x in loops.equations(reset.jaxpr) for v in x.outvars)
+        computed = (v.aval for x in jaxprs.equations(reset.jaxpr) for v in x.outvars)
         largest = max((trees.nbytes(x) for x in computed if hasattr(x, "dtype")), default=0)
         needed = length * len(index) * (trees.nbytes(reset.out_avals) + largest)
         allowed = min(_AHEAD_BYTES, 2 * length * trees.nbytes(transition))
@@ -89,13 +87,3 @@ def run(
         return loops.scan(body, init, xs, unroll=unroll)
 
     return platforms.choose(cpu=on_cpu, tpu=on_tpu, default=on_gpu)
-
-
-def _work(jaxpr: Any) -> int:
-    """Counts the array elements that a program computes: a rough measure of its cost."""
-    total = 0
-    for equation in jaxpr.eqns:
-        inner = sum(map(_work, jaxprs_in_params(equation.params)))
-        own = sum(math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
-        total += (inner * equation.params.get("length", 1)) or own
-    return total

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxroll._core import casts, fragile, meshes
+from jaxroll._core import casts, fragile, meshes, trees
 from jaxroll._core.state import outline
 from jaxroll._core.trees import is_key, structure
 
@@ -71,19 +71,12 @@ def is_deleted(tree: Any) -> bool:
 
 def fold_in(key: chex.PRNGKey, index: Any) -> chex.PRNGKey:
     """Returns the key of update `index`, for each key in a batch of typed or raw keys."""
-    return each_run(functools.partial(jax.random.fold_in, data=index), key_shape(key))(key)
+    return trees.vmap(functools.partial(jax.random.fold_in, data=index), len(key_shape(key)))(key)
 
 
 def key_shape(key: chex.PRNGKey) -> tuple[int, ...]:
     """Returns the batch shape of typed or raw keys."""
     return key.shape if is_key(key) else key.shape[:-1]
-
-
-def each_run(function: Callable[[Any], Any], runs_shape: chex.Shape) -> Callable[[Any], Any]:
-    """Vmaps a function over every axis of a batch of runs."""
-    for _ in runs_shape:
-        function = jax.vmap(function)
-    return function
 
 
 def out_shardings(state: Any) -> tuple[Any, NamedSharding] | None:

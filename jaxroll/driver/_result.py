@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxroll.driver import _inputs
+from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._evaluation import Evaluations
 from jaxroll.driver._signals import Signals
 
@@ -36,14 +37,10 @@ class Latest:
         self._evaluations = evaluations
         self._has_trained = False
 
-    def start(self, state: Any, done: int) -> None:
-        """Notes where the run begins."""
-        self._result = Result(state, done, None, interrupted=False)
-
-    def advance(self, state: Any, done: int, metrics: Any) -> None:
-        """Notes the end of a chunk."""
-        self._result = Result(state, done, metrics, interrupted=False)
-        self._has_trained = True
+    def set(self, state: Any, done: int, chunk: Chunk | None = None) -> None:
+        """Notes where the run begins, or where a chunk has left it."""
+        self._result = Result(state, done, None if chunk is None else chunk.metrics[done], False)
+        self._has_trained = chunk is not None
 
     def result(self, signal: int) -> Result:
         """Returns where the run has got to, given the signal that stops it, or 0."""

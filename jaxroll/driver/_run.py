@@ -123,7 +123,7 @@ def run(
         evaluations.check(state)
         state = _inputs.make_donatable(state, key, donate=donate)
         state, done = owner.start(state)
-        latest.start(state, done)
+        latest.set(state, done)
         length = 1
         interrupted = team.share_signals()
         with _bar.opened(done, schedule.num_updates, visible=progress and team.is_leader) as show:
@@ -133,7 +133,7 @@ def run(
                     owner.save(state, done, wait=True)
                     break
                 done = chunk.done
-                latest.advance(state, done, chunk.metrics[done])
+                latest.set(state, done, chunk)
                 with team.together():
                     owner.record(state, chunk)
                     show(chunk)

@@ -1,5 +1,6 @@
 """A failure here after upgrading JAX or Orbax says which of its internals has changed."""
 
+import errno
 import warnings
 
 import jax
@@ -138,3 +139,15 @@ def test_orbax_does_not_sync_in_the_block_and_does_after_an_error():
         within = syncs()
         raise KeyError
     assert (within, syncs()) == (False, True)
+
+
+def test_the_number_of_a_system_error_is_found_in_tensorstores_text(tmp_path):
+    """`tests/cloud` has the failed requests."""
+    import tensorstore
+
+    (tmp_path / "file").touch()
+    store = tensorstore.KvStore.open({"driver": "file", "path": f"{tmp_path}/file/"}).result()
+    with pytest.raises(ValueError) as caught:
+        store.write("name", b"data").result()
+    assert fragile.orbax_errno(caught.value) == errno.ENOTDIR
+    assert fragile.orbax_request_failure(caught.value) is None

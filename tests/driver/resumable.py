@@ -71,7 +71,7 @@ def main():
     parser.add_argument("--every", type=int)
     parser.add_argument("--wait-at", type=int, help="wait there for a line on standard input")
     args = parser.parse_args()
-    stores.Disk.quick_bytes = 0  # so that saves are in the background, as a real buffer's are
+    stores.Store.quick_bytes = 0  # so that saves are in the background, as a real buffer's are
     step, state = update, None
     if args.rank is not None:
         address = f"127.0.0.1:{args.port}"

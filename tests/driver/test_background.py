@@ -35,7 +35,7 @@ def disk(monkeypatch):
                 raise disk.error
         original(path, arrays)
 
-    monkeypatch.setattr("jaxroll._io.stores.Disk.quick_bytes", 0)
+    monkeypatch.setattr("jaxroll._io.stores.Store.quick_bytes", 0)
     monkeypatch.setattr(_orbax, "save", save)
     yield disk
     disk.open.set()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath
 
 from jaxroll import monitor
-from jaxroll.driver import _inputs
+from jaxroll._core import trees
 from jaxroll.monitor import Monitor, _draining
 from jaxroll.monitor._records import Records
 
@@ -125,4 +125,4 @@ def _is_monitor(node: object) -> bool:
 
 
 def _each_run(function: Callable[[Monitor], Any], mon: Monitor) -> Any:
-    return _inputs.each_run(function, _draining.runs_shape(mon))(mon)
+    return trees.vmap(function, len(_draining.runs_shape(mon)))(mon)

@@ -12,17 +12,12 @@ import numpy as np
 
 from jaxroll.driver import _inputs
 from jaxroll.driver._chunks import _chunk
+from jaxroll.driver._inputs import Update
 from jaxroll.driver._team import Team
 
 
 def prepare(
-    update: _inputs.Update,
-    state: Any,
-    key: chex.PRNGKey,
-    log_every: int,
-    *,
-    drain: bool,
-    team: Team,
+    update: Update, state: Any, key: chex.PRNGKey, log_every: int, *, drain: bool, team: Team
 ) -> tuple[Any, _chunk.RunChunk]:
     """Returns the state as arrays, which stay on their own devices, and what runs a chunk."""
     state = _inputs.as_arrays(state)
@@ -39,13 +34,7 @@ class _Runner:
     """
 
     def __init__(
-        self,
-        update: _inputs.Update,
-        state: Any,
-        key: chex.PRNGKey,
-        log_every: int,
-        drain: bool,
-        team: Team,
+        self, update: Update, state: Any, key: chex.PRNGKey, log_every: int, drain: bool, team: Team
     ) -> None:
         self._update = update
         self._key = key
@@ -57,7 +46,7 @@ class _Runner:
         self._begins: list[Any] = []
         self._ends: list[Any] = []
         for mon in _chunk.monitors(state).values():
-            # On a mesh, it stays as it is, and the first process can read all the rest.
+            # On a mesh, the monitor keeps its sharding. The rest is replicated for the leader.
             kept, rest = _inputs.out_shardings(mon) or (None, None)
             start = _chunk.Start(None, rest, rest) if drain else None
             begin = functools.partial(_chunk.begin, drain=drain)

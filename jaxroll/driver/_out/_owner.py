@@ -1,12 +1,11 @@
 """`Run`: the one owner of a run's folder, checkpoint and logs."""
 
 import contextlib
-import dataclasses
 import os
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 
@@ -25,11 +24,10 @@ from jaxroll.driver._schedule import Schedule
 from jaxroll.driver._team import Team
 from jaxroll.logs import _labels
 
-_FOLDERS = {stores.Disk: DiskFolder, stores.Bucket: BucketFolder}
+_FOLDERS = {stores.Store: DiskFolder, stores.Bucket: BucketFolder}
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """The arguments of `driver.run` that decide what is kept, and how."""
 
     out: str | os.PathLike[str] | None

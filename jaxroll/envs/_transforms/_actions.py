@@ -9,7 +9,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, fragile, loops, platforms, trees
+from jaxroll._core import checks, fragile, jaxprs, loops, platforms, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _spaces
 from jaxroll.envs._dynamics import Outcome, checked_flags, conform
@@ -170,7 +170,7 @@ class _RepeatAction(Wrapper):
 
         keys = jax.random.split(key, self.count)
         traced = once.trace(keys[0], state)
-        operations = self.count * len(list(loops.equations(traced.jaxpr.jaxpr)))
+        operations = self.count * len(list(jaxprs.equations(traced.jaxpr.jaxpr)))
         if operations > _SHORT_REPEAT or fragile.has_effects(traced.jaxpr.jaxpr):
             *now, total = all_but_last()
         else:

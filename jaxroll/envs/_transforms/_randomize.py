@@ -78,7 +78,7 @@ class Randomize(Wrapper):
             f"randomize draws {self.names}, which are therefore traced. A parameter that sets "
             "a shape or a Python branch cannot be drawn."
         )
-        with _shared.noting(TypeError, note):  # what JAX raises for a traced shape or branch
+        with checks.calling(note, TypeError):  # what JAX raises for a traced shape or branch
             yield params._replace(inner=_params.replace(params.inner, changes))
 
 

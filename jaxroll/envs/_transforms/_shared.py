@@ -1,7 +1,6 @@
 """Checking the arguments of transforms, and calling the functions that users give them."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -33,19 +32,10 @@ def check_function(name: str, function: Any) -> None:
         raise TypeError(f"{name} must be hashable: call the {kind} from a function.") from None
 
 
-@contextlib.contextmanager
-def noting(kind: type[Exception], note: str) -> Iterator[None]:
-    """Adds `note` to an error of this kind that the block raises."""
-    try:
-        yield
-    except kind as error:
-        error.add_note(note)
-        raise
-
-
 def call(contract: str, function: Callable[[PyTree], PyTree], argument: PyTree) -> PyTree:
     """Calls a user's function, which must return arrays. Every error names `contract`."""
-    with noting(Exception, f"This was raised in {contract}, which is called for one environment."):
+    note = f"This was raised in {contract}, which is called for one environment."
+    with checks.calling(note, Exception):
         result = closures.call(function, trees.strong(argument))
     if not jax.tree.leaves(checks.spec(result, name=contract)):
         raise TypeError(f"{contract} must return arrays, got {result!r}.")
