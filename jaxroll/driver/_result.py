@@ -30,7 +30,7 @@ class Result:
     evaluation: Any = None
 
 
-class Latest:
+class ResultTracker:
     """The state after the latest chunk, from which every `Result` is made."""
 
     def __init__(self, evaluations: Evaluations) -> None:

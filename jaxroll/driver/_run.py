@@ -8,14 +8,13 @@ from typing import Any
 
 import chex
 
-import jaxroll
-from jaxroll._core import checks
+from jaxroll._core import checks, faults
 from jaxroll.driver import _bar, _inputs
 from jaxroll.driver._chunks import _compiled, _eager
 from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._evaluation import Evaluate, Evaluations
 from jaxroll.driver._out._owner import Options, Run
-from jaxroll.driver._result import Latest, Result
+from jaxroll.driver._result import ResultTracker, Result
 from jaxroll.driver._schedule import Schedule, next_length
 from jaxroll.driver._team import Team
 
@@ -115,7 +114,7 @@ def run(
     evaluations = Evaluations(evaluate, key, schedule, team, compile=compile)
     options = Options(out, env_id, outputs, labels, resume, overwrite, save_in_background, compile)
     owner = Run(options, key, schedule, team, evaluations)
-    latest = Latest(evaluations)
+    latest = ResultTracker(evaluations)
 
     with latest.on_errors(team.signals), team.signals.deferred(owner.saves), owner.opened(state):
         prepare = _compiled.prepare if compile else functools.partial(_eager.prepare, team=team)
@@ -151,8 +150,8 @@ def run(
 
 def _check(state: Any, chunk: Chunk) -> None:
     try:
-        jaxroll.check(state)
-    except jaxroll.FaultError as error:
+        faults.check(state)
+    except faults.FaultError as error:
         error.add_note(
             f"Found by driver.run after {chunk.done} updates; the chunk began at {chunk.begin}."
         )
