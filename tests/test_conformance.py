@@ -38,7 +38,10 @@ def make_step(key):
     return jaxroll.Transition(obs, x[:, 2], x[:, 2:], *flags, obs, extras, {"x": x[:, 3]})
 
 
-EXAMPLE = jax.jit(lambda: at(make_step(jax.random.key(0)), 0))()
+@jax.jit
+def example():
+    """Under a transformation, `init` gets this traced."""
+    return at(make_step(jax.random.key(0)), 0)
 
 
 def use_rollout(buf, key):
@@ -105,33 +108,33 @@ CASES = {
         lambda: envs.reset(walk(), jax.random.key(0), num_envs=N),
         lambda state, key: envs.step(state, walk(), jnp.arange(N, dtype=jnp.int32), key),
     ),
-    "Rollout": (lambda: rollout.init(EXAMPLE, num_steps=4, num_envs=N), use_rollout),
+    "Rollout": (lambda: rollout.init(example(), num_steps=4, num_envs=N), use_rollout),
     "Replay": (
-        lambda: replay.init(EXAMPLE, capacity=4, num_envs=N, priority_exponent=0.5),
+        lambda: replay.init(example(), capacity=4, num_envs=N, priority_exponent=0.5),
         use_replay,
     ),
     "Replay-sequences": (
-        lambda: replay.init(EXAMPLE, capacity=8, num_envs=N, **SEQUENCES),
+        lambda: replay.init(example(), capacity=8, num_envs=N, **SEQUENCES),
         use_sequences,
     ),
-    "Fifo": (lambda: fifo.init(EXAMPLE, capacity=4, num_envs=N), use_fifo),
+    "Fifo": (lambda: fifo.init(example(), capacity=4, num_envs=N), use_fifo),
     "Episodes": (
-        lambda: episodes.init(EXAMPLE, max_steps=2, num_envs=N),
+        lambda: episodes.init(example(), max_steps=2, num_envs=N),
         lambda batch, key: (episodes.add(batch, make_step(key)), batch.episode_return),
     ),
     "Monitor": (
-        lambda: monitor.init(num_envs=N, capacity=4, per_env=2, example=EXAMPLE),
+        lambda: monitor.init(num_envs=N, capacity=4, per_env=2, example=example()),
         use_monitor,
     ),
     "Monitor-reduce": (
         lambda: monitor.init(
-            num_envs=N, capacity=4, per_env=2, example=EXAMPLE, reduce="sum", logged_return="mean"
+            num_envs=N, capacity=4, per_env=2, example=example(), reduce="sum", logged_return="mean"
         ),
         use_monitor,
     ),
-    "Normalizer": (lambda: normalizer.init(EXAMPLE.obs), use_normalizer),
+    "Normalizer": (lambda: normalizer.init(example().obs), use_normalizer),
     "RewardScaler": (
-        lambda: reward_scaler.init(num_envs=N, example=EXAMPLE),
+        lambda: reward_scaler.init(num_envs=N, example=example()),
         lambda state, key: reward_scaler.apply(state, make_step(key), gamma=0.9),
     ),
 }

@@ -54,19 +54,22 @@ def largest(values: Sequence[int]) -> list[int]:
 
 
 @contextlib.contextmanager
-def together(*, alone: bool = False, message: str | None = None) -> Iterator[None]:
+def together(
+    *, alone: bool = False, message: str | None = None, shared: type[BaseException] = BaseException
+) -> Iterator[None]:
     """Waits for all processes. If the block raises in one, it raises that kind of error in all.
 
     Args:
         alone: The block concerns only this process, so the others are not asked.
         message: If the block fails here, the others raise a RuntimeError with this instead.
+        shared: The errors to tell the others of. Any other leaves at once, without waiting.
     """
     if alone:
         yield
         return
     try:
         yield
-    except BaseException as error:
+    except shared as error:
         told = error if message is None else RuntimeError(message)
         _broadcast(_describe(told), source=where(True)[0])
         raise

@@ -109,7 +109,7 @@ class Pool:
             params, mesh, axis_name, self._num_steps, self._num_envs
         )
         self._key = _transfers.copy_to(self._devices[0], key)
-        self._started_in = _link.get()
+        self._started_in = _link.get()  # the run in which the environments were last reset
         agents = self._agents(params)
         self._carry = agents[0].initial_carry  # a copy, since the caller may donate its own
 

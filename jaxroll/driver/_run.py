@@ -14,7 +14,7 @@ from jaxroll.driver._chunks import _compiled, _eager
 from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._evaluation import Evaluate, Evaluations
 from jaxroll.driver._out._owner import Options, Run
-from jaxroll.driver._result import ResultTracker, Result
+from jaxroll.driver._result import Result, ResultTracker
 from jaxroll.driver._schedule import Schedule, next_length
 from jaxroll.driver._team import Team
 
@@ -128,8 +128,8 @@ def run(
         with _bar.opened(done, schedule.num_updates, visible=progress and team.is_leader) as show:
             while done < schedule.num_updates and not interrupted:
                 state, chunk = run_chunk(state, done, schedule.next_stop(done, length))
-                if chunk is None:  # A signal broke off the first update.
-                    owner.save(state, done, wait=True)
+                if chunk is None:  # A signal broke off its first update.
+                    owner.save(state, wait=True)
                     break
                 done = chunk.done
                 latest.set(state, done, chunk)
@@ -139,10 +139,10 @@ def run(
                     if check:
                         _check(state, chunk)
                 length, due, interrupted = team.agree(
-                    next_length(chunk), owner.save_is_due(done), team.signals.number
+                    next_length(chunk), owner.save_is_due(), team.signals.number
                 )
                 if due or interrupted:
-                    owner.save(state, done, wait=bool(interrupted))
+                    owner.save(state, wait=bool(interrupted))
                 if callback is not None:
                     callback(latest.result(interrupted))
     return latest.result(team.signals.number)

@@ -36,7 +36,8 @@ class Team:
     def together(self) -> contextlib.AbstractContextManager[None]:
         """Raises in all processes if the block raises in one. The rest would wait for it."""
         message = f"The run failed in process {jax.process_index()}. Its output says why."
-        return processes.together(alone=self.alone, message=message)
+        # A second Ctrl-C must not wait for a process that may be stuck.
+        return processes.together(alone=self.alone, message=message, shared=Exception)
 
     def may_blame_signal(self) -> bool:
         """Tells whether an error in the user's code should end the run as a signal does.

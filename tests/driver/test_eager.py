@@ -270,6 +270,22 @@ def test_a_pool_beside_a_compiled_collector_joins_no_episodes(tmp_path):
     assert logs.load_results(tmp_path)["l"].tolist() == [3, 3, 3]
 
 
+def test_a_pool_that_was_warmed_up_goes_on_from_the_first_checkpoint(tmp_path):
+    col = walking()[1][0]
+
+    def train(num_updates):
+        def update(state, key):
+            return (state[0], monitor.extend(state[1], pool.collect(1))), {}
+
+        with actors.Pool(clocks(3), obey, 1, KEY, num_steps=2, carry=0) as pool:
+            state, _ = update((col, monitor.init(num_envs=1)), KEY)
+            run(update, state, num_updates, out=tmp_path, resume=True)
+
+    train(0)
+    train(2)
+    assert logs.load_results(tmp_path)["l"].tolist() == [3, 3]
+
+
 class Nested(jaxroll.State):
     inner: dict
 

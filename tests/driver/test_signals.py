@@ -9,9 +9,10 @@ import jax
 import pytest
 
 from jaxroll import checkpoint, driver, logs
-from jaxroll._io import files
+from jaxroll._io import files, processes
 from jaxroll.checkpoint import _parts
 from jaxroll.driver._out import _logs
+from jaxroll.driver._team import Team
 
 SIGINT, SIGTERM = signal.SIGINT, signal.SIGTERM
 
@@ -133,6 +134,14 @@ def test_an_error_does_not_hide_a_signal(tmp_path, capsys, number, raised):
     assert "No space left" in capsys.readouterr().err + str(stop.value)
 
 
+def test_a_second_ctrl_c_in_a_run_waits_for_no_other_process(monkeypatch):
+    monkeypatch.setattr(processes, "where", lambda _: pytest.fail("It asked the others."))
+    team = Team({})
+    team.alone = False
+    with pytest.raises(KeyboardInterrupt), team.together():
+        raise KeyboardInterrupt
+
+
 DISTRIBUTED = """
 import itertools, signal, sys
 import filelock, jax, jax.numpy as jnp, pytest
@@ -191,11 +200,11 @@ next(step for step in itertools.count() if multihost_utils.reached_preemption_sy
 @pytest.mark.slow
 def test_several_processes_stop_together_and_get_jaxs_handler_back(tmp_path, loopback_only):
     with contextlib.ExitStack() as stack:
-        processes = []
+        children = []
         for rank in "01":
             command = [*loopback_only, sys.executable, "-c", DISTRIBUTED, tmp_path / "run", rank]
             log = stack.enter_context((tmp_path / rank).open("w"))
-            processes.append(stack.enter_context(subprocess.Popen(command, stderr=log)))
-            stack.callback(processes[-1].kill)
-        statuses = [process.wait(600) for process in processes]
+            children.append(stack.enter_context(subprocess.Popen(command, stderr=log)))
+            stack.callback(children[-1].kill)
+        statuses = [process.wait(600) for process in children]
     assert statuses == [0, 0], [(tmp_path / rank).read_text() for rank in "01"]

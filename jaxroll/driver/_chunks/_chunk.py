@@ -56,7 +56,7 @@ class Chunk(NamedTuple):
         return {path: x for path, (_, x) in self.reports.items() if x is not None}
 
 
-# `run_chunk(state, begin, stop)`. It gives no chunk if a signal broke off the first update.
+# `run_chunk(state, begin, stop)`. It gives no chunk if a signal broke off its first update.
 RunChunk = Callable[[Any, int, int], tuple[Any, Chunk | None]]
 
 

@@ -108,6 +108,7 @@ class Checkpoints:
             stored["uses_pool"] = True
         size = sum(x.nbytes for x in jax.tree.leaves(state))
         is_quick = size < stores.at(self._path).quick_bytes
+        # `is_possible` asks all processes, so the tests before it must come out the same in all.
         if writer is None or is_quick or not _background.is_possible(state):
             writer = None
         # The logs go up first, so that they are never behind the checkpoint.

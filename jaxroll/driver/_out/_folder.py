@@ -36,7 +36,10 @@ class Folder:
         """Keeps other runs out until `stack` closes, where there are locks."""
 
     def check_logs(self, start: int, labels: _labels.Labels, *, resuming: bool) -> None:
-        """Raises if the logs are another run's, where `take_over` would stop that run."""
+        """Raises if the logs are another run's, before `take_over` stops that run in a bucket.
+
+        On a disk, the lock protects it, and `Logs` checks once the files are open.
+        """
 
     def take_over(self, stack: contextlib.ExitStack, *, overwrite: bool, saving: bool) -> None:
         """Makes the folder this run's own. With `overwrite`, moves an earlier run aside."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import itertools
 import math
 import warnings
 from collections.abc import Iterable
@@ -202,9 +201,14 @@ class Logs:
 
 def _level_of_caller() -> int:
     """Counts the frames up to the user's, which differ between opening, logging and closing."""
-    modules = (x.frame.f_globals.get("__name__", "") for x in inspect.stack(0))
-    inside = ("jaxroll.driver", "contextlib")
-    return len(list(itertools.takewhile(lambda name: name.startswith(inside), modules)))
+    level = 0
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        ("jaxroll.driver", "contextlib")
+    ):
+        frame = frame.f_back
+        level += 1
+    return level
 
 
 def _sink_name(path: KeyPath) -> str:

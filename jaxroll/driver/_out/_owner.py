@@ -44,7 +44,8 @@ class Run:
     """Opens, restores, records, saves and closes a run. Nothing else knows the order of these.
 
     1. `opened` locks the folder and checks what it holds. It changes no earlier run.
-    2. The caller traces the user's functions, so that a mistake in them leaves that run alone too.
+    2. The caller traces the user's functions, if it compiles them, so that a mistake in them leaves
+       that run alone too.
     3. `start` takes the folder over, restores the state, rewinds the logs, and saves a new run.
     4. `record` follows each chunk, and `save` comes after it, so that it covers the chunk's rows.
     5. The end of `opened` draws the picture, finishes the last write, closes the logs and unlocks.
@@ -75,14 +76,14 @@ class Run:
         self._stack = contextlib.ExitStack()
         self._checkpoints: Checkpoints | None = None
         self.saves = schedule.checkpoint_every is not None or options.resume
-        self._pools = _pool.Link()
+        self._link = _pool.Link()  # to the pools that the run collects from
 
     @contextlib.contextmanager
     def opened(self, state: Any) -> Iterator[None]:
         """Holds the folder during the block. Raises if it has a run that this may not continue."""
         with self._stack:
             self._lock_and_check(state)
-            del state  # The caller may be about to replace it.
+            del state  # Or this generator would keep the first state in memory for the whole run.
             yield
             self._team.share_signals()
             with self._team.together():
@@ -122,7 +123,7 @@ class Run:
             )
         self._done, notes = self._read_checkpoint()  # again: the replaced job may have saved
         if not self._options.compile:
-            self._stack.enter_context(_pool.linked(self._pools))
+            self._stack.enter_context(_pool.linked(self._link))
         if self._checkpoints is not None and notes is not None:
             state = self._restore(self._checkpoints, notes, state)
         with self._team.together():
@@ -139,7 +140,7 @@ class Run:
             self._logs.continue_from(None if notes is None else notes.logs, self._done, state)
         self._writer = self._stack.enter_context(_background.writing_to(self._path))
         if notes is None:
-            self.save(state, self._done, wait=True)  # so that no row is ever without a checkpoint
+            self.save(state, wait=True)  # so that no row is ever without a checkpoint
         elif notes.missed_evaluation is not None:
             rows: dict[int, Any] = {}
             self._evaluations.add(rows, state, self._done, notes.missed_evaluation)
@@ -147,10 +148,13 @@ class Run:
         return state, self._done
 
     def _restore(self, checkpoints: Checkpoints, notes: Notes, fresh: Any) -> Any:
-        self._pools.resumed_at = notes.num_updates
-        self._pools.is_used = notes.uses_pool
+        self._link.is_used = notes.uses_pool
         if self._options.compile or not _host_resume.is_needed(fresh, uses_pool=notes.uses_pool):
+            # Before the first update, any pool is where the checkpoint left it, warm-up and all.
+            if notes.num_updates != self._schedule.start:
+                self._link.resumed_at = notes.num_updates
             return checkpoints.restore(fresh)
+        self._link.resumed_at = notes.num_updates
         return _host_resume.restore(checkpoints.restore, fresh, uses_pool=notes.uses_pool)
 
     def _read_checkpoint(self) -> tuple[int, Notes | None]:
@@ -182,17 +186,19 @@ class Run:
             if self._folder.upload_is_due():
                 self._writer.start(self._folder.upload)
 
-    def save_is_due(self, done: int) -> bool:
+    def save_is_due(self) -> bool:
         """Tells whether the run has ended, or `checkpoint_every` has passed."""
-        return self._checkpoints is not None and self._checkpoints.is_due(done, self._writer)
+        return self._checkpoints is not None and self._checkpoints.is_due(self._done, self._writer)
 
-    def save(self, state: Any, done: int, *, wait: bool) -> None:
+    def save(self, state: Any, *, wait: bool) -> None:
         """Syncs the logs, then replaces the checkpoint. Without `wait`, a thread may finish it."""
         if self._checkpoints is None:
             return
         with processes.together():
             self._writer.finish()
-            notes = Notes(done, self._logs.sync(), self._evaluations.missed, self._pools.is_used)
-        is_last = done == self._schedule.num_updates
+            notes = Notes(
+                self._done, self._logs.sync(), self._evaluations.missed, self._link.is_used
+            )
+        is_last = self._done == self._schedule.num_updates
         in_background = self._options.save_in_background and not wait and not is_last
         self._checkpoints.save(state, notes, self._folder, self._writer if in_background else None)

@@ -25,7 +25,7 @@ def _read_bytes(path: Path) -> bytes:
                 break
         whole = data.getvalue()
     # A kill can tear the last line inside a character. That line is left out, so mask its end.
-    return whole.rstrip(_NOT_ASCII).ljust(len(whole), b"?")
+    return whole.rstrip(_NOT_ASCII).ljust(len(whole), b"?") if b"\n" in whole else whole
 
 
 class Source:

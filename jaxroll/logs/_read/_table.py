@@ -96,7 +96,8 @@ def _read_json_lines(source: Source, required: ColumnTypes, having: str | None) 
             row = None
         reason: str | None = "not a JSON object"
         if isinstance(row, dict):  # Text keeps its quotes here, so "1,234" is not a number.
-            reason = _invalid_cell({name: json.dumps(row.get(name)) for name in required}, required)
+            cells = {name: json.dumps(row[name]) if name in row else "" for name in required}
+            reason = _invalid_cell(cells, required)
         if not reason:
             rows.append(row)
         elif line.strip():
@@ -248,12 +249,20 @@ class _CsvReader:
                     cells[i] = cell.replace(",", ".") if mark == "," else cells[i]
             for i in required:
                 cells[i] = cells[i].strip().lower().replace(",", ".").removeprefix("+")
-        if len(first) > 1 or (first and not is_decimal):
-            found = " and ".join(f"{cell!r} on line {line}" for line, cell in first.values())
+        if len(first) > 1:
             raise self._source.error(
-                max(line for line, _ in first.values()),
-                f"a mark in {found} may be decimal or may separate thousands; save the file with "
-                "one decimal mark, no thousands separators, and other than 3 decimals",
+                first[","][0],
+                f"{first[','][1]!r} has a comma but {first['.'][1]!r} on line {first['.'][0]} has "
+                "a point, so either may separate thousands; save the file with one decimal mark "
+                "and no thousands separators",
+            )
+        if first and not is_decimal:
+            [(number, cell)] = first.values()
+            raise self._source.error(
+                number,
+                f"{cell!r} may have a decimal mark or a thousands separator, and no other cell "
+                "tells which; save the file without thousands separators, or with other than 3 "
+                "decimals",
             )
 
 

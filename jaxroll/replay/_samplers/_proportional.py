@@ -59,9 +59,8 @@ class PrioritizedSampler(Sampler):
         values = jnp.where(given & finite, values, 0)
 
         def add_faults(counter: jax.Array, faults: jax.Array) -> jax.Array:
-            first = (
-                jnp.arange(len(counter)) == 0
-            )  # one counter for each environment; the first takes all
+            # There is a counter for each environment. The first takes all the faults.
+            first = jnp.arange(len(counter)) == 0
             total = jnp.sum(faults, dtype=jnp.uint32)
             return count.saturating_add(counter, jnp.where(first, total, 0))
 

@@ -226,7 +226,7 @@ def test_a_file_cut_anywhere_gives_only_whole_episodes(tmp_path):
         ("My run\n-1.5,10,0.25\n" + PLAIN, "line 1: expected a header"),
         (HEADER + "\n1,2,3\n", "line 2: expected the columns r, l, t"),
         (HEADER + "\nr,l,t,r\n", "repeated"),
-        (HEADER + "\nr;l;t\n1,5;2;3\n1.5;2;4\n", "'1,5' on line 3 and '1.5' on line 4.*thousands"),
+        (HEADER + "\nr;l;t\n1,5;2;3\n1.5;2;4\n", "line 3: '1,5' .* '1.5' on line 4"),
         (HEADER + '\nr,l,t\n"1,234",5,0.5\n', "line 3.*thousands"),
         (HEADER + '\nr,l,t\n987,200,12\n"1,234",200,13\n', "line 4.*thousands"),
         (HEADER + "\nr;l;t\n1.234;200;12\n", "line 3.*thousands"),
@@ -406,6 +406,12 @@ def test_labels_with_digits_draw_no_warning(tmp_path):
     rows = [{"step": i, "model": f"{i}B", "day": f"2024-01-0{i}", "v": f"1.2.{i}"} for i in (1, 2)]
     save(tmp_path, pd.DataFrame(rows).to_csv(index=False), "progress.csv")
     assert logs.load_progress(tmp_path).to_dict("records") == rows
+
+
+@pytest.mark.parametrize("encoding", UNICODE)
+def test_an_empty_file_with_a_bom_is_an_empty_table(tmp_path, encoding):
+    save(tmp_path, encoded("", encoding), "progress.csv")
+    assert logs.load_progress(tmp_path, strict=True).empty
 
 
 def test_a_stray_byte_after_a_bom_is_refused(tmp_path):
