@@ -1,5 +1,6 @@
 """Settings for tests and doctests: strict JAX, eight CPU devices, quick compilation."""
 
+import gc
 import importlib.metadata
 import os
 
@@ -9,6 +10,9 @@ from hypothesis import HealthCheck, settings
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# Tracing makes many small objects, and by default a tenth of the time goes to looking them over.
+gc.set_threshold(50_000, 20, 100)
 
 settings.register_profile(
     "jaxroll",
@@ -26,6 +30,7 @@ def pytest_configure(config):
     if "XLA_FLAGS" in os.environ or config.option.markexpr == "default_compiler":
         return
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    os.environ["XLA_FLAGS"] += " --xla_llvm_disable_expensive_passes=true"
     # XLA's older code generator for the CPU takes less than half as long. It is gone in 0.11.
     if importlib.metadata.version("jaxlib").startswith("0.10."):
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"

@@ -424,7 +424,7 @@ def train_and_resume_in_two_processes(name, steps, folder, prefix):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ppo", "dqn"])
+@pytest.mark.parametrize("name", ["ppo", "dqn --gradient-steps 2 --batch-size 16 --num-steps 32"])
 def test_two_processes_train_log_and_resume_together(name, tmp_path, loopback_only):
     _, late = train_and_resume_in_two_processes(name, 4096, tmp_path, loopback_only)
     assert set(late["env"]) == set(range(16))
