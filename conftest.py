@@ -11,7 +11,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-# Tracing makes many small objects, and by default a tenth of the time goes to looking them over.
+# Tracing makes many small objects, and by default collecting garbage takes a tenth of the time.
 gc.set_threshold(50_000, 20, 100)
 
 settings.register_profile(

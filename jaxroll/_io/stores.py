@@ -117,8 +117,8 @@ class Bucket(Store):
 
     def entries(self) -> tuple[list[str], list[str]]:
         found = [x for x in self.path.iterdir() if x != self.path] if self.path.is_dir() else []
-        folders = [x.name for x in found if x.is_dir()]
-        return folders, [x.name for x in found if x.name not in folders]
+        folders = {x.name for x in found if x.is_dir()}
+        return sorted(folders), [x.name for x in found if x.name not in folders]
 
     def size(self) -> int:
         status: Any = self.path.stat()

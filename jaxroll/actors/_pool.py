@@ -174,7 +174,7 @@ class Pool:
         return f"Pool({self._env.name}, actors={len(self._members)}, {sizes}{closed})"
 
     def _join_run(self, agents: list[Agent]) -> None:
-        """Tells the run that is calling of this pool, and restarts if that run has resumed."""
+        """Tells the calling run that it uses a pool, and restarts if that run has resumed."""
         link = _link.get()
         if link is None or link is self._started_in:
             return

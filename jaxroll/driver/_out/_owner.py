@@ -149,13 +149,16 @@ class Run:
 
     def _restore(self, checkpoints: Checkpoints, notes: Notes, fresh: Any) -> Any:
         self._link.is_used = notes.uses_pool
-        if self._options.compile or not _host_resume.is_needed(fresh, uses_pool=notes.uses_pool):
-            # Before the first update, any pool is where the checkpoint left it, warm-up and all.
-            if notes.num_updates != self._schedule.start:
-                self._link.resumed_at = notes.num_updates
-            return checkpoints.restore(fresh)
-        self._link.resumed_at = notes.num_updates
-        return _host_resume.restore(checkpoints.restore, fresh, uses_pool=notes.uses_pool)
+        restarts = not self._options.compile and _host_resume.is_needed(
+            fresh, uses_pool=notes.uses_pool
+        )
+        # A run's first checkpoint is the state that was passed in, after any warm-up. A new pool
+        # has had the same warm-up, so restarting it would only repeat those steps.
+        if restarts or notes.num_updates != self._schedule.start:
+            self._link.resumed_at = notes.num_updates
+        if restarts:
+            return _host_resume.restore(checkpoints.restore, fresh, uses_pool=notes.uses_pool)
+        return checkpoints.restore(fresh)
 
     def _read_checkpoint(self) -> tuple[int, Notes | None]:
         """Returns the number of updates done, and the checkpoint's notes if the run resumes."""
