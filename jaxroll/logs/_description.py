@@ -1,0 +1,52 @@
+"""`run.json`, in which a run describes itself: each of its starts, and the seeds that diverged."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxroll._io import files, stores
+
+FILE = "run.json"
+_KEY = "jaxroll_run"
+_MAX_BYTES = 64 * 2**20
+
+
+class Divergence(NamedTuple):
+    """Where one run of a folder turned NaN. These names are stored."""
+
+    run: int | None  # as in the logs' column `run`, or None for a folder's only run
+    update: int
+    steps: int | None  # environment steps, if the state has a monitor
+    leaf: str
+
+
+class Description(NamedTuple):
+    """What `run.json` holds. These names are stored."""
+
+    config: dict[str, Any] | None  # of the latest start
+    starts: list[dict[str, Any]]
+    diverged: list[Divergence]
+
+
+def load(folder: Path) -> Description | None:
+    """Returns the description in a folder, unless it has none, or another program's `run.json`."""
+    file = folder / FILE
+    if not file.is_file() or stores.at(file).size() > _MAX_BYTES:
+        return None
+    data = stores.at(file).read()
+    if _KEY.encode() not in data.replace(b"\0", b""):
+        return None
+    try:
+        fields = json.loads(data)[_KEY]
+        config = None if fields["config"] is None else dict(fields["config"])
+        diverged = [Divergence(**entry) for entry in fields["diverged"]]
+        return Description(config, list(fields["starts"]), diverged)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"{file} is damaged ({error}). Repair or delete it.") from None
+
+
+def store(folder: Path, description: Description) -> None:
+    """Replaces the description in a folder on a disk."""
+    fields = description._asdict() | {"diverged": [x._asdict() for x in description.diverged]}
+    with files.replacing(folder / FILE) as temporary:
+        temporary.write_text(json.dumps({_KEY: fields}, indent=2) + "\n", encoding="ascii")
