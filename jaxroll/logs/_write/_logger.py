@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -191,6 +191,27 @@ class Logger(Sink):
         self._clear_row()
         if unwritten:
             warnings.warn(f"{unwritten} never written: call log({{}}, step) first", stacklevel=2)
+
+
+def log_runs(
+    logger: Logger,
+    rows: Mapping[int | None, Mapping[str, Any]],
+    step: int,
+    *,
+    env_steps: int | None,
+    labels: Collection[str],
+) -> None:
+    """Logs one step's rows, by run number, or `{None: row}` for a single run.
+
+    Args:
+        logger: Where they go.
+        rows: The metrics and labels of each run that has any at this step.
+        step: The step for files and for functions of the user's own.
+        env_steps: The step for TensorBoard and trackers, unless it is None.
+        labels: The names of the cells that are labels.
+    """
+    for run, row in rows.items():
+        logger.log(row, step, run=run)
 
 
 def _cells_of(statistics: Mapping[str, _Statistics]) -> Iterator[tuple[str, float]]:
