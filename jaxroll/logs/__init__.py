@@ -1,5 +1,6 @@
 """Episode logs and progress tables, in the formats that other tools already read."""
 
+from jaxroll.logs._description import load_config
 from jaxroll.logs._read._progress import load_progress
 from jaxroll.logs._read._results import (
     LoadMonitorResultsError,
@@ -17,6 +18,7 @@ __all__ = [
     "Logger",
     "MonitorWriter",
     "get_monitor_files",
+    "load_config",
     "load_progress",
     "load_results",
     "load_runs",

@@ -1,10 +1,11 @@
 """`run.json`, in which a run describes itself: each of its starts, and the seeds that diverged."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxroll._io import files, stores
+from jaxroll._io import files, paths, stores
 
 FILE = "run.json"
 _KEY = "jaxroll_run"
@@ -43,6 +44,31 @@ def load(folder: Path) -> Description | None:
         return Description(config, list(fields["starts"]), diverged)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{file} is damaged ({error}). Repair or delete it.") from None
+
+
+def load_config(path: str | os.PathLike[str]) -> dict[str, Any] | None:
+    """Reads the `config` that `driver.run` was last given for a folder.
+
+    Args:
+        path: A run's folder, on a disk or in a bucket.
+
+    Returns:
+        A nested dict of JSON values, or None if the folder does not exist or has no config.
+
+    Raises:
+        ValueError: If the folder's `run.json` is damaged.
+
+    Examples:
+        >>> import tempfile
+        >>> from jaxroll import logs
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     logs.load_config(folder) or {"lr": 3e-4}  # The defaults, for a new run.
+        {'lr': 0.0003}
+    """
+    folder = paths.locate(path)
+    with stores.at(folder).reading():
+        description = load(folder)
+    return description.config if description else None
 
 
 def store(folder: Path, description: Description) -> None:
