@@ -69,9 +69,9 @@ def test_more_seeds_than_the_process_may_open_files(tmp_path, monkeypatch):
     resource.setrlimit(resource.RLIMIT_NOFILE, (seeds, limits[1]))
     try:
         driver.run(jax.vmap(update), state, keys, num_updates=2, **options)
-        with logs.MonitorWriter(tmp_path, num_runs=seeds) as writer:
+        with logs.MonitorWriter(tmp_path, num_runs=seeds, append=True) as writer:
             with pytest.raises(FileExistsError, match="another writer"):
-                logs.MonitorWriter(tmp_path, num_runs=seeds)
+                logs.MonitorWriter(tmp_path, num_runs=seeds, append=True)
             writer.rewind(dict.fromkeys(writer.position, 1))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -22,7 +22,7 @@ def test_a_name_is_found_again_on_reopening(tmp_path_factory, name):
     assume(name not in ("step", "run"))  # which the logger refuses
     folder = tmp_path_factory.mktemp("log")
     for step in range(2):
-        with logs.Logger(folder, outputs=["csv"]) as logger:
+        with logs.Logger(folder, outputs=["csv"], append=True) as logger:
             logger.log({name: 5}, step)
     assert logs.load_progress(folder, strict=True).to_dict("list") == {"step": [0, 1], name: [5, 5]}
 

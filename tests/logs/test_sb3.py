@@ -16,8 +16,9 @@ def test_sb3_reads_ours(tmp_path, records_of, agents):
 
     returns = np.random.default_rng(0).normal(size=(2, 50, *agents)).astype(np.float32)
     records = jax.vmap(lambda r: records_of(r, {"won": np.arange(50) % 2 == 0}))(returns)
+    constants = {"note": 'a, "b"'}
     for _ in range(2):
-        with logs.MonitorWriter(tmp_path, num_runs=2, constants={"note": 'a, "b"'}) as writer:
+        with logs.MonitorWriter(tmp_path, num_runs=2, constants=constants, append=True) as writer:
             writer.write(records)
     theirs = load_results(str(tmp_path))
     for run in range(2):

@@ -15,7 +15,7 @@ PICTURE = "learning_curve.png"
 _PER_MONITOR = re.compile(r"(\d+\.)?monitor\.csv(\.set-aside)?")
 _PER_RUN = re.compile(
     rf"progress\.(csv|jsonl)(\.set-aside)?|{PICTURE}|{_labels.FILE}"
-    r"|(run_\d+/)?events\.out\.tfevents\.[^/]*"
+    r"|(run_\d+/|mean(_[^/]*)?/)?events\.out\.tfevents\.[^/]*"
 )
 
 

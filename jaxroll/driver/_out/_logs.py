@@ -19,7 +19,7 @@ from jaxroll.driver import _inputs
 from jaxroll.driver._chunks import _chunk
 from jaxroll.driver._out import _folder, _picture
 from jaxroll.logs import _flatten, _labels
-from jaxroll.logs._write import _sink
+from jaxroll.logs._write import _logger, _sink
 from jaxroll.monitor import _draining
 
 Position = dict[str, dict[str, int]]  # The number of rows in each file of each log.
@@ -48,7 +48,7 @@ class Logs:
             outputs = [] if folder.local is None else ["csv"]
         self._has_outputs = bool(outputs)
         self._runs_shape = _inputs.key_shape(key)
-        self._logger = stack.enter_context(logs.Logger(folder.local, outputs=outputs))
+        self._logger = stack.enter_context(logs.Logger(folder.local, outputs=outputs, append=True))
         self._sinks: dict[str, logs.Logger | logs.MonitorWriter] = {"progress": self._logger}
         self._writers: dict[KeyPath, logs.MonitorWriter] = {}
         self._resumed: Position = {}
@@ -66,7 +66,11 @@ class Logs:
             # A monitor that several runs share belongs to none of their labels.
             shared = self._runs_shape and num_runs != math.prod(self._runs_shape)
             writer = logs.MonitorWriter(
-                prefix, env_id=env_id, num_runs=num_runs, constants=None if shared else constants
+                prefix,
+                env_id=env_id,
+                num_runs=num_runs,
+                constants=None if shared else constants,
+                append=True,
             )
             self._writers[path] = stack.enter_context(writer)
             self._sinks[_sink_name(path)] = writer
@@ -168,6 +172,7 @@ class Logs:
         for step, metrics in metrics_by_step.items():
             if not (self._has_outputs and metrics):
                 continue
+            rows: dict[int | None, Any] = {}
             for run, index in enumerate(np.ndindex(shape)):
                 row = jax.tree.map(
                     lambda x, i=index: x[i] if x.shape[: len(i)] == shape else x, metrics
@@ -175,7 +180,8 @@ class Logs:
                 if self._labels:
                     labels = [(name, values[run]) for name, values in self._labels.items()]
                     row = _flatten.unique([*labels, *row.items()])
-                self._logger.log(row, step, run=run if shape else None)
+                rows[run if shape else None] = row
+            _logger.log_runs(self._logger, rows, step, env_steps=None, labels=self._labels)
 
     def plot(self) -> None:
         """Saves the picture of the run."""

@@ -48,6 +48,25 @@ def append_bytes(path: Path, blocks: Iterable[bytes]) -> None:
         raise
 
 
+def has_rows(path: Path, header_lines: int) -> bool:
+    """Tells whether a log has a whole line below its header, without making or changing it."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        lines = itertools.islice(file, header_lines, None)
+        return any(line.strip() and line.endswith(b"\n") for line in lines)
+
+
+def refuse_earlier(logs: Iterable[Path]) -> None:
+    """Raises if there is any log that readers would take for a part of the new run."""
+    path = min(logs, default=None)
+    if path is not None:
+        raise FileExistsError(
+            f"{path} holds the rows of an earlier run. For a new run, use another path or move the "
+            "old logs away. To continue that run, or to rewind it, pass append=True."
+        )
+
+
 def _lock(path: Path, file: IO[bytes]) -> contextlib.ExitStack:
     busy = FileExistsError(f"{path} is open in another writer. Close it, or use another path.")
     warning = f"Cannot lock {path} against a second writer"

@@ -14,8 +14,9 @@ from jaxroll._core import checks
 from jaxroll._core.count import Count
 from jaxroll._io import paths
 from jaxroll.logs import _cells, _flatten
-from jaxroll.logs._write import _files, _outputs
+from jaxroll.logs._write import _files, _outputs, _trackers
 from jaxroll.logs._write._files import CsvFile, LineFile
+from jaxroll.logs._write._series import SeriesOutput
 from jaxroll.logs._write._sink import Sink
 
 Output = Callable[[dict[str, Any], int], object]
@@ -55,16 +56,18 @@ class Logger(Sink):
     """Writes rows of metrics to the terminal, to files and to any function.
 
     Metrics are nested dicts of arrays, counts, numbers and text. Names are joined with slashes,
-    and an array takes a column per element. Every row is flushed, and existing files are continued.
+    and an array takes a column per element. Every row is flushed.
 
     Args:
         directory: Where the files go. It may be None if no output is a file.
         outputs: Any of `"stdout"`, `"csv"` (`progress.csv`), `"jsonl"` (`progress.jsonl`),
-            `"tensorboard"`, and functions `output(row, step)` such as `wandb.log` and
-            `mlflow.log_metrics`, where `row` is a flat dict of Python scalars.
+            `"tensorboard"`, `wandb.log`, `mlflow.log_metrics`, and functions `output(row, step)`,
+            where `row` is a flat dict of Python scalars.
+        append: Continue files that have rows.
 
     Raises:
-        FileExistsError: If another logger has the files open.
+        FileExistsError: If another logger has the files open. Without `append`, also if they have
+            rows already.
 
     Examples:
         >>> from jaxroll import logs
@@ -81,6 +84,7 @@ class Logger(Sink):
         directory: str | os.PathLike[str] | None,
         *,
         outputs: Iterable[str | Output] = ("stdout", "csv"),
+        append: bool = False,
     ) -> None:
         super().__init__()
         outputs = [outputs] if isinstance(outputs, str) or callable(outputs) else list(outputs)
@@ -90,12 +94,25 @@ class Logger(Sink):
             if directory is None and output in _BUILT_IN[1:]:
                 raise ValueError(f"The output {output!r} needs a directory")
         self._clear_row()
-        self._functions = [output for output in outputs if callable(output)]
+        self._functions: list[Output] = [_outputs.to_terminal] if "stdout" in outputs else []
+        self._trackers: list[SeriesOutput] = []
+        for output in outputs:
+            if callable(output):
+                tracker = _trackers.recognize(output)
+                if tracker is None:
+                    self._functions.append(output)
+                else:
+                    self._trackers.append(tracker)
         self._csv = "csv" in outputs
-        folder = paths.local(directory or "") if len(outputs) > len(self._functions) else Path()
+        folder = Path() if all(map(callable, outputs)) else paths.local(directory or "")
         self._events = _outputs.TensorBoard(folder) if "tensorboard" in outputs else None
-        if "stdout" in outputs:
-            self._functions.insert(0, _outputs.to_terminal)
+        self._series_outputs = [self._events, *self._trackers] if self._events else self._trackers
+        if not append and (self._csv or "jsonl" in outputs):
+            # Both, since readers would take one run's table for the other's.
+            headers = {folder / "progress.csv": 1, folder / "progress.jsonl": 0}
+            _files.refuse_earlier(x for x, lines in headers.items() if _files.has_rows(x, lines))
+        if not append and self._events:
+            _files.refuse_earlier(self._events.files_with_rows())
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             if "jsonl" in outputs:
@@ -153,40 +170,57 @@ class Logger(Sink):
         Args:
             metrics: A nested dict, which may be empty.
             step: An integer or a Count.
-            run: An integer that tells seeds apart. It becomes the column `run`, and a subfolder
-                for TensorBoard.
+            run: An integer that tells seeds apart. It becomes the column `run`. TensorBoard and
+                trackers get a series for each run, and one for their mean.
         """
         step = _integer("step", step)
-        run_cell = {} if run is None else {"run": _integer("run", run)}
+        run = None if run is None else _integer("run", run)
         with self._writing():
-            row = run_cell | self._row | self._check_cells(_flatten.scalars(metrics))
-            row.update(_cells_of(self._statistics))
-            try:
-                lines = {file: _outputs.to_line(file, row, step) for file in self._files}
-                _files.append(lines, then=lambda: self._events(row, step) if self._events else None)
-            except ValueError:  # Drop the values, or every later row would be refused too.
-                self._clear_row()
-                raise
+            cells = self._write(metrics, step, run, self._events)
+            for tracker in self._trackers:
+                tracker.log(cells, step, run)
+
+    def _write(
+        self, metrics: Mapping[str, Any], step: int, run: int | None, events: SeriesOutput | None
+    ) -> dict[str, Any]:
+        """Gives a row to the files, `events` and the functions. Returns its cells."""
+        cells = self._row | self._check_cells(_flatten.scalars(metrics))
+        cells.update(_cells_of(self._statistics))
+        row = cells if run is None else {"run": run} | cells
+        try:
+            lines = {file: _outputs.to_line(file, row, step) for file in self._files}
+            _files.append(lines, then=lambda: events.log(cells, step, run) if events else None)
+        except ValueError:  # Drop the values, or every later row would be refused too.
             self._clear_row()
-            self._row_in_files = True
-            # These come last, so that the files have the row even if one of them raises.
-            for function in self._functions:
-                function(dict(row), step)
+            raise
+        self._clear_row()
+        self._row_in_files = True
+        # These come last, so that the files have the row even if one of them raises.
+        for function in self._functions:
+            function(dict(row), step)
+        return cells
 
     def rewind(self, position: Mapping[str, int]) -> None:
         """Goes back to an earlier `position`, to resume from a checkpoint.
 
         The rows written since then move to `<name>.set-aside`. TensorBoard's events stay in their
-        file, and are hidden from the next logged step on. Functions are not told.
+        file, and are hidden from the next logged step on. Trackers and functions keep theirs.
         """
         super().rewind(position)
         self._clear_row()
-        if self._events is not None:
-            self._events.rewind()
+        for output in self._series_outputs:
+            output.rewind()
+
+    def _expect_stream(self, ordered: bool) -> None:
+        super()._expect_stream(ordered)
+        for output in self._series_outputs:
+            output.expect_stream(ordered)
 
     def close(self) -> None:
-        """Waits for streamed rows, then closes the files. Warns of values never logged."""
+        """Waits for streamed rows, sends the last means, and closes. Warns of unlogged values."""
         super().close()
+        for output in self._series_outputs:
+            output.flush()
         unwritten = [*self._row, *self._statistics]
         self._clear_row()
         if unwritten:
@@ -210,8 +244,10 @@ def log_runs(
         env_steps: The step for TensorBoard and trackers, unless it is None.
         labels: The names of the cells that are labels.
     """
-    for run, row in rows.items():
-        logger.log(row, step, run=run)
+    with logger._writing():
+        flat = {run: logger._write(row, step, run, None) for run, row in rows.items()}
+        for output in logger._series_outputs if flat else ():
+            output.log_runs(flat, step if env_steps is None else env_steps, labels)
 
 
 def _cells_of(statistics: Mapping[str, _Statistics]) -> Iterator[tuple[str, float]]:

@@ -1,4 +1,4 @@
-"""The built-in outputs of a `Logger`. Each takes a flat row of Python scalars and its step."""
+"""The built-in outputs of a `Logger`. They take flat rows of Python scalars and their step."""
 
 import json
 import math
@@ -6,6 +6,7 @@ import socket
 import struct
 import sys
 import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from jaxroll.logs import _cells
 from jaxroll.logs._write._files import CsvFile, LineFile, append_bytes
+from jaxroll.logs._write._series import SeriesOutput
 
 
 def to_terminal(row: dict[str, Any], step: int) -> None:
@@ -40,15 +42,30 @@ def to_line(file: LineFile, row: dict[str, Any], step: int) -> bytes:
     return file.encode([json.dumps(row)])
 
 
-class TensorBoard:
-    """Writes event files, in a subfolder for each run."""
+class TensorBoard(SeriesOutput):
+    """Writes event files, in a subfolder for each series."""
 
     def __init__(self, directory: Path) -> None:
+        super().__init__()
         self._directory = directory.absolute()
-        self._paths: dict[int | None, Path] = {}
+        self._paths: dict[str, Path] = {}
         self._rewound = False
 
-    def __call__(self, row: dict[str, Any], step: int) -> None:
+    def files_with_rows(self) -> Iterator[Path]:
+        """Yields the event files that TensorBoard would show together with the new ones."""
+        for folder in ("", "run_*/", "mean*/"):
+            for path in self._directory.glob(folder + "*.tfevents.*"):
+                with path.open("rb") as file:
+                    length = int.from_bytes(file.read(8), "little")
+                # The first record, framed by 16 bytes, only gives the file's version.
+                if path.stat().st_size > length + 16:
+                    yield path
+
+    def send(self, rows: Mapping[str, Mapping[str, Any]], step: int) -> None:
+        for series, row in rows.items():
+            self._write(series, row, step)
+
+    def _write(self, series: str, row: Mapping[str, Any], step: int) -> None:
         from tensorboardX import summary
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
@@ -56,13 +73,12 @@ class TensorBoard:
         for name, value in row.items():
             if isinstance(value, str):
                 event.summary.MergeFrom(summary.text(name, value))
-            elif name != "run":
+            else:
                 event.summary.value.add(tag=name, simple_value=value)
         events = [event]
-        run = row.get("run")
-        path = self._paths.get(run)
+        path = self._paths.get(series)
         if path is None:
-            folder = self._directory / ("" if run is None else f"run_{run}")
+            folder = self._directory / series
             folder.mkdir(parents=True, exist_ok=True)
             # At every START but the first, TensorBoard hides what it has from that step on.
             if self._rewound or not any(folder.glob("*.tfevents.*")):
@@ -73,10 +89,11 @@ class TensorBoard:
             path = folder / f"events.out.tfevents.{now // 10**9}.{socket.gethostname()}.{now}"
         # Not tensorboardX's writers, which hold a descriptor for each run and keep a torn record.
         append_bytes(path, [_tfrecord(event.SerializeToString()) for event in events])
-        self._paths[run] = path
+        self._paths[series] = path
 
     def rewind(self) -> None:
         """Lets the rows that follow replace those already written for their steps."""
+        super().rewind()
         self._paths = {}
         self._rewound = True
 

@@ -41,6 +41,9 @@ class Sink:
                 raise ValueError(closed + advice if self._streamed else closed)
             yield
 
+    def _expect_stream(self, ordered: bool) -> None:
+        self._streamed = True
+
     def _write_streamed(self, write: Callable[[], None]) -> None:
         """Queues a write that fails, since an error in a JAX callback fails all later ones."""
         with self._lock:

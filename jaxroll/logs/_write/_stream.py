@@ -72,7 +72,7 @@ def stream(
         _scalar("step", step, jnp.integer)
     if run is not None:
         _scalar("run", run, jnp.integer)
-    sink._streamed = True
+    sink._expect_stream(ordered)
     leaves, structure = jax.tree.flatten((value, step, run))
     # Host values stay on the host: a device holds no text, and would cut 64-bit numbers to 32.
     on_host = [None if isinstance(x, jax.Array) else copy.copy(x) for x in leaves]

@@ -4,8 +4,9 @@ import contextlib
 import json
 import math
 import os
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +29,16 @@ class MonitorWriter(Sink):
 
     Args:
         path: A name ending in `monitor.csv`; a folder that exists or ends in a slash; or else a
-            prefix, giving `<prefix>.monitor.csv`. An existing log is continued.
+            prefix, giving `<prefix>.monitor.csv`.
         env_id: The environment's name, for the header.
         num_runs: For vmapped seeds. Run `i` gets the file `<i>.monitor.csv`, after any prefix.
         constants: Values repeated in every row, such as hyperparameters. With `num_runs`, a
             value may be a list or array with one entry per run.
+        append: Continue a log that has rows.
 
     Raises:
-        FileExistsError: If another writer has the log open.
+        FileExistsError: If another writer has the log open. Without `append`, also if the path
+            has episodes already, whatever `num_runs` they were written with.
         ValueError: If the existing file is not a monitor log of the same environment.
 
     Examples:
@@ -58,6 +61,7 @@ class MonitorWriter(Sink):
         env_id: str | None = None,
         num_runs: int | None = None,
         constants: Mapping[str, Any] | None = None,
+        append: bool = False,
     ) -> None:
         super().__init__()
         if num_runs is not None and num_runs < 1:
@@ -67,6 +71,8 @@ class MonitorWriter(Sink):
         self._logs: list[_RunLog] = []
         runs = [None] if num_runs is None else range(num_runs)
         cells = [_constant_cells(constants or {}, run, num_runs) for run in runs]
+        if not append:
+            _files.refuse_earlier(_logs_with_rows(path))
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             for run, run_cells in zip(runs, cells, strict=True):
@@ -137,6 +143,15 @@ def _file_path(path: str | os.PathLike[str], run: int | None) -> Path:
         return path
     prefix = path.name.removesuffix(_NAME).removesuffix(".")
     return path.with_name(f"{prefix}.{name}" if prefix else name)
+
+
+def _logs_with_rows(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields the logs with episodes that any `num_runs` would have given this path."""
+    single = _file_path(path, None)
+    names = re.escape(single.name.removesuffix(_NAME)) + r"(\.?\d+\.)?monitor\.csv"
+    for file in single.parent.glob(f"*{_NAME}"):
+        if re.fullmatch(names, file.name) and _files.has_rows(file, header_lines=2):
+            yield file
 
 
 def _constant_cells(

@@ -43,7 +43,7 @@ def test_every_output_gets_the_row(tmp_path, capsys):
 
 def test_late_keys_and_reopening_keep_every_row(tmp_path):
     for step, metrics in enumerate([{"a": 1}, {"b": 2}, {"b": 3, "a": 4}]):
-        with logs.Logger(tmp_path, outputs=["csv"]) as logger:
+        with logs.Logger(tmp_path, outputs=["csv"], append=True) as logger:
             logger.log(metrics, step)
     assert (tmp_path / "progress.csv").read_text() == "step,a,b\n0,1,\n1,,2\n2,4,3\n"
 
@@ -132,7 +132,7 @@ def test_tensorboard_reads_the_events_and_follows_a_rewind(tmp_path):
         logger.log({"loss": {"pi (a)": 9.0}}, 2)
         logger.log({"loss": {"pi (a)": 9.0}}, 3)
         assert read(tmp_path, "loss/pi (a)") == [(1, 0.5), (2, 9), (3, 9)]
-    with logs.Logger(tmp_path, outputs=outputs) as logger:
+    with logs.Logger(tmp_path, outputs=outputs, append=True) as logger:
         logger.rewind(position)
         logger.log({"loss": {"pi (a)": 0.25}}, 2)
     assert read(tmp_path, "loss/pi (a)") == [(1, 0.5), (2, 0.25)]

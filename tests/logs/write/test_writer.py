@@ -91,7 +91,7 @@ def test_appending_repairs_the_tail_and_keeps_time_rising(tmp_path, records_of):
     path = tmp_path / "monitor.csv"
     future = time.time() + 1e4
     path.write_bytes(b'#{"t_start": %f}\nr,l,t,old\r\n5.0,3,99.5,"a\nb"\r\n12.5,3' % future)
-    with pytest.warns(UserWarning, match="line 5"), logs.MonitorWriter(path) as writer:
+    with pytest.warns(UserWarning, match="line 5"), logs.MonitorWriter(path, append=True) as writer:
         writer.write(records_of([1.0, 2.0]))
     _, rows = read_plainly(path)
     assert [(row["r"], row["old"]) for row in rows] == [("5.0", "a\nb"), ("1.0", ""), ("2.0", "")]
@@ -122,7 +122,7 @@ def test_one_writer_at_a_time(tmp_path, records_of):
     with logs.MonitorWriter(tmp_path) as writer:
         for _ in range(2):  # The first write replaces the file, to add columns.
             with pytest.raises(FileExistsError, match="another writer"):
-                logs.MonitorWriter(tmp_path)
+                logs.MonitorWriter(tmp_path, append=True)
             writer.write(records_of([1.0, 2.0]))
     with pytest.raises(ValueError, match="closed"):
         writer.write(records_of([1.0, 2.0]))
@@ -134,7 +134,7 @@ def test_rewind_sets_rows_aside(tmp_path, records_of):
         writer.write(records_of([1.0, 2.0]))
         position = json.loads(json.dumps(writer.position))
         writer.write(records_of([3.0, 4.0], {"late": np.ones(2, np.float32)}))
-    with logs.MonitorWriter(tmp_path) as writer:
+    with logs.MonitorWriter(tmp_path, append=True) as writer:
         for wrong in ({"monitor.csv": 5}, {"other.csv": 0}):
             with pytest.raises(ValueError, match=r"monitor\.csv"):
                 writer.rewind(wrong)
@@ -173,6 +173,6 @@ logger.log({"late": 2}, 1)
 def test_a_kill_loses_no_written_row(tmp_path):
     assert subprocess.run([sys.executable, "-c", KILLED, tmp_path]).returncode == -signal.SIGKILL
     assert logs.load_results(tmp_path, strict=True)["r"].tolist() == [2.5]
-    with logs.Logger(tmp_path, outputs=["csv"]) as logger:
+    with logs.Logger(tmp_path, outputs=["csv"], append=True) as logger:
         logger.log({"late": 3}, 2)
     assert (tmp_path / "progress.csv").read_text() == "step,early,late\n0,1,\n2,,3\n"
