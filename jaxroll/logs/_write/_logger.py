@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from jaxroll._core import checks
 from jaxroll._core.count import Count
 from jaxroll._io import paths
 from jaxroll.logs import _cells, _flatten
+from jaxroll.logs._labels import Labels
 from jaxroll.logs._write import _files, _outputs, _trackers
 from jaxroll.logs._write._files import CsvFile, LineFile
 from jaxroll.logs._write._series import SeriesOutput
@@ -233,7 +234,7 @@ def log_runs(
     step: int,
     *,
     env_steps: int | None,
-    labels: Collection[str],
+    labels: Labels,
 ) -> None:
     """Logs one step's rows, by run number, or `{None: row}` for a single run.
 
@@ -242,7 +243,7 @@ def log_runs(
         rows: The metrics and labels of each run that has any at this step.
         step: The step for files and for functions of the user's own.
         env_steps: The step for TensorBoard and trackers, unless it is None.
-        labels: The names of the cells that are labels.
+        labels: Each label's values for all runs, so that a series keeps its name when some stop.
     """
     with logger._writing():
         flat = {run: logger._write(row, step, run, None) for run, row in rows.items()}

@@ -4,8 +4,10 @@ import abc
 import math
 import re
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from jaxroll.logs._labels import Labels
 
 MEAN = "mean"
 MAX_NAME = 120  # A series and a metric must fit in MLflow's 250 characters together.
@@ -18,7 +20,6 @@ class SeriesOutput(abc.ABC):
     """
 
     def __init__(self) -> None:
-        self._settings: dict[int | None, dict[str, Any]] = {}
         self._waiting: dict[int, dict[int, dict[str, Any]]] = {}  # by step, then run
         self._begin(MEAN)
 
@@ -34,21 +35,17 @@ class SeriesOutput(abc.ABC):
         """Stores a row for each of some series."""
 
     def log_runs(
-        self, rows: Mapping[int | None, Mapping[str, Any]], step: int, labels: Collection[str]
+        self, rows: Mapping[int | None, Mapping[str, Any]], step: int, labels: Labels
     ) -> None:
         """Sends all the rows of a step, and their means."""
-        # Settings are remembered so that a series keeps its name when other runs have stopped.
-        for run, row in rows.items():
-            self._settings[run] = {name: row[name] for name in labels if name != "seed"}
-        settings = list(self._settings.values())
-        swept = [name for name in settings[0] if len({x[name] for x in settings}) > 1]
+        swept = [name for name, x in labels.items() if name != "seed" and len(set(x)) > 1]
         series = {}
         groups: dict[str, list[dict[str, Any]]] = {}
         for run, row in rows.items():
             metrics = {name: x for name, x in row.items() if name not in labels}
             series[_series_of(run)] = metrics
             if run is not None:
-                group = "_".join([MEAN, *(f"{name}_{row[name]}" for name in swept)])
+                group = "_".join([MEAN, *(f"{name}_{labels[name][run]}" for name in swept)])
                 groups.setdefault(group, []).append(metrics)
         for group, members in groups.items():
             is_plain = re.fullmatch(r"[\w.-]+", group) and len(group) <= MAX_NAME

@@ -77,13 +77,16 @@ def test_overwrite_moves_the_means_aside(tmp_path, no_picture):
 
 
 def test_means_keep_settings_apart_and_outlive_a_seed(tmp_path, logger):
-    def row(run, **metrics):
-        return {"lr": [0.1, 0.1, 0.2, 0.2][run], "seed": run % 2, "algo": "ppo", **metrics}
+    labels = {"lr": [0.1, 0.1, 0.2, 0.2], "seed": [0, 1, 0, 1], "algo": ["ppo"] * 4}
 
-    log = functools.partial(log_runs, logger, labels=["lr", "seed", "algo"])
+    def row(run, **metrics):
+        return {name: x[run] for name, x in labels.items()} | metrics
+
+    log = functools.partial(log_runs, logger, labels=labels)
     log({run: row(run, x=x) for run, x in enumerate([1, 3, 10, np.nan])}, 0, env_steps=0)
     log({0: row(0, x=5), 1: row(1, diverged_leaf="w"), 2: row(2, x=np.nan)}, 1, env_steps=64)
-    log({0: row(0, x=7)}, 2, env_steps=128)
+    with logs.Logger(tmp_path, outputs="tensorboard", append=True) as resumed:
+        log_runs(resumed, {0: row(0, x=7)}, 2, env_steps=128, labels=labels)
     log({}, 3, env_steps=192)
     points = events(tmp_path)
     assert len(points) == 6
@@ -94,7 +97,7 @@ def test_means_keep_settings_apart_and_outlive_a_seed(tmp_path, logger):
 def test_settings_that_no_folder_can_be_named_after_stay_apart(tmp_path, logger):
     names = ["../a", "..+a", "x" * 300, "x" * 301]
     rows = {run: {"name": name, "x": run} for run, name in enumerate(names)}
-    log_runs(logger, rows, 5, env_steps=None, labels=["name"])
+    log_runs(logger, rows, 5, env_steps=None, labels={"name": names})
     means = [x for name, x in events(tmp_path).items() if name.startswith("mean_")]
     assert sorted(means) == [[(5, run)] for run in range(4)]
 
@@ -162,7 +165,7 @@ def test_what_wandb_is_given(monkeypatch):
     log, calls = stand_in(monkeypatch, "wandb.sdk.wandb_run", "log", run=run)
     with logs.Logger(None, outputs=[functools.partial(log, commit=False)]) as logger:
         rows = {0: {"x": 1, "algo": "ppo"}, 1: {"x": 2, "algo": "ppo"}}
-        log_runs(logger, rows, 1, env_steps=64, labels=["algo"])
+        log_runs(logger, rows, 1, env_steps=64, labels={"algo": ["ppo", "ppo"]})
     assert calls == [({"run_0/x": 1, "run_1/x": 2, "x": 1.5, "step": 64}, {"commit": True})]
     assert axes == {name: {"step_metric": "step"} for name in ("run_0/x", "run_1/x", "x")}
 

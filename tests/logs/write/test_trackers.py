@@ -134,23 +134,26 @@ def test_a_call_for_each_seed(tracker, by_seed):
     assert tracker.stored() == three_seeds(range(3))
 
 
-def test_a_stream_from_another_thread(tracker):
-    def loop(score, work):
-        def body(work, step):
-            logs.stream(logger, {"score": score}, step)
-            return jnp.tanh(work @ work), None  # JAX runs a cheap program on the caller's thread.
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_stream(tracker, sharded):
+    def loop(score, run):
+        for step in range(3):
+            logs.stream(logger, {"score": score}, step, run=run, ordered=not sharded)
+        return score
 
-        return jax.lax.scan(body, work, jnp.arange(3))[0]
-
+    program = jax.vmap(loop)
+    if sharded:  # Each device then calls from a thread of its own.
+        mesh = jax.sharding.Mesh(jax.devices()[:3], "seed")
+        program = jax.shard_map(program, mesh=mesh, in_specs=jax.P("seed"), out_specs=jax.P("seed"))
     with logs.Logger(None, outputs=[tracker.log]) as logger:
         tracker.start()
-        jax.jit(jax.vmap(loop))(jnp.array(SCORES), jnp.ones((3, 256, 256)))
-    assert tracker.stored() == three_seeds(range(3))
+        jax.jit(program)(jnp.array(SCORES), jnp.arange(3))
+    assert {name: sorted(x) for name, x in tracker.stored().items()} == three_seeds(range(3))
 
 
 def test_a_sweep_with_steps_that_do_not_rise_and_a_seed_that_diverges(tracker):
     tracker.start()
-    steps = [0, 0, 2**40, 64]
+    steps, names = [0, 0, 2**40, 64], ["adam", "adam", "sgd"]
     with logs.Logger(None, outputs=[tracker.log]) as logger:
         for update, env_steps in enumerate(steps):
             rows = {run: {"x": x + update} for run, x in enumerate([0, 10, 100])}
@@ -158,8 +161,8 @@ def test_a_sweep_with_steps_that_do_not_rise_and_a_seed_that_diverges(tracker):
                 rows[1] = {"diverged_leaf": "params.w"}
             if update == 3:
                 del rows[1]
-            rows = {run: row | {"opt": "sgd" if run == 2 else "adam"} for run, row in rows.items()}
-            log_runs(logger, rows, update, env_steps=env_steps, labels=["opt"])
+            rows = {run: row | {"opt": names[run]} for run, row in rows.items()}
+            log_runs(logger, rows, update, env_steps=env_steps, labels={"opt": names})
     stored = tracker.stored()
     assert stored["mean_opt_adam/x"] == list(zip(steps, [5, 6, 2, 3], strict=True))
     assert stored["mean_opt_sgd/x"] == list(zip(steps, [100, 101, 102, 103], strict=True))
@@ -193,7 +196,7 @@ def test_a_wrapper_that_says_what_it_wraps(tracker):
     tracker.start()
     with logs.Logger(None, outputs=[without_loss]) as logger:
         rows = {run: {"score": x, "loss": 0} for run, x in enumerate(SCORES)}
-        log_runs(logger, rows, 1, env_steps=64, labels=[])
+        log_runs(logger, rows, 1, env_steps=64, labels={})
     assert tracker.stored() == three_seeds([64])
 
 
