@@ -10,7 +10,7 @@ collect_ignore = ["emulator.py"]  # It needs packages that the other tests do wi
 
 
 @pytest.fixture(scope="session")
-def server():
+def server(tmp_path_factory):
     """Starts the emulator. The clients look for credentials online, so there must be no network."""
     if [name for name, status in psutil.net_if_stats().items() if status.isup] != ["lo"]:
         pytest.fail("These tests need a network with only loopback: bash .ci/run cloud", False)
@@ -23,6 +23,11 @@ def server():
         )
         settings |= {"GOOGLE_AUTH_TOKEN_FOR_TESTING": "none", "TENSORSTORE_GCS_BACKEND": "gcs"}
         settings |= {"FSSPEC_GCS_TOKEN": "anon", "TENSORSTORE_GCS_HTTP_VERSION": "v1"}
+        # A client that looks for credentials finds none of this machine's, and asks the emulator.
+        metadata = ["GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"]
+        settings |= dict.fromkeys(metadata, emulator.url.removeprefix("http://"))
+        settings |= {"CLOUDSDK_CONFIG": str(tmp_path_factory.mktemp("gcloud"))}
+        settings |= {"GOOGLE_APPLICATION_CREDENTIALS": "", "GCSFS_NO_TELEMETRY": "1"}
         with (
             mock.patch.dict(os.environ, settings),
             mock.patch.dict("fsspec.config.conf", gcs={"token": "anon"}),
