@@ -21,7 +21,12 @@ _ARRAY = re.compile(r"[a-z]+(\d*)\w*\[([\d,]*)\](\{[^}]*\})?")
 _FAST_MEMORY = "S(1)"  # in a TPU's layouts
 # TensorStore, under Orbax, reports the storage's failures as the text of a ValueError.
 _ERRNO = re.compile(r"os_error_code='(\d+)'")
-_HTTP_FAILURE = re.compile(r"^(?:UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|ABORTED)|CURL error")
+_HTTP_FAILURE = re.compile(
+    r"^(?:UNAVAILABLE|PERMISSION_DENIED|UNAUTHENTICATED|ABORTED)"
+    r"|CURL error|http_response_code|credentials file|/oauth2/"
+)
+_DETAILS = re.compile(r" \[(?:tensorstore_spec|source locations)=")
+ORBAX_REFUSED_UPLOAD = "Non-unique file id"  # how TensorStore reads the status 412
 
 
 def weaken(x: jax.Array) -> jax.Array:
@@ -145,7 +150,7 @@ def orbax_errno(error: Exception) -> int | None:
     return int(found[1]) if found else getattr(error, "errno", None)
 
 
-def orbax_request_failure(error: Exception) -> BaseException | None:
-    """Returns the failed HTTP request behind an error of Orbax's, if there is one."""
-    cause = error.__cause__ or error  # Orbax wraps the error of a read.
-    return cause if _HTTP_FAILURE.search(str(cause)) else None
+def orbax_request_failure(error: Exception) -> str | None:
+    """Describes the failed HTTP request behind an error of Orbax's, if there is one."""
+    cause = str(error.__cause__ or error)  # Orbax wraps the error of a read.
+    return _DETAILS.split(cause)[0] if _HTTP_FAILURE.search(cause) else None

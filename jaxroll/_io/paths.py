@@ -4,8 +4,6 @@ import os
 import re
 from pathlib import Path
 
-from jaxroll._io import buckets
-
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # one slash, since Path drops the second
 
 
@@ -25,4 +23,8 @@ def local(path: str | os.PathLike[str]) -> Path:
 def locate(path: str | os.PathLike[str]) -> Path:
     """As `local`, but a `gs://` URL becomes an `epath.Path`. Use the result through `stores.at`."""
     name = os.fspath(path)
-    return buckets.locate(name) if name.startswith("gs:/") else local(path)
+    if not name.startswith("gs:/"):
+        return local(path)
+    from jaxroll._io import bucket_paths  # A program without buckets is spared importing epath.
+
+    return bucket_paths.locate(name)

@@ -10,9 +10,7 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import jax
+from typing import BinaryIO
 
 from jaxroll._core import fragile
 from jaxroll._io import buckets, files
@@ -26,10 +24,12 @@ def at(path: Path) -> "Store":
 class Store:
     """A path on a disk, with the operations that `Bucket` does in another way.
 
-    For the rest, such as `is_file` and `iterdir`, use the path's own methods inside `accessing`.
+    For the rest, such as `is_file` and `iterdir`, use the path's own methods.
     """
 
     quick_bytes = 16 * 2**20  # Writing less takes about as long as handing it to a thread.
+    part_scale = 1  # of the size of a checkpoint's parts
+    keeps_shardings = True  # in each part, so that Orbax alone opens it with no arguments
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -80,7 +80,7 @@ class Store:
         self.path.write_bytes(data)
 
     def make_folder(self) -> None:
-        """Makes sure that no process has to wait for another to make this folder."""
+        """Makes this folder and those above it."""
         self.path.mkdir(parents=True, exist_ok=True)
 
     def can_sync(self) -> bool:
@@ -101,12 +101,11 @@ class Bucket(Store):
     """A path in Google Cloud Storage."""
 
     quick_bytes = 0
-
-    def accessing(self) -> contextlib.AbstractContextManager[None]:
-        return buckets.accessing(self.path)
+    part_scale = 4  # A part takes some twenty requests in a row, whatever its size.
+    keeps_shardings = False  # If that write is refused, TensorStore repeats it for ever.
 
     def check_access(self) -> None:
-        buckets.check_access(self.path)
+        self.path.is_dir()
 
     def absolute(self) -> Path:
         return self.path
@@ -116,13 +115,11 @@ class Bucket(Store):
         return self.path if is_whole_bucket else self.path.parent
 
     def entries(self) -> tuple[list[str], list[str]]:
-        found = [x for x in self.path.iterdir() if x != self.path] if self.path.is_dir() else []
-        folders = {x.name for x in found if x.is_dir()}
-        return sorted(folders), [x.name for x in found if x.name not in folders]
+        names = [name for name, _ in buckets.listing(self.path, delimiter="/") if name.strip("/")]
+        return [x[:-1] for x in names if x.endswith("/")], [x for x in names if not x.endswith("/")]
 
     def size(self) -> int:
-        status: Any = self.path.stat()
-        return status.length
+        return int(buckets.describe(self.path).get("size", 0))
 
     def open(self) -> BinaryIO:
         return io.BytesIO(buckets.read(self.path))
@@ -131,8 +128,7 @@ class Bucket(Store):
         buckets.write(self.path, data)
 
     def make_folder(self) -> None:
-        if jax.process_count() > 1:  # A folder exists only while it holds an object.
-            buckets.write(self.path / f"made_by_{jax.process_index()}", b"\n")
+        """A bucket's folders exist only as the start of its objects' names."""
 
     def can_sync(self) -> bool:
         return True
@@ -142,5 +138,7 @@ class Bucket(Store):
         return type(error) in (OSError, PermissionError) or super().is_failure(error)
 
     def as_os_error(self, error: Exception) -> OSError | None:
+        if self.is_failure(error):  # It came from the path's own methods.
+            return None
         cause = fragile.orbax_request_failure(error)
         return super().as_os_error(error) if cause is None else buckets.failure(self.path, cause)

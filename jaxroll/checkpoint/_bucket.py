@@ -28,8 +28,9 @@ def claim(path: Path, guard: _manifest.Guard, *, clear: bool = False) -> str:
 
     With `clear`, the checkpoint is deleted.
     """
+    buckets.refuse_zonal(path)
     name = f"jaxroll-arrays-{secrets.randbits(60)}"
-    old = buckets.listing(path)
+    old = buckets.objects(path)
     before: dict[str, Any] = {}
 
     def claimed() -> bytes:
@@ -78,13 +79,13 @@ def _commit(folder: Path, manifest: dict[str, Any]) -> None:
     buckets.replace(path / _manifest.MANIFEST, committed)
     if replaced is not None:
         with contextlib.suppress(OSError):
-            _delete(path / replaced / name for name in buckets.listing(path / replaced))
+            _delete(path / replaced / name for name in buckets.objects(path / replaced))
 
 
 def _describe(folder: Path) -> dict[str, dict[str, Any]]:
     return {
-        name: {"bytes": x["size"], "crc32": None, "crc32c": x.get("crc32c")}
-        for name, x in buckets.listing(folder).items()
+        name: {"bytes": int(x["size"]), "crc32": None, "crc32c": x.get("crc32c")}
+        for name, x in buckets.objects(folder).items()
     }
 
 

@@ -31,8 +31,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 def exists(path: Path) -> bool:
     """Tells whether a save to `path` has ever finished, as this host sees it."""
-    with stores.at(path).accessing():
-        return (path / MANIFEST).exists() and load(path).get("folder") is not None
+    return (path / MANIFEST).exists() and load(path).get("folder") is not None
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -60,10 +59,9 @@ def damaged(path: Path, cause: str) -> ValueError:
 
 def current(path: Path) -> dict[str, Any]:
     """Returns the manifest, or nothing for a new or empty folder."""
-    with stores.at(path).accessing():
-        if (path / MANIFEST).exists():
-            return load(path)
-        _refuse_foreign(path)
+    if (path / MANIFEST).exists():
+        return load(path)
+    _refuse_foreign(path)
     return {}
 
 

@@ -30,22 +30,21 @@ def save(path: Path, arrays: dict[str, Any]) -> None:
     # Or this would wait on the signals of the program's own asynchronous Orbax saves. The options
     # leave out a barrier on the devices, which a thread may not use.
     alone = ocp.options.MultiprocessingOptions(None, active_processes={jax.process_index()})
-    checkpointer = ocp.Checkpointer(_handler(), multiprocessing_options=alone)
+    checkpointer = ocp.Checkpointer(_handler(path), multiprocessing_options=alone)
     checkpointer.synchronize_next_awaitable_signal_operation_id()
-    with processes.together(), stores.at(path).accessing():
-        # Orbax has the first process make this, and the others wait even if it fails.
-        stores.at(path / "array_metadatas").make_folder()
+    with processes.together():
+        stores.at(path).make_folder()
         with _syncing(path), _calling(path) as plain:
-            _handler().save(plain, args=ocp.args.PyTreeSave(arrays))
+            _handler(path).save(plain, args=ocp.args.PyTreeSave(arrays))
         has_written = (path / f"ocdbt.process_{jax.process_index()}").exists()
     writers = processes.where(has_written)
-    with processes.together(), stores.at(path).accessing():
+    with processes.together():
         if processes.is_first():
             # Orbax indexes the shards that it finds, and only logs it if there are none.
             shards = {path / f"ocdbt.process_{i}" for i in writers}
             _hosts.wait_to_see(path, lambda: shards <= set(path.iterdir()))
             with _syncing(path), _calling(path) as plain:
-                _handler().finalize(plain)
+                _handler(path).finalize(plain)
             if not (path / "manifest.ocdbt").is_file():
                 raise OSError(
                     f"Orbax wrote no index of the arrays in {path}. Save to another folder."
@@ -63,7 +62,7 @@ def load(path: Path, shardings: dict[str, Sharding | None]) -> dict[str, Any]:
     args = ocp.args.PyTreeRestore(dict.fromkeys(options, 0), options, partial_restore=True)
     try:
         with _calling(path) as plain:
-            return _handler().restore(plain, args=args)
+            return _handler(path).restore(plain, args=args)
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax raises many types, plain Exception among them
@@ -72,10 +71,19 @@ def load(path: Path, shardings: dict[str, Sharding | None]) -> dict[str, Any]:
         raise _manifest.damaged(path.parent.parent, f"Orbax cannot read {path}") from error
 
 
-def _handler() -> Any:
+def _handler(path: Path) -> Any:
     import orbax.checkpoint as ocp
 
-    return ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False)
+    # `load` has no use for Orbax's files of shard shapes, which take a third of a part's requests.
+    on_devices = ocp.type_handlers.ArrayHandler(
+        enable_write_sharding_file=stores.at(path).keeps_shardings, array_metadata_store=None
+    )
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (jax.Array, on_devices), (np.ndarray, ocp.type_handlers.NumpyHandler())
+    )
+    return ocp.PyTreeCheckpointHandler(
+        use_ocdbt=True, use_zarr3=False, type_handler_registry=registry
+    )
 
 
 @contextlib.contextmanager
@@ -83,12 +91,11 @@ def _calling(path: Path) -> Iterator[Any]:
     """Yields the path to give Orbax, and turns a failure of the storage into one `OSError`."""
     from etils import epath
 
-    store = stores.at(path)
-    with _ctrl_c_deferred(), _plain_name(path) as plain, _quiet(plain), store.accessing():
+    with _ctrl_c_deferred(), _plain_name(path) as plain, _quiet(plain):
         try:
             yield epath.Path(plain)
         except Exception as error:
-            failure = store.as_os_error(error)
+            failure = stores.at(path).as_os_error(error)
             if failure is None:
                 raise
             raise failure from None

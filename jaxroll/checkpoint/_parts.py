@@ -19,11 +19,11 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxroll._core import casts, fragile, meshes
 from jaxroll._core.codecs import Codec
 from jaxroll._core.trees import is_key
-from jaxroll._io import processes
+from jaxroll._io import processes, stores
 from jaxroll.checkpoint import _background, _manifest, _orbax
 from jaxroll.checkpoint._plan import NEEDS_X64, Group, Plan, is_python, needs_x64
 
-_PART_BYTES = 64 * 2**20  # for each process
+_PART_BYTES = 64 * 2**20  # for each process, on a disk
 
 
 def write(folder: Path, parts: Iterable[dict[str, Any]]) -> None:
@@ -32,12 +32,12 @@ def write(folder: Path, parts: Iterable[dict[str, Any]]) -> None:
         _orbax.save(folder / str(number), part)
 
 
-def cut(plan: Plan, entries: dict[str, Any], *, copy: bool) -> Iterator[dict[str, Any]]:
+def cut(path: Path, plan: Plan, entries: dict[str, Any], *, copy: bool) -> Iterator[dict[str, Any]]:
     """Yields each part's arrays, and puts the manifest's entry for each array into `entries`.
 
     With `copy`, they share no memory with the tree.
     """
-    limit = _PART_BYTES * jax.process_count()
+    limit = _PART_BYTES * stores.at(path).part_scale * jax.process_count()
     part = 0
     used = 0
     pending: dict[str, Any] = {}

@@ -35,7 +35,7 @@ def test_a_tree_comes_back_here_on_a_mesh_and_from_a_download(emulator, url, tmp
         buf = replay.extend(replay.init(0.0, capacity=1024, num_envs=4), steps)
         return {"buffer": buf, "key": jax.random.key(1), "params": jnp.ones(3, "bfloat16")}
 
-    monkeypatch.setattr(_parts, "_PART_BYTES", 2500)
+    monkeypatch.setattr(_parts, "_PART_BYTES", 625)
     checkpoint.save(url, saved := init())
     for name, data in emulator.objects(url).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

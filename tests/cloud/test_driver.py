@@ -9,7 +9,7 @@ import pytest
 
 from jaxroll import checkpoint, logs
 from jaxroll._cli import main
-from jaxroll._io import buckets, stores
+from jaxroll._io import buckets, paths, stores
 from jaxroll.checkpoint import _background, _manifest
 from tests.driver import resumable, test_sweeps
 from tests.driver.test_resume import Crash, assert_same_logs, count, crash_at, run
@@ -116,7 +116,7 @@ def test_a_stale_job_cannot_damage_a_run_that_was_moved_aside(url, monkeypatch):
 def test_the_top_of_a_bucket_may_hold_a_run(emulator):
     run("gs://runs", resume=True, labels={"lr": 1})
     assert logs.load_progress("gs://runs/")["lr"].tolist() == [1] * 30
-    assert str(stores.at(buckets.locate("gs://runs")).parent()) == "gs://runs"
+    assert str(stores.at(paths.locate("gs://runs")).parent()) == "gs://runs"
 
 
 def test_a_job_that_is_refused_leaves_the_running_one_alone(url):

@@ -43,13 +43,13 @@ class BucketFolder(_folder.Folder):
             steps = None if resuming else logs.load_progress(self.path).get("step")
             if steps is not None and (steps > start).any():
                 raise _folder.earlier_logs(self.path, start)
-        with buckets.accessing(self.path):
-            saved = _labels.load(self.path) if start else {}
-            if saved:
-                _folder.refuse_other_labels(self.path, saved, labels)
+        saved = _labels.load(self.path) if start else {}
+        if saved:
+            _folder.refuse_other_labels(self.path, saved, labels)
 
     def take_over(self, stack: contextlib.ExitStack, *, overwrite: bool, saving: bool) -> None:
         """Replaces any job that is running here, and fetches the logs."""
+        buckets.refuse_zonal(self.path)
         buckets.write(self.path / _labels.LOCK, self._token)
         if saving or _manifest.exists(self.path / _folder.CHECKPOINT):
             _bucket.claim(self.path / _folder.CHECKPOINT, self.guard)
@@ -58,7 +58,7 @@ class BucketFolder(_folder.Folder):
         self.local = Path(tempfile.mkdtemp(prefix="jaxroll-"))
         with contextlib.ExitStack() as on_error:
             on_error.callback(shutil.rmtree, self.local)
-            names = self._logs_among(buckets.listing(self.path))
+            names = self._logs_among(buckets.objects(self.path))
             buckets.for_each(self._download, (x for x in names if ".tfevents." not in x))
             on_error.pop_all()
         stack.push(self._close)
@@ -124,7 +124,7 @@ class BucketFolder(_folder.Folder):
 
     def _move_aside(self) -> None:
         """Copies the earlier run before it deletes any of it, since a bucket cannot rename."""
-        found = buckets.listing(self.path)
+        found = buckets.objects(self.path)
         saved = self.path / _folder.CHECKPOINT
         is_saved = _manifest.exists(saved)
         arrays = [x for x in found if is_saved and x.startswith(f"{_folder.CHECKPOINT}/")]
