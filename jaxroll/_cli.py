@@ -12,8 +12,7 @@ from typing import Any
 import pandas as pd
 
 from jaxroll._io import paths, stores
-from jaxroll.logs import _labels
-from jaxroll.logs._read import _experiments, _groups, _progress
+from jaxroll.logs._read import _experiments, _groups, _progress, _runs, _sample
 
 _EPISODES = 100
 
@@ -51,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         "--by",
         action="append",
         metavar="LABEL",
-        help="group runs by this label; may be repeated (default: all that differ, except seed)",
+        help="a label or a name in the config; may be repeated (default: all that differ but seed)",
     )
     parser = argparse.ArgumentParser(prog="jaxroll", description="Look at the logs of runs.")
     commands = parser.add_subparsers(required=True)
@@ -74,90 +73,105 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _summary(args: argparse.Namespace) -> None:
-    tables: dict[str, tuple[pd.DataFrame, str, str]] = {}
+    found = {}  # each run, its DIR and its column, by its name
     for folder in args.folders:
-        runs = _experiments.load(folder, args.y, "steps", strict=args.strict)
+        experiment = _experiments.load(folder, args.y, "steps", strict=args.strict)
         root = paths.locate(folder) if "://" in folder else Path(folder)
-        tables |= {str(root / name): (x, runs.column, folder) for name, x in runs.tables.items()}
-    frames = [table for table, *_ in tables.values()]
-    by = args.by or _groups.varying(frames)
-    shown = list(dict.fromkeys([*_labels.names_in(frames), *by]))
-    _groups.check_names(frames, by)
-    lines = []
-    scores = []
-    for run, (table, column, folder) in tables.items():
-        for values, rows in _groups.split(table, shown):
-            score, figures = _describe(run, rows, column, args.last)
-            lines.append({"run": run} | _label_cells(shown, values) | figures)
-            scores.append(((folder, *(values[shown.index(name)] for name in by)), score))
-    _print(lines)
-    if by:
-        lines = []
-        for (folder, *setting), group in _groups.gather(scores).items():
+        for run in experiment.runs:
+            name = str(root / run.name)
+            found[name] = run._replace(name=name), folder, experiment.column
+    runs = _groups.split([run for run, *_ in found.values()], args.by)
+    runs = [_sample.checked(run, found[run.name][2], run.name) for run in runs]
+    has_notes = bool(_runs.flaws(runs))
+    lines = {}
+    settings = []
+    for title, group in _groups.gather(runs, args.by):
+        scores: dict[str, list[tuple[_runs.Run, float]]] = {}
+        for run in group:
+            _, folder, column = found[run.name]
+            score, figures = _describe(run, column, args.last)
+            scores.setdefault(folder, []).append((run, score))
+            # As text, since two labels may agree in the six digits that figures are cut to.
+            cells = {f"{name}=": str(value) for name, value in run.labels.items()}
+            cells |= {key: value for key, value in title.items() if key != "folder"}
+            note = ", ".join(_runs.flaws([run])).removeprefix("1 " if run.flaw else "")
+            lines[id(run)] = {"run": run.name} | cells | figures | {"note": note}
+        for folder, pairs in scores.items():
             # Each run counts once, however many episodes it has.
-            statistics = pd.Series(group).agg(["mean", "std", "min", "max"], skipna=False)
-            figures = {"runs": len(group), **statistics.add_suffix("_of_runs")}
-            line = {"DIR": folder} if len(args.folders) > 1 else {}
-            lines.append(line | _label_cells(by, setting) | figures)
+            values = pd.Series([x for run, x in pairs if pd.notna(x) or not run.flaw], dtype=float)
+            statistics = values.agg(["mean", "std", "min", "max"], skipna=False)
+            figures = {"runs": len(pairs), **statistics.add_suffix("_of_runs")}
+            note = ", ".join(_runs.flaws([run for run, _ in pairs]))
+            settings.append({"DIR": folder} | title | figures | {"note": note})
+    hidden = [] if has_notes else ["note"]
+    _print([lines[id(run)] for run in runs], hidden)
+
+    folders = {line["DIR"] for line in settings}
+    if len(settings) > len(folders) or any(key.endswith("=") for key in settings[0]):
+        if len({(line["DIR"], line.get("folder")) for line in settings}) == len(folders):
+            hidden.append("folder")
+        settings.sort(key=lambda line: args.folders.index(line["DIR"]))
         print()
-        _print(lines)
+        _print(settings, hidden if len(folders) > 1 else [*hidden, "DIR"])
 
 
-def _describe(
-    run: str, table: pd.DataFrame, column: str, last: int | None
-) -> tuple[float, dict[str, Any]]:
+def _describe(run: _runs.Run, column: str, last: int | None) -> tuple[float, dict[str, Any]]:
     """Returns a run's mean over its last rows, and its line of the summary."""
+    table = run.table
     if _progress.is_progress(table):
         steps = _experiments.step_column([table])
         line = {"rows": len(table), steps: table[steps].max() if steps in table else None}
+        recent = table.tail(last or 1)
     else:
-        _experiments.warn_if_cut_off(run, table)
         line = {"episodes": len(table), "steps": table["l"].sum(), "seconds": table["t"].max()}
-        last = last or _EPISODES
-    values = pd.Series(_experiments.numbers(table, column) if len(table) else [], dtype=float)
-    recent = values.tail(last or 1)
-    mean = recent.mean(skipna=False)
+        recent = _sample.latest(table, last or _EPISODES) if len(table) else table
+    if run.flaw == _runs.DIVERGED:  # Its last good score is not its result.
+        recent = table[:0]
+    values = pd.Series(_runs.numbers(table, column) if len(table) else [], dtype=float)
+    latest = pd.Series(_runs.numbers(recent, column) if len(recent) else [], dtype=float)
+    mean = latest.mean(skipna=False)
     name = "return" if column == "r" else column
-    line |= {f"{name}_mean": mean, f"{name}_std": recent.std(ddof=0, skipna=False)}
+    line |= {f"{name}_mean": mean, f"{name}_std": latest.std(ddof=0, skipna=False)}
     if column == "r":
-        line |= {"return_best": values.max(), "length_mean": table["l"].tail(len(recent)).mean()}
+        line |= {"return_best": values.max(), "length_mean": recent["l"].mean()}
     else:
         line |= {f"{name}_min": values.min(), f"{name}_max": values.max()}
     return mean, line
 
 
-def _label_cells(names: Sequence[str], values: Sequence[Any]) -> dict[str, str]:
-    """Returns labels as text, since two may agree in the six digits that figures are cut to."""
-    # The "=", which `_print` removes, keeps a label apart from a figure of the same name.
-    return {f"{name}=": str(value) for name, value in zip(names, values, strict=True)}
-
-
-def _print(lines: list[dict[str, Any]]) -> None:
-    table = pd.DataFrame(lines).rename(columns=lambda name: name.removesuffix("="))
+def _print(lines: list[dict[str, Any]], hidden: list[str]) -> None:
+    table = pd.DataFrame(lines).drop(columns=hidden, errors="ignore")
+    # The "=" has kept a label apart from a figure of the same name.
+    table = table.rename(columns=lambda name: name.removesuffix("="))
     print(table.to_string(index=False, float_format="{:.6g}".format))
 
 
 def _plot(args: argparse.Namespace) -> None:
-    from matplotlib.figure import Figure
-
     from jaxroll import plot
+    from jaxroll.plot import _panels
 
-    figure = Figure(layout="constrained")
-    ax = figure.subplots()
-    draw: Any = functools.partial(plot.learning_curve, x=args.x, estimator=args.estimator, ax=ax)
     found = [_experiments.load(x, args.y, args.x, strict=args.strict) for x in args.folders]
-    _experiments.use_one_unit([table for runs in found for table in runs.tables.values()])
-    for folder, runs in zip(args.folders, found, strict=True):
-        tables = list(runs.tables.values())
-        by = args.by or _groups.varying(tables)
-        if by:
-            label = folder if len(args.folders) > 1 else None
-        else:
-            label = folder if len(tables) == 1 else f"{folder} ({len(tables)} runs)"
-        try:
-            draw(runs, y=runs.column, bins=args.bins, by=by, label=label)
-        except ValueError as error:
-            raise ValueError(f"{folder}: {error}") from None
+    runs = [run for experiment in found for run in experiment.runs]
+    _experiments.use_one_unit([run.table for run in runs])
+    # Tasks have scales of their own, so each gets a panel.
+    tasks = list(dict.fromkeys(run.task for run in runs))
+    figure, axes = _panels.new(len(tasks))
+    draw: Any = functools.partial(
+        plot.learning_curve, x=args.x, estimator=args.estimator, bins=args.bins, by=args.by
+    )
+    for task, ax in zip(tasks, axes, strict=True):
+        ax.set_title(task or (args.folders[0] if len(found) == 1 else ""), parse_math=False)
+        for folder, experiment in zip(args.folders, found, strict=True):
+            own = [run for run in experiment.runs if run.task == task]
+            if len(tasks) > 1 and all(run.table.empty for run in own):
+                if own:
+                    warnings.warn(f"{folder} has no episode of {task} yet", stacklevel=1)
+                continue
+            label = folder if len(found) > 1 else None
+            try:
+                draw(experiment._replace(runs=own), y=experiment.column, label=label, ax=ax)
+            except ValueError as error:
+                raise ValueError(f"{folder}: {error}") from None
     known = Path(args.out).suffix[1:].lower() in figure.canvas.get_supported_filetypes()
     out = paths.locate(args.out if known else args.out + ".png")
     picture = io.BytesIO()

@@ -28,7 +28,7 @@ def test_summary_needs_no_jax_backend(folder):
 def test_plot_draws_a_curve_for_each_folder(folder):
     out = folder / "new" / "curve.svg"
     assert main(["plot", str(folder), str(folder / "seed0"), "-o", str(out), "--x", "time"]) == 0
-    for text in ("(2 runs)", "seed0", "wall time"):
+    for text in ("(2 seeds)", "seed0", "wall time"):
         assert text in out.read_text()
 
 

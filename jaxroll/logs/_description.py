@@ -41,7 +41,7 @@ def load(folder: Path) -> Description | None:
         fields = json.loads(data)[_KEY]
         config = None if fields["config"] is None else dict(fields["config"])
         diverged = [Divergence(**entry) for entry in fields["diverged"]]
-        return Description(config, list(fields["starts"]), diverged)
+        return Description(config, list(map(dict, fields["starts"])), diverged)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{file} is damaged ({error}). Repair or delete it.") from None
 

@@ -6,7 +6,7 @@ Each is a column of the logs. `labels.json`, beside them, says which columns tho
 import json
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -97,21 +97,3 @@ def run_folder(folder: Path) -> Path:
     """Returns the run's folder: the parent if `folder` is one monitor's, and else `folder`."""
     both = folder, stores.at(folder).parent()
     return next((x for x in both if any((x / name).is_file() for name in _RUN_FILES)), folder)
-
-
-def names_for(folder: Path) -> list[str]:
-    """Returns the names of the labels in a folder's logs."""
-    with stores.at(folder).accessing():
-        return list(load(run_folder(folder)))
-
-
-def marked(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """Notes on a table which of its columns are labels. Its slices inherit the note."""
-    if names:
-        table.attrs[_KEY] = names
-    return table
-
-
-def names_in(tables: Iterable[pd.DataFrame]) -> list[str]:
-    """Returns the labels that `marked` has noted."""
-    return list(dict.fromkeys(name for table in tables for name in table.attrs.get(_KEY, ())))

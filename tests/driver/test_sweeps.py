@@ -222,7 +222,7 @@ def test_many_settings_have_a_colour_each():
     for number in (15, 40):
         ax = drawn([pd.DataFrame({"r": [1.0, k], "l": 5, "k": k}) for k in range(number)], by="k")
         assert len({line.get_color() for line in ax.lines}) == number
-        names = [text.get_text() for text in ax.get_legend().get_texts()]
+        names = [text.get_text().split()[0] for text in ax.get_legend().get_texts()]
         assert (names[0], names[-1], len(names)) == ("k=0", f"k={number - 1}", min(number, 20))
 
 

@@ -1,6 +1,5 @@
 """The picture of a finished run: its training curve, and its evaluations beside it."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,8 +9,6 @@ from jaxroll import logs
 from jaxroll.logs._read._table import is_text
 
 _MAX_EVALUATIONS = 5
-_COLUMNS = 3
-_PANEL_INCHES = 6.4, 4.8
 
 
 def draw(target: Path, monitors: Mapping[str, list[str]], progress: Path | None) -> None:
@@ -30,15 +27,10 @@ def draw(target: Path, monitors: Mapping[str, list[str]], progress: Path | None)
     count = first + len(columns)
     if not count:
         return
-    from matplotlib.figure import Figure
-
     from jaxroll import plot
+    from jaxroll.plot import _panels
 
-    rows = math.ceil(count / _COLUMNS)
-    across = math.ceil(count / rows)
-    size = across * _PANEL_INCHES[0], rows * _PANEL_INCHES[1]
-    figure = Figure(figsize=size, layout="constrained")
-    axes = [figure.add_subplot(rows, across, i + 1) for i in range(count)]
+    figure, axes = _panels.new(count)
     for name, files in monitors.items():
         plot.learning_curve(files, label=name or None, ax=axes[0])
     for column, ax in zip(columns, axes[first:], strict=True):

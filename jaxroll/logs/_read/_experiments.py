@@ -1,31 +1,32 @@
-"""Finds the runs that have a column, in whichever of their logs, and their labels."""
+"""Finds the runs that have a column, in whichever of their logs."""
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxroll._core import checks
 from jaxroll._io import paths, stores
 from jaxroll.logs import _labels
-from jaxroll.logs._read import _evaluations, _progress, _results
+from jaxroll.logs._read import _evaluations, _progress, _results, _runs
+from jaxroll.logs._read._runs import Run
 
 # Where Stable-Baselines3 and `driver.run`, Stable-Baselines and Spinning Up count steps.
 _ENV_STEPS = (_evaluations.STEPS, "total_timesteps", "TotalEnvInteracts")
 
 
-class Runs(NamedTuple):
-    """The tables of the runs at a path."""
+class Experiment(NamedTuple):
+    """The runs at a path, named relative to it."""
 
-    tables: dict[str, pd.DataFrame]  # by name, relative to the path
+    runs: list[Run]
     column: str
+    is_table: bool = False  # and not read from a path, so that NaN may stand for an empty cell
 
 
-def load(path: str | os.PathLike[str], column: str, x: str, *, strict: bool = False) -> Runs:
+def load(path: str | os.PathLike[str], column: str, x: str, *, strict: bool = False) -> Experiment:
     """Reads monitor logs if they have the column, and otherwise the progress rows that give it.
 
     Where there are only Stable-Baselines3's evaluations, `r` stands for their mean return.
@@ -34,37 +35,36 @@ def load(path: str | os.PathLike[str], column: str, x: str, *, strict: bool = Fa
     with stores.at(root).reading():
         is_progress = root.is_file() and (root.suffix == ".npz" or root.name in _progress.NAMES)
         folders = [] if is_progress else _results.log_folders(root)
-        tables = _results.read_runs(root, folders, strict)
-        if any(column in table for table in tables.values()):
-            if not root.is_file():
-                _label_monitors(tables, root, folders)
-            return Runs(tables, column)
+        tables = _results.read_runs(root, folders, strict, tell_workers=True)
+        runs = [run for name, table in tables.items() for run in _runs.of(table, name)]
+        if any(column in run.table for run in runs):
+            return Experiment(runs if root.is_file() else _label_monitors(runs, folders), column)
 
         files = [root] if is_progress else _progress_files(root)
         if column == "r":
             files = [file for file in files if file.suffix == ".npz"]
             column = _evaluations.RETURN
-        known = [name for table in tables.values() for name in table]
+        known = [name for run in runs for name in run.table]
+        tasks = {run.place: run.task for run in runs}  # Not every folder has a `run.json`.
         runs = _read_progress(root, files, column, known, strict)
     if x != "steps":
         raise ValueError(f"{column!r} is a progress column, which has steps and no {x}")
-    return runs
+    return Experiment([run._replace(task=run.task or tasks.get(run.place)) for run in runs], column)
 
 
-def _label_monitors(tables: dict[str, pd.DataFrame], root: Path, folders: list[Path]) -> None:
+def _label_monitors(runs: list[Run], folders: list[Path]) -> list[Run]:
     """Labels each of a run's monitors with its name, so that they are not taken for seeds."""
-    monitors = {Path(*x.relative_to(root).parts) for x in folders if _labels.run_folder(x) != x}
-    if len({folder.name for folder in monitors}) > 1:
-        for name, table in tables.items():
-            folder = Path(name) if Path(name) in monitors else Path(name).parent
-            if folder in monitors:
-                table[_labels.MONITOR] = folder.name
-                _labels.marked(table, [*_labels.names_in([table]), _labels.MONITOR])
+    monitors = {str(x): x.name for x in folders if _labels.run_folder(x) != x}
+    if len(set(monitors.values())) < 2:
+        return runs
+    return [x._replace(labels=x.labels | {_labels.MONITOR: monitors.get(x.place)}) for x in runs]
 
 
-def _read_progress(root: Path, files: list[Path], column: str, known: list, strict: bool) -> Runs:
+def _read_progress(
+    root: Path, files: list[Path], column: str, known: list, strict: bool
+) -> list[Run]:
     """Reads the files that have the column. The error for none lists theirs, after `known`."""
-    tables: dict[str, pd.DataFrame] = {}
+    runs: list[Run] = []
     used: list[Path] = []
     for file in files:
         # Stable-Baselines3 logs an evaluation twice: in progress.csv, and beside or below it.
@@ -72,31 +72,45 @@ def _read_progress(root: Path, files: list[Path], column: str, known: list, stri
             continue
         table = _progress.read(file, strict, column)
         known.extend(table)
+        found = _runs.of(table, Path(*file.relative_to(root).parts[:-1]).as_posix())
         if column in table:
-            name = Path(*file.relative_to(root).parts[:-1])
-            tables |= {(name / run).as_posix(): x for run, x in _results.split_runs(table).items()}
+            runs += found
             used.append(file.parent)
+        else:  # It may have diverged before it first logged the column.
+            runs += [run._replace(table=table[:0]) for run in found if run.flaw]
     if not known:
         raise _results.no_logs_error(root)
     if not used:
-        raise _missing_column(f"The logs at {root} have", column, dict.fromkeys(known))
+        raise _runs.missing_column(f"The logs at {root} have", column, known)
     folders = dict.fromkeys(file.parent for file in files)
     others = [x for x in folders if not any(x.is_relative_to(y) or x in y.parents for y in used)]
     if others:
         message = f"Left out {len(others)} folder(s) with no {column!r}, such as {others[0]}"
         warnings.warn(message, stacklevel=5)
-    return Runs(_results.in_natural_order(tables), column)
+    return sorted(runs, key=lambda run: _results.natural_order(run.name))
 
 
-def _missing_column(subject: str, column: str, known: Iterable[object]) -> ValueError:
-    names = list(map(str, known))
-    more = f" and {len(names) - 40} more" if len(names) > 40 else ""
-    message = f"{subject} no column {column!r}, only {names[:40]}{more}"
-    return ValueError(f"{message}. {checks.suggestion(column, names)}".removesuffix(". "))
+def joined(experiments: Sequence[Experiment]) -> list[Run]:
+    """Returns all the runs, without the rows of progress tables that do not give the column."""
+    runs = []
+    skipped = {}  # the steps of a run's empty rows after its last value, by the run's index
+    for found, column, is_table in experiments:
+        for run in found:
+            if is_table and _progress.is_progress(run.table):
+                given = ~np.isnan(_runs.numbers(run.table, column))
+                after = run.table[np.flatnonzero(np.r_[True, given])[-1] :]
+                skipped[len(runs)] = set(after.get("step", ()))
+                run = run._replace(table=run.table[given])
+            runs.append(run)
+    # Where another run has a value, the cell was not empty, but NaN.
+    logged = {step for i in skipped for step in runs[i].table.get("step", ())}
+    ended = {i for i, steps in skipped.items() if steps & logged}
+    return [run._replace(flaw=_runs.DIVERGED) if i in ended else run for i, run in enumerate(runs)]
 
 
 def step_column(tables: Sequence[pd.DataFrame]) -> str:
     """Returns the x axis for these tables: environment steps if every row has them, or `step`."""
+    tables = [table for table in tables if len(table)] or tables
     complete = (x for x in _ENV_STEPS if all(x in t and t[x].notna().all() for t in tables))
     return next(complete, "step")
 
@@ -108,23 +122,6 @@ def use_one_unit(tables: list[pd.DataFrame]) -> None:
         for table in tables:
             for name in table.columns.intersection(list(_ENV_STEPS)):
                 del table[name]
-
-
-def numbers(table: pd.DataFrame, name: str) -> np.ndarray:
-    """Returns a column as floats."""
-    if name not in table:
-        raise _missing_column("The logs have", name, table)
-    try:
-        return table[name].to_numpy(np.float64)
-    except (TypeError, ValueError):
-        raise ValueError(f"The column {name!r} holds text, not numbers") from None
-
-
-def warn_if_cut_off(subject: str, table: pd.DataFrame) -> None:
-    """Warns of the episodes that `max_steps` cut off, which `subject` counts like any other."""
-    count = table["complete"].isin([False]).sum() if "complete" in table else 0
-    if count:
-        warnings.warn(f"{subject} counts {count} episode(s) that were cut off", stacklevel=4)
 
 
 def _progress_files(root: Path) -> list[Path]:

@@ -7,9 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from jaxroll._io import paths, stores
-from jaxroll.logs import _labels
-from jaxroll.logs._read import _evaluations, _table
-from jaxroll.logs._read._source import Source
+from jaxroll.logs._read import _evaluations, _runs, _table
+from jaxroll.logs._read._source import Source, mention_events
 
 NAMES = ("progress.csv", "progress.jsonl", "progress.json", "progress.txt", _evaluations.NAME)
 _MARK = "jaxroll_progress"
@@ -48,7 +47,8 @@ def load_progress(path: str | os.PathLike[str], *, strict: bool = False) -> pd.D
             for name in NAMES:
                 if (path / name).is_file():
                     return read(path / name, strict)
-            raise FileNotFoundError(f"No progress table ({', '.join(NAMES)}) in {path}")
+            message = f"No progress table ({', '.join(NAMES)}) in {path}"
+            raise FileNotFoundError(message + mention_events(path))
         if not path.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
         return read(path, strict)
@@ -56,15 +56,15 @@ def load_progress(path: str | os.PathLike[str], *, strict: bool = False) -> pd.D
 
 def read(path: Path, strict: bool, having: str | None = None) -> pd.DataFrame:
     """Reads one file, by its suffix. If it has the column `having`, only the rows that give it."""
-    labels = _labels.names_for(path.parent)
+    origin = _runs.origin(path.parent)
     if path.suffix == ".npz":
         frame = _evaluations.read(path)
     else:
         source = Source(path)
-        frame = _table.read(source, {}, labels, having)
+        frame = _table.read(source, {}, origin["labels"], having)
         source.report(strict=strict)
     frame.attrs[_MARK] = True
-    return _labels.marked(frame, labels)
+    return _runs.noted(frame, **origin)
 
 
 def is_progress(table: pd.DataFrame) -> bool:

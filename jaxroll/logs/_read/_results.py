@@ -1,19 +1,22 @@
 """Finds and reads monitor logs."""
 
+import contextlib
 import functools
+import json
 import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxroll._io import paths, stores
-from jaxroll.logs import _labels
-from jaxroll.logs._read import _table
-from jaxroll.logs._read._source import Source
+from jaxroll.logs._labels import Labels
+from jaxroll.logs._read import _runs, _table
+from jaxroll.logs._read._source import Source, mention_events
 
 SET_ASIDE = ".set-aside"  # ends the name of a folder with a run that has been overwritten
 _SUFFIXES = ("monitor.csv", "monitor.json")
@@ -22,11 +25,18 @@ _NUMBERED_FILE = re.compile(r"(.*\.|)([0-9]+)\.monitor\.csv")
 _COLUMNS = {"r": _table.NUMBER, "l": _table.WHOLE, "t": _table.FINITE}
 # Not json.loads: a spreadsheet splits the header into cells, quotes them and doubles the quotes.
 _T_START = re.compile(r"""t_start["'“”]*\s*:\s*(-?[0-9]+(?:[.,][0-9]+)?(?:[eE][+-]?[0-9]+)?)""")
+_ENV_ID = re.compile(r"""env_id["'“”]*\s*:\s*["'“”]+\s*(.*?)\s*["'“”]""")
 _TABLE_ROW = re.compile(r'\W*(?:r|[0-9][0-9.e+-]*)"?\s*[,;\t|]|\s*\{"[rlt]"')
 
 
 class LoadMonitorResultsError(ValueError):
     """There is no monitor log at a path, or one cannot be read."""
+
+
+class _Log(NamedTuple):
+    t_start: float  # infinite if it has no header yet
+    task: str | None
+    rows: pd.DataFrame
 
 
 def get_monitor_files(path: str | os.PathLike[str]) -> list[str]:
@@ -89,9 +99,12 @@ def load_results(path: str | os.PathLike[str], *, strict: bool = False) -> pd.Da
     files = list(map(paths.locate, get_monitor_files(path)))
     if not files:
         raise no_logs_error(paths.locate(path))
-    labels = _labels.names_for(files[0].parent)
+    origin = _runs.origin(files[0].parent)
     # Not a comprehension: in Python 3.11 that is a frame, which the warnings would point at.
-    return _merge(list(map(functools.partial(_read, strict=strict, labels=labels), files)))
+    logs = list(map(functools.partial(_read, strict=strict, labels=origin["labels"]), files))
+    if len(files) == 1:
+        origin["place"] = _place(files[0], logs[0].rows)
+    return _merge(logs, origin)
 
 
 def load_runs(path: str | os.PathLike[str], *, strict: bool = False) -> dict[str, pd.DataFrame]:
@@ -128,27 +141,53 @@ def load_runs(path: str | os.PathLike[str], *, strict: bool = False) -> dict[str
     return runs
 
 
-def read_runs(root: Path, folders: list[Path], strict: bool) -> dict[str, pd.DataFrame]:
-    """Reads the runs in the folders from `log_folders(root)`."""
-    runs: dict[str, list[tuple[float, pd.DataFrame]]] = {}
+def read_runs(
+    root: Path, folders: list[Path], strict: bool, *, tell_workers: bool = False
+) -> dict[str, pd.DataFrame]:
+    """Reads the runs in the folders from `log_folders(root)`.
+
+    With `tell_workers`, a run's files get a column `env`, and are one run only within a task.
+    """
+    runs: dict[str, list[_Log]] = {}
+    origins = {}
     for folder in folders:
         name = Path(*folder.relative_to(root).parts)
-        labels = _labels.names_for(folder.parent if folder.is_file() else folder)
-        found = {file.name: _read(file, strict, labels) for file in _monitor_files(folder)}
-        has_runs = any("run" in frame for _, frame in found.values())
-        several = len(set(map(_prefix, found))) > 1
-        for file, (t_start, frame) in found.items():
-            prefix = _prefix(file) if several else ""
-            parts = split_runs(frame, file, prefix) if has_runs else {prefix: frame}
-            for run, rows in parts.items():
-                runs.setdefault((name / run).as_posix(), []).append((t_start, rows))
-    return in_natural_order({name: _merge(parts) for name, parts in runs.items()})
+        origin = _runs.origin(folder.parent if folder.is_file() else folder)
+        found = {file: _read(file, strict, origin["labels"]) for file in _monitor_files(folder)}
+        has_runs = any("run" in log.rows for log in found.values()) or bool(origin["labels"])
+        several = len({_prefix(file.name) for file in found}) > 1
+        by_task = tell_workers and len({log.task for log in found.values()} - {None}) > 1
+        for file, log in found.items():
+            prefix = _prefix(file.name) if several else (log.task or "") if by_task else ""
+            parts = _split(log.rows, file.name, prefix) if has_runs else {prefix: (None, log.rows)}
+            for run, (number, rows) in parts.items():
+                key = (name / run).as_posix()
+                runs.setdefault(key, []).append(log._replace(rows=rows))
+                origins[key] = origin | {"place": _place(file, rows), "run": number}
+    if tell_workers:
+        runs = {name: _as_envs(logs) for name, logs in runs.items()}
+    return {name: _merge(runs[name], origins[name]) for name in sorted(runs, key=natural_order)}
 
 
-def in_natural_order(runs: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
-    """Sorts runs by name, with 9 before 10."""
-    names = sorted(runs, key=lambda name: re.sub(r"[0-9]+", lambda n: n[0].zfill(20), name))
-    return {name: runs[name] for name in names}
+def _as_envs(logs: list[_Log]) -> list[_Log]:
+    if len(logs) == 1 or any("env" in log.rows for log in logs):
+        return logs
+    # The empty ones come first, so that the highest `env` in the rows tells how many there are.
+    logs = sorted(logs, key=lambda log: not log.rows.empty)
+    return [log._replace(rows=log.rows.assign(env=i)) for i, log in enumerate(logs)]
+
+
+def natural_order(name: str) -> str:
+    """Returns a key that sorts 9 before 10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
+
+
+def _place(file: Path, rows: pd.DataFrame) -> str:
+    """Returns a log's folder and prefix, without the number that `num_runs=` adds."""
+    numbered = _NUMBERED_FILE.fullmatch(file.name)
+    is_seed = numbered and (rows.empty or "run" in rows)
+    prefix = numbered[1].rstrip(".") if numbered and is_seed else _prefix(file.name)
+    return str(file.parent / prefix if prefix else file.parent)
 
 
 def _prefix(file: str) -> str:
@@ -157,17 +196,17 @@ def _prefix(file: str) -> str:
     return prefix if prefix.strip("0123456789.") else ""
 
 
-def split_runs(frame: pd.DataFrame, file: str = "", prefix: str = "") -> dict[str, pd.DataFrame]:
-    """Splits a table by `run`. Runs are named as `MonitorWriter` names files: `3`, or `ppo.3`."""
+def _split(frame: pd.DataFrame, file: str, prefix: str) -> dict[str, tuple[Any, pd.DataFrame]]:
+    """Returns each run's number and rows, named as `MonitorWriter` names files: `3`, or `ppo.3`."""
     numbered = _NUMBERED_FILE.fullmatch(file)
     if frame.empty and numbered:  # It has no `run` column yet.
-        return {numbered[1] + numbered[2]: frame}
+        return {numbered[1] + numbered[2]: (int(numbered[2]), frame)}
     if frame.empty or "run" not in frame:
-        return {prefix: frame}
+        return {prefix: (None, frame)}
     stem = f"{prefix}." if prefix else ""
     if numbered:
         stem = numbered[1]
-    return {f"{stem}{run}": rows for run, rows in frame.groupby("run", dropna=False)}
+    return {f"{stem}{run}": (run, rows) for run, rows in frame.groupby("run", dropna=False)}
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
@@ -200,7 +239,7 @@ def log_folders(root: Path) -> list[Path]:
 
 def _has_header(file: Path) -> bool:
     try:
-        return _t_start(Source(file)) is not None
+        return _header(Source(file))[0] < np.inf
     except ValueError:
         return False
 
@@ -208,14 +247,14 @@ def _has_header(file: Path) -> bool:
 def no_logs_error(path: Path) -> LoadMonitorResultsError:
     if not path.exists():
         return LoadMonitorResultsError(f"No monitor logs at {path}: it does not exist")
-    return LoadMonitorResultsError(f"No monitor logs (*monitor.csv, *monitor.json) in {path}")
+    message = f"No monitor logs (*monitor.csv, *monitor.json) in {path}"
+    return LoadMonitorResultsError(message + mention_events(path))
 
 
-def _read(path: Path, strict: bool, labels: list[str]) -> tuple[float, pd.DataFrame]:
-    """Returns a log's start time, infinite if it has no header yet, and its rows."""
+def _read(path: Path, strict: bool, labels: Labels) -> _Log:
     try:
         source = Source(path)
-        t_start = _t_start(source)
+        t_start, task = _header(source)
         frame = _table.read(source, _COLUMNS, labels)
         source.report(strict=strict)
     except ValueError as error:
@@ -227,19 +266,23 @@ def _read(path: Path, strict: bool, labels: list[str]) -> tuple[float, pd.DataFr
             "The episodes keep the file's order, but t is not the time since the log began.",
             stacklevel=3,
         )
-    return np.inf if t_start is None else t_start, _labels.marked(frame, labels)
+    return _Log(t_start, task, frame)
 
 
-def _t_start(source: Source) -> float | None:
-    """Returns the header's `t_start`, skipping any title above it but never a row of the table."""
+def _header(source: Source) -> tuple[float, str | None]:
+    """Returns `t_start` and `env_id`, skipping any title above them, but no row of the table."""
     first = line = source.next_line()
     if first is None:
-        return None
+        return np.inf, None
     number = source.line - 1
     while line is not None:
         match = _T_START.search(line)
         if match:
-            return float(match[1].replace(",", "."))
+            task = next(iter(_ENV_ID.findall(line)), "")
+            with contextlib.suppress(ValueError):
+                task = json.loads(f'"{task}"')
+            # Stable-Baselines3 writes "None" for an environment without an id.
+            return float(match[1].replace(",", ".")), None if task in ("", "None") else task
         line = None if _TABLE_ROW.match(line) else source.next_line()
     raise source.error(number, f'expected a header like #{{"t_start": 0.0}}, found {first[:80]!r}')
 
@@ -253,13 +296,16 @@ def _sort_keys(t: np.ndarray, offset: float) -> tuple[np.ndarray, np.ndarray]:
     return pd.Series(t + offset).groupby(restarts).cummax().to_numpy(), restarts
 
 
-def _merge(logs: Sequence[tuple[float, pd.DataFrame]]) -> pd.DataFrame:
-    origin = min(t_start for t_start, _ in logs)
-    frames = [rows.assign(t=rows["t"] + (t_start - origin)) for t_start, rows in logs if len(rows)]
+def _merge(logs: Sequence[_Log], origin: dict[str, Any]) -> pd.DataFrame:
+    first = min(log.t_start for log in logs)
+    filled = [log for log in logs if len(log.rows)]
+    frames = [rows.assign(t=rows["t"] + (t_start - first)) for t_start, _, rows in filled]
     # Empty tables stay out of the concatenation, where they would change the others' dtypes.
-    frame = pd.concat(frames or [rows for _, rows in logs])
+    frame = pd.concat(frames or [log.rows for log in logs])
     if len(frames) > 1:
         # What was written after a restart of the clock follows all that was written before one.
-        keys = [_sort_keys(x["t"].to_numpy(), start - origin) for start, x in logs if len(x)]
+        keys = [_sort_keys(rows["t"].to_numpy(), t_start - first) for t_start, _, rows in filled]
         frame = frame.take(np.lexsort(np.concatenate(keys, axis=1)))
-    return frame.reset_index(names="level_0" if "index" in frame else "index")
+    frame = frame.reset_index(names="level_0" if "index" in frame else "index")
+    task = " + ".join(sorted({log.task for log in logs if log.task}))
+    return _runs.noted(frame, **origin | {"task": task or origin["task"]})

@@ -14,6 +14,17 @@ _NOT_ASCII = bytes(range(128, 256))
 # How files start once they are decoded. A BOM is still there only if the rest did not fit it.
 _WORKBOOK_STARTS = (b"PK\3\4", "ÐÏ\x11à".encode())
 _STRAY_BOMS = ("ï»¿".encode(), "ÿþ".encode(), "þÿ".encode())
+_EVENTS = (
+    "TensorBoard's events, which jaxroll does not read. Open them with `tensorboard --logdir`, or "
+    'add "csv" to the outputs of the run'
+)
+
+
+def mention_events(folder: Path) -> str:
+    """Returns a sentence for the error of a folder without logs, if it has TensorBoard's."""
+    below, names = stores.at(folder).entries()
+    names += [name for first in below[:1] for name in stores.at(folder / first).entries()[1]]
+    return f". It holds {_EVENTS}" if any("tfevents" in name for name in names) else ""
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -36,7 +47,10 @@ class Source:
         self.offset = 0
         self.line = 1
         self.damaged: dict[int, str] = {}  # The reason that each row is left out, by line number.
-        data = decode(_read_bytes(path)).encode()
+        data = _read_bytes(path)
+        if b"brain.Event:" in data[:64]:
+            raise ValueError(f"{path} holds {_EVENTS}")
+        data = decode(data).encode()
         if data.startswith(_WORKBOOK_STARTS):
             raise self.error(1, "this is a workbook or an archive; save it as CSV text")
         if data.startswith(_STRAY_BOMS):

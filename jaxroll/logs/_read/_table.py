@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from jaxroll.logs import _cells
+from jaxroll.logs._labels import Labels
 from jaxroll.logs._read._source import Source
 
 _MISSING = ["", "nan", "NaN", "-nan"]
@@ -43,7 +44,7 @@ WHOLE = ColumnType("a whole number", re.compile(r"\+?[0-9]{1,15}([.,](00?|0{4,})
 
 
 def read(
-    source: Source, required: ColumnTypes, labels: Sequence[str], having: str | None = None
+    source: Source, required: ColumnTypes, labels: Labels, having: str | None = None
 ) -> pd.DataFrame:
     """Reads the rest of a log: JSON lines if its suffix says so, or column names and CSV rows.
 
@@ -74,7 +75,11 @@ def read(
                     f"{cell[:40]!r} is not a plain number, so all of {name!r} is read as text",
                     stacklevel=4,
                 )
-            frame[name] = frame[name].map({text: _cells.decode(text) for text in texts})
+            decoded = {text: _cells.decode(text) for text in texts}
+            if name in labels:  # Spaces around a label are an editor's, unless the run gave them.
+                given = set(map(str, labels[name]))
+                decoded |= {x: _cells.decode(x.strip()) for x in texts if decoded[x] not in given}
+            frame[name] = frame[name].map(decoded)
     return frame.reset_index(drop=True)
 
 

@@ -1,0 +1,103 @@
+"""Chooses the rows of a run that its figures rest on, and notes what is amiss with them.
+
+Short episodes end first, so those that ended together are no fair sample. Those that began
+together are one, if all of them are in the log.
+"""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_integer_dtype
+
+from jaxroll.logs._read import _progress
+from jaxroll.logs._read._runs import DIVERGED, Run, numbers
+
+# Columns of environment steps. `BEGAN` is NaN for an episode outside the sample.
+BEGAN = "jaxroll_began"
+ENDED = "jaxroll_ended"
+TOO_SHORT = "too short to score"
+MAY_BE_BIASED = "too short to be fair"
+
+
+def has_steps(table: pd.DataFrame) -> bool:
+    """Tells whether a table's `step` counts through one run."""
+    return "step" in table and table["step"].is_monotonic_increasing
+
+
+def taken(run: Run) -> Run:
+    """Adds the columns `BEGAN` and `ENDED` to a run's episodes."""
+    table = run.table
+    if table.empty or BEGAN in table or _progress.is_progress(table):
+        return run
+    length = numbers(table, "l") if "l" in table else np.ones(len(table))
+    ended = numbers(table, "step") if has_steps(table) else length.cumsum()
+    flaw = ""
+    unfinished = 0
+    # An evaluation has every episode that began, and counts their steps as if they ran in turn.
+    in_turn = has_steps(table) and np.array_equal(ended, length.cumsum())
+    if "env" in table and is_integer_dtype(table["env"]) and not in_turn:
+        began, flaw, unfinished = _side_by_side(table, length, ended)
+    elif "env" not in table and "index" in table and table["index"].duplicated().any():
+        # Stable-Baselines3's workers in one table. Their nth episodes are a fair sample too.
+        nth = pd.Series(np.r_[0, ended[:-1]]).groupby(table["index"].to_numpy())
+        count = nth.transform("size")
+        began = np.where(count == count.max(), nth.transform("min"), np.nan)
+    else:
+        began = np.r_[max(ended[0] - length[0], 0) if has_steps(table) else 0, ended[:-1]]
+    table = table.assign(**{BEGAN: began, ENDED: ended})
+    return run._replace(table=table, flaw=run.flaw or flaw, unfinished=unfinished)
+
+
+def _side_by_side(
+    table: pd.DataFrame, length: np.ndarray, ended: np.ndarray
+) -> tuple[np.ndarray, str, int]:
+    """Returns `BEGAN`, the sample's flaw, and how many environments it does not wait for."""
+    env = table["env"].to_numpy()
+    began = pd.Series(ended).groupby(env).shift(fill_value=0).to_numpy()
+    num_envs = int(env.max()) + 1
+    if has_steps(table) and is_integer_dtype(table["step"]):
+        # The last environments may have no row. Each time step adds the true number to `step`.
+        per_time_step = (ended - began) // np.maximum(length, 1)
+        most = min(np.gcd.reduce(ended.astype(int)), per_time_step.min())
+        if most >= num_envs:
+            is_one_each = (
+                1 < len(env) == num_envs == len(set(env))
+            )  # Then `most` may be a multiple.
+            num_envs = num_envs if is_one_each else int(most)
+            began = ended - num_envs * length
+    spans = pd.DataFrame({"began": began, "ended": ended}).groupby(env)
+    # A log that starts in mid-run has only the long ones of the episodes that began before it.
+    start = min(spans["began"].min().max(), ended[0] - num_envs * length.min())
+    # From its last end, an environment's episodes are unknown. One that has hung is not waited for.
+    last = spans["ended"].max()
+    last = last[last >= last.median() - 2 * np.max(ended - began)]
+    unfinished = num_envs - len(last)
+    fair = (began >= start) & (began < last.min())
+    if fair.sum() > 2 * unfinished:
+        return np.where(fair, began, np.nan), "", unfinished
+    if began.min() > 0:  # In mid-run, long episodes end too.
+        return began, MAY_BE_BIASED, 0
+    return np.full(len(env), np.nan), TOO_SHORT, unfinished
+
+
+def checked(run: Run, column: str, subject: str) -> Run:
+    """Marks a run with no values, or with none from some row on. Warns of cut-off episodes."""
+    if run.table.empty:
+        kind = "rows" if _progress.is_progress(run.table) else "episodes"
+        return run._replace(flaw=run.flaw or f"with no {kind}")
+    count = run.table["complete"].isin([False]).sum() if "complete" in run.table else 0
+    if count:
+        warnings.warn(f"{subject} counts {count} episode(s) that were cut off", stacklevel=3)
+    gaps = np.diff(np.flatnonzero(np.r_[np.isfinite(numbers(run.table, column)), True]))
+    if not len(gaps):
+        return run._replace(flaw=run.flaw or "with only NaN")
+    # A value that is missing now and then may also be missing from the last row.
+    if gaps[-1] > gaps[:-1].max(initial=1):
+        return run._replace(flaw=DIVERGED)
+    return run
+
+
+def latest(table: pd.DataFrame, count: int) -> pd.DataFrame:
+    """Returns the sample's episodes that began last, with any that began together with them."""
+    return table[table[BEGAN] >= table[BEGAN].nlargest(count).min()]
