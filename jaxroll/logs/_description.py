@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ def load(folder: Path) -> Description | None:
     if not file.is_file() or stores.at(file).size() > _MAX_BYTES:
         return None
     data = stores.at(file).read()
+    if not data:
+        warnings.warn(f"{file} is empty, so the run's config and NaNs are unknown", stacklevel=2)
     if _KEY.encode() not in data.replace(b"\0", b""):
         return None
     try:

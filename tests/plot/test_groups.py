@@ -144,7 +144,7 @@ def test_joined_tables_keep_their_labels_and_not_the_first_one_s_task(tmp_path):
     json.dumps(table.attrs)  # as `to_parquet` does
 
 
-@pytest.mark.parametrize("cell", [" ppo ", '" ppo "', "ppo\xa0"])
+@pytest.mark.parametrize("cell", [" ppo ", '" ppo "', "ppo\xa0", "PPO"])
 def test_a_run_keeps_its_labels_without_episodes_or_with_spaces_added(tmp_path, capsys, cell):
     for run, text in enumerate(["ppo", cell, None, '" dqn"']):
         rows = f"r,l,t,algo,run\n{run},5,1,{text},{run}\n" if text else "r,l,t\n"
@@ -176,6 +176,7 @@ def test_a_seed_that_diverged_is_marked_and_the_others_go_on(tmp_path, capsys, l
     for source, y, end, cross in [
         (tmp_path, "r", 100, 20),
         (logs.load_results(tmp_path), "r", 100, 20),
+        (logs.get_monitor_files(tmp_path), "r", 100, 20),  # as the driver's picture does
         (tmp_path, "score", 19, 3),
         (logs.load_progress(tmp_path), "score", 19, 3),
     ]:

@@ -92,7 +92,7 @@ def _read_progress(
 
 def joined(experiments: Sequence[Experiment]) -> list[Run]:
     """Returns all the runs, without the rows of progress tables that do not give the column."""
-    runs = []
+    runs: list[Run] = []
     skipped = {}  # the steps of a run's empty rows after its last value, by the run's index
     for found, column, is_table in experiments:
         for run in found:

@@ -154,7 +154,9 @@ def read_runs(
         name = Path(*folder.relative_to(root).parts)
         origin = _runs.origin(folder.parent if folder.is_file() else folder)
         found = {file: _read(file, strict, origin["labels"]) for file in _monitor_files(folder)}
-        has_runs = any("run" in log.rows for log in found.values()) or bool(origin["labels"])
+        # A log without rows has no column `run`, but its number tells its labels and its fate.
+        has_runs = any([origin["labels"], origin["diverged"]])
+        has_runs |= any("run" in log.rows for log in found.values())
         several = len({_prefix(file.name) for file in found}) > 1
         by_task = tell_workers and len({log.task for log in found.values()} - {None}) > 1
         for file, log in found.items():

@@ -97,9 +97,11 @@ def of(table: pd.DataFrame, name: str = "") -> list[Run]:
     runs = []
     for run, rows in parts.items():
         labels = dict.fromkeys(table.attrs.get(_LABELS, ()))
-        if rows.empty:
-            stored = known.get("labels", {}).items()
-            labels |= {key: values[run or 0] for key, values in stored if (run or 0) < len(values)}
+        for key, values in known.get("labels", {}).items():  # For a run with no such cell.
+            if rows.empty and run in range(len(values)):
+                labels[key] = values[run]
+            elif values and values.count(values[0]) == len(values):
+                labels[key] = values[0]
         flaw = DIVERGED if run in known.get("diverged", ()) else ""
         about = known.get("place", ""), known.get("task"), labels, known.get("config", {}), flaw
         is_named = run is None or "run" in known

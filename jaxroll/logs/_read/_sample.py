@@ -61,9 +61,8 @@ def _side_by_side(
         per_time_step = (ended - began) // np.maximum(length, 1)
         most = min(np.gcd.reduce(ended.astype(int)), per_time_step.min())
         if most >= num_envs:
-            is_one_each = (
-                1 < len(env) == num_envs == len(set(env))
-            )  # Then `most` may be a multiple.
+            # With one episode of one length in each environment, `most` may be a multiple.
+            is_one_each = 1 < len(env) == num_envs == len(set(env))
             num_envs = num_envs if is_one_each else int(most)
             began = ended - num_envs * length
     spans = pd.DataFrame({"began": began, "ended": ended}).groupby(env)

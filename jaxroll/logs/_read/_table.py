@@ -76,11 +76,17 @@ def read(
                     stacklevel=4,
                 )
             decoded = {text: _cells.decode(text) for text in texts}
-            if name in labels:  # Spaces around a label are an editor's, unless the run gave them.
-                given = set(map(str, labels[name]))
-                decoded |= {x: _cells.decode(x.strip()) for x in texts if decoded[x] not in given}
+            if name in labels:
+                decoded = {x: _as_given(y, labels[name]) for x, y in decoded.items()}
             frame[name] = frame[name].map(decoded)
     return frame.reset_index(drop=True)
+
+
+def _as_given(text: str, values: Sequence[Any]) -> str:
+    """Undoes an editor's changes to the spaces around a label, and to its case."""
+    given = list(map(str, values))
+    alike = (x for x in given if x.strip().casefold() == _cells.decode(text.strip()).casefold())
+    return text if text in given else next(alike, text)
 
 
 def is_text(column: pd.Series) -> bool:

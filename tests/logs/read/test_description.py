@@ -15,3 +15,6 @@ def test_load_config(tmp_path):
     file.write_text(file.read_text()[:-9])
     with pytest.raises(ValueError, match=r"run\.json is damaged"):
         logs.load_config(tmp_path)
+    file.write_text("")
+    with pytest.warns(UserWarning, match=r"run\.json is empty"):
+        assert logs.load_config(tmp_path) is None
