@@ -155,6 +155,13 @@ def test_stable_baselines3_s_workers(tmp_path, capsys):
     assert float(summary(capsys, tmp_path)[0]["return_mean"]) == pytest.approx(0.1, abs=0.06)
 
 
+def test_stable_baselines3_s_workers_that_have_no_episode_yet(tmp_path):
+    table = simulate(64, 300)
+    for env in range(64):
+        save(table.loc[table["env"] == env, ["r", "l", "t"]], tmp_path / f"{env}.monitor.csv")
+    assert legend(drawn(tmp_path)) == legend(drawn(table))
+
+
 @pytest.mark.parametrize("time_steps", [1000, 1015, 1300])
 def test_the_summary_does_not_swing_with_the_waves_of_timeouts(tmp_path, capsys, time_steps):
     table = simulate(4096, time_steps)

@@ -34,9 +34,7 @@ def taken(run: Run) -> Run:
     ended = numbers(table, "step") if has_steps(table) else length.cumsum()
     flaw = ""
     unfinished = 0
-    # An evaluation has every episode that began, and counts their steps as if they ran in turn.
-    in_turn = has_steps(table) and np.array_equal(ended, length.cumsum())
-    if "env" in table and is_integer_dtype(table["env"]) and not in_turn:
+    if "env" in table and is_integer_dtype(table["env"]):
         began, flaw, unfinished = _side_by_side(table, length, ended)
     elif "env" not in table and "index" in table and table["index"].duplicated().any():
         # Stable-Baselines3's workers in one table. Their nth episodes are a fair sample too.
@@ -60,7 +58,7 @@ def _side_by_side(
         # The last environments may have no row. Each time step adds the true number to `step`.
         per_time_step = (ended - began) // np.maximum(length, 1)
         most = min(np.gcd.reduce(ended.astype(int)), per_time_step.min())
-        if most >= num_envs:
+        if most >= num_envs:  # Not in an evaluation, whose `step` is the sum of the lengths.
             # With one episode of one length in each environment, `most` may be a multiple.
             is_one_each = 1 < len(env) == num_envs == len(set(env))
             num_envs = num_envs if is_one_each else int(most)
