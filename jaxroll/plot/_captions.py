@@ -19,7 +19,7 @@ class Note(NamedTuple):
     task: str | None
     seeds: int
     flaws: list[str]
-    meaning: str  # of the line and the band
+    meanings: list[str]  # a sentence for each kind of mark
 
 
 def explain(ax: Axes) -> None:
@@ -29,7 +29,7 @@ def explain(ax: Axes) -> None:
     entries = dict(zip(*ax.get_legend_handles_labels(), strict=True))
     for line, note in notes.items():
         task = note.task if len(tasks) > 1 and note.task and note.task not in note.name else ""
-        if line in entries or (not note.name and (task or note.flaws)):
+        if line in entries or note.flaws or (task and not note.name):
             name = ", ".join(filter(None, [task, note.name]))
             details = ", ".join([_seeds([note.seeds]), *note.flaws])
             entries[line] = _literal(f"{name} ({details})" if name else details)
@@ -44,8 +44,8 @@ def explain(ax: Axes) -> None:
     subject.append(_seeds([note.seeds for note in notes.values()]))
     if len(notes) > 1:
         subject[-1] += " a curve"
-    meanings = (x.strip(". ") for note in notes.values() for x in note.meaning.split(". "))
-    caption = ". ".join([", ".join(subject), *dict.fromkeys(filter(None, meanings))]) + "."
+    meanings = dict.fromkeys(x for note in notes.values() for x in note.meanings)
+    caption = " ".join([", ".join(subject) + ".", *meanings])
     for text in list(ax.texts):
         if text.get_gid() == NOTE:
             text.remove()

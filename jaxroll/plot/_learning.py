@@ -135,14 +135,17 @@ def _draw(
     marker = "o" if len(grid) <= (_MAX_MARKERS if is_progress else 2) else ""
     (line,) = ax.plot(grid, mean, marker=marker, markersize=4, **style)
     color = line.get_color()
-    meaning = ""
+    meanings = []
     if len(sound) > 1:
         band = _band(means, estimator, confidence)
         ax.fill_between(grid, *band, color=color, alpha=0.2, linewidth=0)
         if len(grid) == 1:  # The band has no width.
             ax.vlines(grid, *band, color=color, alpha=0.2, linewidth=8)
         middle = "mean" if estimator == "mean" else "interquartile mean"
-        meaning = f"Line: {middle} of seeds. Band: its {100 * confidence:g}% bootstrap interval."
+        meanings = [
+            f"Line: {middle} of seeds.",
+            f"Band: its {100 * confidence:g}% bootstrap interval.",
+        ]
     for run, points in drawn:
         if run.flaw == DIVERGED:
             xs, [ys] = _curves.binned([points], bins, are_episodes=not is_progress)
@@ -150,8 +153,8 @@ def _draw(
             ax.plot(points.x.max(), ys[-1], "X", color=color, markeredgecolor="k", markersize=8)
     runs = [run for run, _ in seeds]
     if any(run.flaw == DIVERGED for run, _ in drawn):
-        meaning += " Cross: where a seed diverged. It is not averaged with the others."
-    note = _captions.Note(name, runs[0].task, len(runs), _runs.flaws(runs), meaning)
+        meanings.append("Cross: where a seed diverged. It is not averaged with the others.")
+    note = _captions.Note(name, runs[0].task, len(runs), _runs.flaws(runs), meanings)
     vars(line)[_captions.NOTE] = note
 
 

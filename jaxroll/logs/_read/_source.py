@@ -35,6 +35,8 @@ def _read_bytes(path: Path) -> bytes:
             if not any(end in block for end in (b"\n", b"\r", b"\0")):
                 break
         whole = data.getvalue()
+    if b"brain.Event:" in whole[:64]:
+        raise ValueError(f"{path} holds {_EVENTS}")
     # A kill can tear the last line inside a character. That line is left out, so mask its end.
     return whole.rstrip(_NOT_ASCII).ljust(len(whole), b"?") if b"\n" in whole else whole
 
@@ -47,10 +49,7 @@ class Source:
         self.offset = 0
         self.line = 1
         self.damaged: dict[int, str] = {}  # The reason that each row is left out, by line number.
-        data = _read_bytes(path)
-        if b"brain.Event:" in data[:64]:
-            raise ValueError(f"{path} holds {_EVENTS}")
-        data = decode(data).encode()
+        data = decode(_read_bytes(path)).encode()
         if data.startswith(_WORKBOOK_STARTS):
             raise self.error(1, "this is a workbook or an archive; save it as CSV text")
         if data.startswith(_STRAY_BOMS):
