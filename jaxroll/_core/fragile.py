@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import jax
@@ -59,9 +59,13 @@ def is_mesh_mismatch(error: Exception) -> bool:
     return isinstance(error, ValueError) and "should match the aval mesh" in str(error)
 
 
-def used_arguments(jaxpr: Jaxpr, count: int) -> list[bool]:
-    """Whether a result depends on each of the last `count` inputs. Closed-over ones come first."""
-    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][len(jaxpr.invars) - count :]
+def used_arguments(jaxpr: Jaxpr, count: int, results: Container[int] | None = None) -> list[bool]:
+    """Whether a result, or one of these, depends on each of the last `count` inputs.
+
+    Closed-over inputs come first.
+    """
+    chosen = [results is None or i in results for i in range(len(jaxpr.outvars))]
+    return dce_jaxpr(jaxpr, chosen)[1][len(jaxpr.invars) - count :]
 
 
 def passed_on(function: Callable[[PyTree], PyTree], example: PyTree) -> list[int | None]:

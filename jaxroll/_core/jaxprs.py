@@ -1,12 +1,13 @@
 """Reading traced programs. This rests on JAX's names for its operations, as `fragile` does."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -16,6 +17,8 @@ _EXACT = frozenset(
     | {"iota", "max", "min", "neg", "pad", "pvary", "reshape", "rev", "scatter", "select_n"}
     | {"slice", "squeeze", "stack", "stop_gradient", "transpose"}
 )
+_MARK = "jaxroll counts "
+_WHILE_TURNS = 128  # a guess, since the length of a `while` is not in its trace
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -34,6 +37,46 @@ def work(jaxpr: Any) -> int:
         own = sum(math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
         total += (inner * equation.params.get("length", 1)) or own
     return total
+
+
+def mark(x: jax.Array, amount: int) -> jax.Array:
+    """Returns `x`, and leaves an amount in the trace for `sum_marks`. It compiles to nothing."""
+    return checkpoint_name(x, f"{_MARK}{amount}")
+
+
+def sum_marks(jaxpr: Any) -> int:
+    """Adds up the marks that one run of a program may pass, in any of its branches."""
+    total = 0
+    for equation in jaxpr.eqns:
+        name = equation.params.get("name")
+        if equation.primitive.name == "name" and str(name).startswith(_MARK):
+            total += int(name.removeprefix(_MARK))
+        is_while = equation.primitive.name == "while"
+        turns = _WHILE_TURNS if is_while else equation.params.get("length", 1)
+        total += sum(turns * sum_marks(inner) for inner in jaxprs_in_params(equation.params))
+    return total
+
+
+def needed_for(jaxpr: Jaxpr, results: Container[int]) -> Jaxpr:
+    """Returns the part of a program that these of its results, and its effects, come from."""
+    return dce_jaxpr(jaxpr, [i in results for i in range(len(jaxpr.outvars))])[0]
+
+
+def origins(jaxpr: Jaxpr) -> list[Any]:
+    """Returns the variable that each result is, looking into calls and loops that pass it on."""
+    same: dict[Any, Any] = {}
+
+    def origin(x: Any) -> Any:
+        return x if isinstance(x, Literal) else same.get(x, x)
+
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("jit", "shard_map", "scan"):
+            [inner] = jaxprs_in_params(equation.params)
+            given = {id(x): outer for x, outer in zip(inner.invars, equation.invars, strict=True)}
+            for result, x in zip(equation.outvars, origins(inner), strict=True):
+                if id(x) in given and given[id(x)].aval == result.aval:
+                    same[result] = origin(given[id(x)])
+    return list(map(origin, jaxpr.outvars))
 
 
 def count_roundings(jaxpr: Jaxpr, results: Sequence[bool]) -> int:

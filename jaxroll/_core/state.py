@@ -107,6 +107,14 @@ class State(struct.PyTreeNode, repr=False):
         """This state, just read from an older checkpoint, with its `newer` fields worked out."""
         return self
 
+    def _as_saved(self, settings: dict[str, Any]) -> Self:
+        """A state of the shapes that a checkpoint has, where `_converted` can undo its settings."""
+        return self
+
+    def _converted(self, settings: dict[str, Any]) -> Self:
+        """This state, just read in the form of `_as_saved`, with the settings that are wanted."""
+        return self
+
     def _contents(self) -> dict[str, PyTree]:
         """The arrays to display, or descriptions of them, by name."""
         return {name.lstrip("_"): value for name, value in _children(self).items()}
@@ -230,6 +238,21 @@ def has_upgrade(x: Any) -> bool:
 def upgraded(state: State) -> State:
     """See `State._upgraded`. This also takes a vmapped batch of states."""
     return trees.vmap(type(state)._upgraded, state._run_axes())(state)
+
+
+def converts(x: Any) -> bool:
+    """Tells whether `x` is a state that restores from other settings. Meant for `is_leaf=`."""
+    return is_state(x) and type(x)._converted is not State._converted
+
+
+def as_saved(state: State, settings: dict[str, Any]) -> State:
+    """See `State._as_saved`. This also takes a vmapped batch of states."""
+    return trees.vmap(lambda x: x._as_saved(settings), state._run_axes())(state)
+
+
+def converted(state: State, settings: dict[str, Any]) -> State:
+    """See `State._converted`. This also takes a vmapped batch of states."""
+    return trees.vmap(lambda x: x._converted(settings), state._run_axes())(state)
 
 
 def env_axes(tree: PyTree) -> PyTree:

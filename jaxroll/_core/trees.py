@@ -23,6 +23,11 @@ def structure(tree: PyTree) -> Any:
     return jax.tree.structure(tree)
 
 
+def numbered(tree: PyTree) -> PyTree:
+    """Replaces each leaf by its place in the flattened tree."""
+    return structure(tree).unflatten(range(structure(tree).num_leaves))
+
+
 def nbytes(tree: PyTree) -> int:
     """The size of a tree of arrays, or of their descriptions."""
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))

@@ -12,7 +12,16 @@ import numpy as np
 
 from jaxroll._core.trees import PyTree
 from jaxroll._io import processes, stores
-from jaxroll.checkpoint import _background, _bucket, _disk, _manifest, _older, _parts, _plan
+from jaxroll.checkpoint import (
+    _background,
+    _bucket,
+    _disk,
+    _manifest,
+    _older,
+    _parts,
+    _plan,
+    _resizing,
+)
 
 T = TypeVar("T")
 
@@ -94,7 +103,7 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
         path: The folder given to `save`.
         like: A tree like the saved one, such as a fresh state. Its values are not used, so leaves
             may be `ShapeDtypeStruct`s. Each restored leaf gets the sharding of its counterpart,
-            whatever devices it was saved from.
+            whatever devices it was saved from. A monitor may have another `capacity` or `shards`.
         at: The keys, fields and indices that lead to a subtree, as in `"learner/params"`. Then
             `like` is like that subtree, and the rest is neither read nor compared.
 
@@ -114,6 +123,7 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
         plan = _plan.make(like, at)
         with _bad_entries(folder):
             manifest = _plan.select(manifest, at, folder) if at else manifest
+            plan = _resizing.as_saved(plan, manifest, at)
             plan = _older.without_newer(plan, manifest)
             differences = _plan.compare(plan, _older.without_retired(manifest, like, at))
         if differences:
@@ -124,7 +134,7 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
     with jax.set_mesh(None):
         leaves = _parts.read(folder / manifest["folder"], plan, manifest["arrays"])
         leaves = _older.upgraded(plan, leaves)
-    return plan.structure.unflatten(leaves)
+        return _resizing.converted(plan.structure.unflatten(leaves), like)
 
 
 def _protocol(path: Path) -> ModuleType:

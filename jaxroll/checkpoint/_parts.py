@@ -109,10 +109,10 @@ def read(folder: Path, plan: Plan, entries: dict[str, Any]) -> list[Any]:
 
     leaves = list(plan.leaves)
     for i, value in plan.fills.items():
-        leaves[i] = _as_like(np.full(leaves[i].shape, value, leaves[i].dtype), leaves[i])
+        leaves[i] = as_like(np.full(leaves[i].shape, value, leaves[i].dtype), leaves[i])
     for number, group in enumerate(plan.groups):
         for i, x in zip(group.leaf_indices, results.pop(number), strict=True):
-            leaves[i] = _as_like(x, leaves[i])
+            leaves[i] = as_like(x, leaves[i])
     return leaves
 
 
@@ -224,7 +224,8 @@ def _decode(
     ]
 
 
-def _as_like(x: Any, like: Any) -> Any:
+def as_like(x: Any, like: Any) -> Any:
+    """Gives an array the kind, the place and the weak type of another."""
     if is_python(like):
         return x.item()
     if isinstance(like, np.ndarray | np.generic):

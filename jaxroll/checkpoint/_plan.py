@@ -16,11 +16,6 @@ from jaxroll._core.trees import PyTree, is_key
 NEEDS_X64 = 'needs jax.config.update("jax_enable_x64", True).'
 _PYTHON = (bool, int, float, complex)
 _SHOWN = 5
-_SHARDS = "Monitor", "shards"
-_DEVICES_HINT = (
-    "A monitor has a window for each device that it was made for. Make it with "
-    "monitor.init(shards={}), and use any number of devices that divides that."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,10 +151,9 @@ def _state_differences(wanted: dict[str, Any], saved: dict[str, Any]) -> Iterato
             was = old["settings"].get(setting)
             now = new["settings"].get(setting)
             if was != now and repr(was) != repr(now):  # NaN is not equal to itself
-                hint = " " + _DEVICES_HINT.format(was) if (new["kind"], setting) == _SHARDS else ""
                 yield (
                     f"{new['kind']} at {where} was saved with {setting}={was}, but like has "
-                    f"{setting}={now}.{hint}"
+                    f"{setting}={now}."
                 )
 
 
@@ -203,7 +197,7 @@ def _walk(prefix: str, tree: PyTree) -> Iterator[tuple[str, Any]]:
     """Yields the stored name of each state, leaf and `Coded`."""
     nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, state.State | Count))
     for path, node in nodes:
-        name = _name(prefix, path)
+        name = name_at(prefix, path)
         if isinstance(node, Count):
             yield from _walk(name, dict(zip(("high", "low"), count.words(node), strict=True)))
             continue
@@ -219,7 +213,8 @@ def _stored_leaves(prefix: str, numbered: PyTree) -> Iterator[tuple[str, Coded]]
             yield name, node if isinstance(node, Coded) else Coded(Codec(), (node,))
 
 
-def _name(prefix: str, path: Any) -> str:
+def name_at(prefix: str, path: Any) -> str:
+    """Returns the stored name of what lies at `path` below `prefix`."""
     keys = (jax.tree_util.keystr((key,), simple=True) for key in path)
     escaped = [key.replace("%", "%25").replace("/", "%2F") for key in keys]
     return "/".join([prefix, *escaped] if prefix else escaped)

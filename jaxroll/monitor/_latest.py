@@ -27,6 +27,13 @@ def empty(reward: jax.Array, num_envs: int, capacity: int) -> Latest:
     return trees.zeros(Latest(reward, jnp.int32(0)), (num_envs, each))
 
 
+def resized(latest: Latest, capacity: int) -> Latest:
+    """Moves the episodes to the places of a monitor with this capacity."""
+    new = empty(latest.episode_return[0, 0], len(latest.length), capacity)
+    kept = min(new.length.shape[1], latest.length.shape[1])
+    return jax.tree.map(lambda x, old: x.at[:, :kept].set(old[:, :kept]), new, latest)
+
+
 def push(old: Latest, values: Latest, done: jax.Array) -> Latest:
     """Adds the episodes that end at `done` `[T, N]`, whose `values` are `[T, N, ...]`."""
     size = old.length.shape[1]

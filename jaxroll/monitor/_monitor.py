@@ -47,6 +47,7 @@ class Monitor(state.State):
     _repeated: jax.Array = state.newer(0, env_axis=0)
     _strays: jax.Array = state.newer(0, env_axis=0)
     _bad_rewards: jax.Array = state.newer(0, env_axis=0)
+    _run: jax.Array = state.newer(0)  # During a chunk of the driver's, whose log it is drained to.
     # False with `num_envs=None`. The arrays then have an environment axis of size one.
     _batched: bool = state.field(static=True)
     _info: _reduce.RunningInfo | None = state.field(env_axis=0, default=None)
@@ -60,7 +61,7 @@ class Monitor(state.State):
     @property
     def capacity(self) -> int:
         """How many finished episodes are kept, on each shard."""
-        return self._recent.rows.length.shape[-1]
+        return self._recent.cursor.num_slots
 
     @property
     def running_return(self) -> jax.Array:
@@ -117,6 +118,38 @@ class Monitor(state.State):
         names = ("_recent", "_episodes", "_undrained", "_lost")
         return self.replace(**{n: jax.tree.map(pad, getattr(self, n)) for n in names})
 
+    def _as_saved(self, settings: dict[str, Any]) -> "Monitor":
+        shards = settings["shards"]
+        if len(self._length) % shards:  # It had another `num_envs`, which is refused.
+            return self
+        info = checks.spec(self._recent.rows.info, skip=2)
+        reward = checks.spec(self._return, skip=1)
+        return self.replace(
+            _recent=_rings.empty(reward, info, shards, settings["capacity"]),
+            _latest=_latest.empty(reward, len(self._length), settings["capacity"]),
+            **dict.fromkeys(("_episodes", "_undrained", "_lost"), count.zeros((shards,))),
+        )
+
+    def _converted(self, settings: dict[str, Any]) -> "Monitor":
+        shards = settings["shards"]
+        capacity = settings["capacity"]
+        num_envs = len(self._length)
+        recent, undrained = _rings.regrouped(
+            self._recent, self._drainable, num_envs, shards, capacity
+        )
+        first = jnp.arange(shards) == 0  # Of the counts, only the sum over the shards matters.
+
+        def on_first(counts: Count) -> Count:
+            return trees.keep(first, trees.repeat(count.total(counts), shards))
+
+        return self.replace(
+            _recent=recent,
+            _latest=_latest.resized(self._latest, capacity),
+            _episodes=on_first(self._episodes),
+            _undrained=count.zeros((shards,)) + undrained,
+            _lost=on_first(self._lost),
+        )
+
     def _split_problem(self, devices: int) -> str | None:
         shards = self._episodes.shape[-1]
         if self.num_envs and self.num_envs % devices == 0 and shards % devices:
@@ -159,6 +192,7 @@ class Monitor(state.State):
             "repeated": self._repeated,
             "strays": self._strays,
             "bad_rewards": self._bad_rewards,
+            "run": self._run,
         }
         if self._info is None:
             return stored
@@ -251,6 +285,7 @@ def init(
         _repeated=jnp.zeros(size, jnp.uint32),
         _strays=jnp.zeros(size, jnp.uint32),
         _bad_rewards=jnp.zeros(size, jnp.uint32),
+        _run=jnp.zeros((), jnp.int32),
         _batched=num_envs is not None,
         _info=running_info,
         _logged_return=logged_return,

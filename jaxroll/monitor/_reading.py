@@ -118,7 +118,8 @@ def _for_user(mon: Monitor, records: Records) -> Records:
 def recent(mon: Monitor) -> Records:
     """Returns the last `capacity` finished episodes, oldest first, drained or not."""
     env_shape(mon)
-    records = _rings.newest(mon._recent, mon._recent.size, mon.capacity, len(mon._length), None)
+    how_many = jnp.minimum(mon._recent.size, mon.capacity)
+    records = _rings.newest(mon._recent, how_many, mon.capacity, len(mon._length), None)
     return _for_user(mon, _rings.interleave(records, mon.capacity))
 
 

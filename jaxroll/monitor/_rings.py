@@ -24,10 +24,19 @@ class StoredEpisode(NamedTuple):
 
 
 class EpisodeRings(NamedTuple):
-    """`G` rings of `C` rows."""
+    """`G` rings of `C` rows.
+
+    `cursor.num_slots` is the capacity that users see. During a chunk, the driver gives a ring more
+    rows than that. Only shapes change then, so a tree of specs or axes still fits the state.
+    """
 
     rows: StoredEpisode  # [G, C, ...]
     cursor: Cursor  # [G]
+
+    @property
+    def whole(self) -> "EpisodeRings":
+        """These rings, with all their rows as their capacity."""
+        return self._replace(cursor=self.cursor.replace(num_slots=self.rows.length.shape[-1]))
 
     @property
     def size(self) -> jax.Array:
@@ -84,11 +93,53 @@ def push(
             place = jnp.minimum(place, len(done) - 1)
             new = trees.select(rank < total, rows(trees.take(values, place), place), ring.rows)
         cursor = ring.cursor.advance(jnp.minimum(total, capacity))
+        cursor = cursor.replace(num_slots=rings.cursor.num_slots)
         return EpisodeRings(new, cursor), total.astype(jnp.uint32)
 
     by_group = (len(done), groups, group_size)
     grouped = jax.tree.map(lambda x: x.reshape(by_group + x.shape[2:]), (values, done))
-    return jax.vmap(push_group, (0, 1, 1))(rings, *grouped)
+    return jax.vmap(push_group, (0, 1, 1))(rings.whole, *grouped)
+
+
+def resized(rings: EpisodeRings, length: int) -> EpisodeRings:
+    """Returns rings of `length` rows. The newest is last, whatever the history of the old ones."""
+    groups, old_length = rings.rows.length.shape
+    kept = min(length, old_length)
+    rows = _of_age(rings, trees.repeat(jnp.arange(kept, 0, -1, dtype=jnp.int32), groups))
+    padding = (0, 0), (length - kept, 0)
+    rows = jax.tree.map(lambda x: jnp.pad(x, (*padding, *[(0, 0)] * (x.ndim - 2))), rows)
+    size = jnp.minimum(rings.size, length)
+    return EpisodeRings(rows, rings.cursor.replace(head=jnp.zeros_like(size), size=size))
+
+
+def regrouped(
+    rings: EpisodeRings, undrained: jax.Array, num_envs: int, groups: int, capacity: int
+) -> tuple[EpisodeRings, jax.Array]:
+    """Deals the episodes out to other rings. Also counts those of the `undrained` `[G]` in each."""
+    old_groups, length = rings.rows.length.shape
+    rows = resized(rings, length).rows
+    age = jnp.arange(length, 0, -1, dtype=jnp.int32)[None]
+    first_env = jnp.arange(old_groups, dtype=jnp.int32)[:, None] * (num_envs // old_groups)
+    rows = rows._replace(env=rows.env + first_env)
+    rows, shown, waiting = trees.merge_axes(
+        (rows, age <= rings.size[:, None], age <= undrained[:, None])
+    )
+    high, low = count.words(rows.time)
+    group, env = jnp.divmod(rows.env, num_envs // groups)
+
+    def gather(number: jax.Array) -> tuple[StoredEpisode, jax.Array, jax.Array]:
+        own = (group == number) & (shown | waiting)
+        order = jnp.lexsort((env, low, high, own))
+        ordered = trees.take(trees.keep(own, rows._replace(env=env)), order)
+        return ordered, (own & shown).sum(dtype=jnp.int32), (own & waiting).sum(dtype=jnp.uint32)
+
+    dealt, size, undrained = jax.vmap(gather)(jnp.arange(groups, dtype=jnp.int32))
+    cursor = Cursor(capacity, head=jnp.zeros_like(size), size=size)
+    return resized(EpisodeRings(dealt, cursor), capacity), undrained
+
+
+def _of_age(rings: EpisodeRings, age: jax.Array) -> StoredEpisode:
+    return jax.vmap(trees.take)(rings.rows, jax.vmap(Cursor.slot)(rings.whole.cursor, age))
 
 
 def _last_true(flags: jax.Array, rank: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -123,7 +174,7 @@ def newest(
     groups = len(how_many)
     age = how_many[:, None] - jnp.arange(limit, dtype=jnp.int32)[None]
     valid = age > 0
-    rows = jax.vmap(trees.take)(rings.rows, jax.vmap(Cursor.slot)(rings.cursor, age))
+    rows = _of_age(rings, age)
     env = rows.env + jnp.arange(groups, dtype=jnp.int32)[:, None] * (num_envs // groups)
     if axis_name is not None:
         env += jax.lax.axis_index(axis_name).astype(jnp.int32) * num_envs

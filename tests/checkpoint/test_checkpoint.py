@@ -156,7 +156,7 @@ def saved(tmp_path_factory):
             {"replay_options": {"example": STEP.replace(action=0.0)}},
             "steps/action was saved as int",
         ),
-        ({"monitor": lambda: monitor.init(num_envs=2, capacity=4)}, r"monitor.init\(shards=2\)"),
+        ({"monitor": lambda: monitor.init(num_envs=2, per_env=3)}, "like has per_env=3"),
         ({"monitor": lambda: rollout.init(STEP, num_steps=2)}, "has Monitor, but like has Rollout"),
         ({"w": lambda: normalizer.init(0.0)}, "At w the checkpoint has no state"),
         ({"w": np.zeros(4, np.float32)}, r"w was saved as float32\[3\], but like has float32\[4\]"),

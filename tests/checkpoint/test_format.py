@@ -139,7 +139,7 @@ def test_this_version_writes_the_names_of_format_1(name, trees, tmp_path):
     old_version, old = described(FIXTURES / name)
     kept = {key: x for key, x in old.items() if not key.endswith("compact/lost")}
     assert version == old_version and arrays.items() >= kept.items()
-    assert name != "format-1-step-ids" or arrays == old
+    assert name != "format-1-step-ids" or arrays == old | {"monitor/run": ("int32", [])}
     assert name != "format-1" or arrays["prioritized/steps/obs"] == ("uint8", [5, 2, 2])
     assert not [name for name in arrays if "/_" in name]
     chex.assert_trees_all_equal(checkpoint.restore(tmp_path, trees[name]), trees[name])
