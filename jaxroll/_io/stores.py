@@ -4,11 +4,9 @@ Nothing else asks where a path lies. Only replacing a checkpoint and owning a ru
 module for each, since a disk does those with locks and renames, and a bucket has neither.
 """
 
-import contextlib
 import errno
 import io
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,19 +32,8 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def accessing(self) -> contextlib.AbstractContextManager[None]:
-        """In the block, the path's methods see what is there now, and fail with `OSError`."""
-        return contextlib.nullcontext()
-
     def check_access(self) -> None:
         """Raises if the path would look absent only because this machine may not list it."""
-
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """`check_access`, then `accessing`: for the first look at a path that a user gave."""
-        self.check_access()
-        with self.accessing():
-            yield
 
     def absolute(self) -> Path:
         """Returns the path, with no links and no relative parts."""

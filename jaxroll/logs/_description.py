@@ -1,15 +1,13 @@
-"""`run.json`, in which a run describes itself: each of its starts, and the seeds that diverged."""
+"""The file in which a run describes itself: each of its starts, and the seeds that diverged."""
 
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxroll._io import files, paths, stores
 
-FILE = "run.json"
-_KEY = "jaxroll_run"
+FILE = "jaxroll-run.json"
 _MAX_BYTES = 64 * 2**20
 
 
@@ -23,7 +21,7 @@ class Divergence(NamedTuple):
 
 
 class Description(NamedTuple):
-    """What `run.json` holds. These names are stored."""
+    """What the file holds. These names are stored."""
 
     config: dict[str, Any] | None  # of the latest start
     starts: list[dict[str, Any]]
@@ -31,17 +29,14 @@ class Description(NamedTuple):
 
 
 def load(folder: Path) -> Description | None:
-    """Returns the description in a folder, unless it has none, or another program's `run.json`."""
+    """Returns the description in a folder, if it has one."""
     file = folder / FILE
-    if not file.is_file() or stores.at(file).size() > _MAX_BYTES:
+    if not file.is_file():
         return None
-    data = stores.at(file).read()
-    if not data:
-        warnings.warn(f"{file} is empty, so the run's config and NaNs are unknown", stacklevel=2)
-    if _KEY.encode() not in data.replace(b"\0", b""):
-        return None
+    if stores.at(file).size() > _MAX_BYTES:
+        raise ValueError(f"{file} is larger than its limit of {_MAX_BYTES:,} bytes.")
     try:
-        fields = json.loads(data)[_KEY]
+        fields = json.loads(stores.at(file).read())
         config = None if fields["config"] is None else dict(fields["config"])
         diverged = [Divergence(**entry) for entry in fields["diverged"]]
         return Description(config, list(map(dict, fields["starts"])), diverged)
@@ -59,7 +54,7 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any] | None:
         A nested dict of JSON values, or None if the folder does not exist or has no config.
 
     Raises:
-        ValueError: If the folder's `run.json` is damaged.
+        ValueError: If the folder's `jaxroll-run.json` is damaged.
 
     Examples:
         >>> import tempfile
@@ -69,8 +64,8 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any] | None:
         {'lr': 0.0003}
     """
     folder = paths.locate(path)
-    with stores.at(folder).reading():
-        description = load(folder)
+    stores.at(folder).check_access()
+    description = load(folder)
     return description.config if description else None
 
 
@@ -78,4 +73,4 @@ def store(folder: Path, description: Description) -> None:
     """Replaces the description in a folder on a disk."""
     fields = description._asdict() | {"diverged": [x._asdict() for x in description.diverged]}
     with files.replacing(folder / FILE) as temporary:
-        temporary.write_text(json.dumps({_KEY: fields}, indent=2) + "\n", encoding="ascii")
+        temporary.write_text(json.dumps(fields, indent=2) + "\n", encoding="ascii")

@@ -32,21 +32,21 @@ def load(path: str | os.PathLike[str], column: str, x: str, *, strict: bool = Fa
     Where there are only Stable-Baselines3's evaluations, `r` stands for their mean return.
     """
     root = paths.locate(path)
-    with stores.at(root).reading():
-        is_progress = root.is_file() and (root.suffix == ".npz" or root.name in _progress.NAMES)
-        folders = [] if is_progress else _results.log_folders(root)
-        tables = _results.read_runs(root, folders, strict, tell_workers=True)
-        runs = [run for name, table in tables.items() for run in _runs.of(table, name)]
-        if any(column in run.table for run in runs):
-            return Experiment(runs if root.is_file() else _label_monitors(runs, folders), column)
+    stores.at(root).check_access()
+    is_progress = root.is_file() and (root.suffix == ".npz" or root.name in _progress.NAMES)
+    folders = [] if is_progress else _results.log_folders(root)
+    tables = _results.read_runs(root, folders, strict, tell_workers=True)
+    runs = [run for name, table in tables.items() for run in _runs.of(table, name)]
+    if any(column in run.table for run in runs):
+        return Experiment(runs if root.is_file() else _label_monitors(runs, folders), column)
 
-        files = [root] if is_progress else _progress_files(root)
-        if column == "r":
-            files = [file for file in files if file.suffix == ".npz"]
-            column = _evaluations.RETURN
-        known = [name for run in runs for name in run.table]
-        tasks = {run.place: run.task for run in runs}  # Not every folder has a `run.json`.
-        runs = _read_progress(root, files, column, known, strict)
+    files = [root] if is_progress else _progress_files(root)
+    if column == "r":
+        files = [file for file in files if file.suffix == ".npz"]
+        column = _evaluations.RETURN
+    known = [name for run in runs for name in run.table]
+    tasks = {run.place: run.task for run in runs}  # Not every folder has a description.
+    runs = _read_progress(root, files, column, known, strict)
     if x != "steps":
         raise ValueError(f"{column!r} is a progress column, which has steps and no {x}")
     return Experiment([run._replace(task=run.task or tasks.get(run.place)) for run in runs], column)

@@ -42,16 +42,16 @@ def load_progress(path: str | os.PathLike[str], *, strict: bool = False) -> pd.D
         0     1   0.5
     """
     path = paths.locate(path)
-    with stores.at(path).reading():
-        if path.is_dir():
-            for name in NAMES:
-                if (path / name).is_file():
-                    return read(path / name, strict)
-            message = f"No progress table ({', '.join(NAMES)}) in {path}"
-            raise FileNotFoundError(message + mention_events(path))
-        if not path.exists():
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-        return read(path, strict)
+    stores.at(path).check_access()
+    if path.is_dir():
+        for name in NAMES:
+            if (path / name).is_file():
+                return read(path / name, strict)
+        message = f"No progress table ({', '.join(NAMES)}) in {path}"
+        raise FileNotFoundError(message + mention_events(path))
+    if not path.exists():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+    return read(path, strict)
 
 
 def read(path: Path, strict: bool, having: str | None = None) -> pd.DataFrame:

@@ -58,8 +58,8 @@ def get_monitor_files(path: str | os.PathLike[str]) -> list[str]:
         ['0.monitor.csv', '1.monitor.csv']
     """
     path = paths.locate(path)
-    with stores.at(path).reading():
-        return list(map(str, _monitor_files(path)))
+    stores.at(path).check_access()
+    return list(map(str, _monitor_files(path)))
 
 
 def _monitor_files(path: Path) -> list[Path]:
@@ -134,10 +134,10 @@ def load_runs(path: str | os.PathLike[str], *, strict: bool = False) -> dict[str
         ['a', 'b']
     """
     root = paths.locate(path)
-    with stores.at(root).reading():
-        runs = read_runs(root, log_folders(root), strict)
-        if not runs:
-            raise no_logs_error(root)
+    stores.at(root).check_access()
+    runs = read_runs(root, log_folders(root), strict)
+    if not runs:
+        raise no_logs_error(root)
     return runs
 
 

@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 
 from jaxroll._core import checks
-from jaxroll._io import stores
 from jaxroll.logs import _description, _labels
 
 DIVERGED = "diverged"
@@ -51,10 +50,9 @@ class _Origin(dict):
 
 def origin(folder: Path) -> dict[str, Any]:
     """Reads what lies beside a folder's logs, as the keywords of `noted`."""
-    with stores.at(folder).accessing():
-        home = _labels.run_folder(folder)
-        labels = _labels.load(home)
-        config, starts, diverged = _description.load(home) or (None, [], [])
+    home = _labels.run_folder(folder)
+    labels = _labels.load(home)
+    config, starts, diverged = _description.load(home) or (None, [], [])
     return {
         "place": str(folder),
         "task": starts[-1].get("env_id") if starts else None,

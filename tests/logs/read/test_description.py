@@ -6,15 +6,12 @@ from jaxroll.logs import _description
 
 def test_load_config(tmp_path):
     assert logs.load_config(tmp_path / "missing") is None
-    file = tmp_path / "run.json"
-    file.write_text('{"config": {"of": "another program"}}')
+    file = tmp_path / "jaxroll-run.json"
     assert logs.load_config(tmp_path) is None
     for config in (None, {}, {"lr": 0.1, "net": {"sizes": [64, 64], "name": "é"}}):
         _description.store(tmp_path, _description.Description(config, [], []))
         assert logs.load_config(str(tmp_path)) == config
-    file.write_text(file.read_text()[:-9])
-    with pytest.raises(ValueError, match=r"run\.json is damaged"):
-        logs.load_config(tmp_path)
-    file.write_text("")
-    with pytest.warns(UserWarning, match=r"run\.json is empty"):
-        assert logs.load_config(tmp_path) is None
+    for text in (file.read_text()[:-9], "", "[]", '{"config": 1}'):
+        file.write_text(text)
+        with pytest.raises(ValueError, match=r"run\.json is damaged"):
+            logs.load_config(tmp_path)
