@@ -18,6 +18,10 @@ import numpy as np
 
 from benchmarks._harness import Row
 from jaxroll import Transition, driver, monitor
+from jaxroll.driver._chunks._chunk import Chunk
+from jaxroll.driver._divergence import Watch
+from jaxroll.driver._result import DivergedRuns
+from jaxroll.examples import ppo
 
 NUM_ENVS = 16
 SECONDS = 1.5
@@ -79,7 +83,31 @@ def measure(layers, with_logs):
     return Row("a bare scan", seconds, peer_seconds, [peer / ours for ours, peer in times])
 
 
+def measure_nan_check(name):
+    """Times all that the driver adds to a chunk, which is half a second of updates, against one."""
+    config = ppo.Config(env=name)
+    agent = ppo.build(config, config.make_env())
+    key = jax.random.key(0)
+    state = jax.jit(agent.init)(key)
+    update = jax.jit(agent.update)
+    chunk = Chunk(0, 1, 0.0, {}, {}, {})
+    watch = Watch(lambda x, *_: (x, chunk), None, state, DivergedRuns(()), None, is_on=True)
+
+    def seconds(function, *args):
+        start = time.perf_counter()
+        jax.block_until_ready(function(*args))
+        return time.perf_counter() - start
+
+    times = [
+        (seconds(watch.run_chunk, state, 0, 1), seconds(update, state, key)) for _ in range(101)
+    ]
+    ours, peer = map(statistics.median, zip(*times, strict=True))
+    return Row("one update", ours, peer, [b / a for a, b in times])
+
+
 def rows():
+    for name in ("CartPole-v1", "Breakout-MinAtar"):
+        yield f"a chunk's check for NaN, PPO on {name}", functools.partial(measure_nan_check, name)
     yield "driver.run, tiny update, bar and checks", functools.partial(measure, 1, False)
     for size, layers in (("tiny", 1), ("medium", 1000), ("long", 80_000)):
         yield f"driver.run, {size} update, with out=", functools.partial(measure, layers, True)

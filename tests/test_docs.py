@@ -6,6 +6,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from jaxroll import checkpoint, logs
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(?:<!-- needs: (\w+) -->\n+)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -32,6 +34,22 @@ def test_code_blocks_run(page, blocks, tmp_path, monkeypatch):
             exec(compile(block, str(page), "exec"), namespace)
     if page.name == "README.md":
         assert namespace["result"].metrics["return_mean"] > 400
+
+
+@pytest.mark.slow
+def test_the_readmes_agent_logs_every_episode_of_4096_environments(tmp_path):
+    code = BLOCK.search((ROOT / "README.md").read_text(encoding="utf-8"))[2]
+    code = code.replace("num_envs=32", "num_envs=4096")
+    # The first updates have the shortest episodes, and so the most.
+    code = code.replace("num_updates=300", f"num_updates=6, out={str(tmp_path)!r}")
+    names = {}
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        exec(code, names)
+    mon = checkpoint.restore(tmp_path / "checkpoint", names["state"])[2]
+    lengths = logs.load_results(tmp_path).groupby("env")["l"].sum()
+    lengths = lengths.reindex(range(4096), fill_value=0).to_numpy()
+    assert '"env_id": "CartPole-v1"' in (tmp_path / "monitor.csv").read_text()[:200]
+    assert (lengths + mon.running_length == 6 * 32).all()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxroll.driver import _inputs
 from jaxroll.driver._chunks import _chunk
-from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._schedule import Schedule
 from jaxroll.driver._team import Team
 from jaxroll.logs import _flatten
@@ -28,7 +27,7 @@ class Evaluations:
     Attributes:
         is_wanted: Whether the run has an `evaluate`.
         last: The latest result.
-        missed: If a signal broke off the latest one, the cells that were to go with it, as JSON.
+        missed: If one is owed, as when a signal broke it off, the cells to go with it, as JSON.
     """
 
     def __init__(
@@ -51,19 +50,21 @@ class Evaluations:
         self.last: dict[str, Any] | None = None
         self.missed: dict[str, Any] | None = None
 
-    def check(self, state: Any) -> None:
-        """Traces a compiled `evaluate`, so that its mistakes show before any training."""
-        if self._evaluate is not None and self._compile:
-            jax.eval_shape(self._evaluate, state, self._key_at(0))
+    def check(self, state: Any) -> dict[str, Any]:
+        """Traces a compiled `evaluate`, so that its mistakes show early. Returns its shapes."""
+        if self._evaluate is None or not self._compile:
+            return {}
+        return jax.eval_shape(self._evaluate, state, self._key_at(0))
 
-    def add_if_due(self, rows: dict[int, Any], state: Any, chunk: Chunk) -> None:
-        """Evaluates at the end of a chunk, and notes the environment steps that place it."""
-        if self._evaluate is not None and self._schedule.evaluates(chunk.done):
-            counts = [np.asarray(summary["steps"]) for summary in chunk.summaries.values()]
-            runs_shape = _inputs.key_shape(self._key)
-            counts = [x if x.shape == runs_shape else x.max() for x in counts]
-            steps = {STEPS: functools.reduce(np.maximum, counts).tolist()} if counts else {}
-            self.add(rows, state, chunk.done, steps)
+    def add_if_due(self, rows: dict[int, Any], state: Any, done: int) -> None:
+        """Evaluates at the end of a chunk."""
+        if self._evaluate is not None and self._schedule.evaluates(done):
+            self.add(rows, state, done, self.cells(state))
+
+    def cells(self, state: Any) -> dict[str, Any]:
+        """Returns the environment steps that place an evaluation of this state, as JSON."""
+        steps = _chunk.env_steps(state, _inputs.key_shape(self._key))
+        return {} if steps is None else {STEPS: steps.tolist()}
 
     def add(self, rows: dict[int, Any], state: Any, done: int, cells: dict[str, Any]) -> None:
         """Evaluates, and puts the result and `cells` into the row for `done`."""
@@ -78,12 +79,17 @@ class Evaluations:
             traceback.print_exc()
             self.missed = cells
             return
-        added = {f"eval/{name}": value for name, value in self.last.items()}
-        row = _flatten.unique([*_flatten.arrays(rows.get(done) or {}), *_flatten.arrays(added)])
+        row = joined(rows.get(done), self.last)
         rows[done] = {name: np.asarray(value) for name, value in cells.items()} | row
 
     def _key_at(self, done: int) -> chex.PRNGKey:
         return _inputs.fold_in(_inputs.fold_in(self._key, _STREAM), np.uint32(done))
+
+
+def joined(metrics: Any, evaluation: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Returns an update's metrics and an evaluation as one flat row."""
+    added = {f"eval/{name}": value for name, value in evaluation.items()}
+    return _flatten.unique([*_flatten.arrays(metrics or {}), *_flatten.arrays(added)])
 
 
 def _checked(evaluate: Evaluate, *, compile: bool) -> Callable[..., dict[str, Any]]:

@@ -12,8 +12,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxroll._core import casts, fragile, meshes, trees
-from jaxroll._core.state import outline
+from jaxroll._core.state import State, outline
 from jaxroll._core.trees import is_key, structure
+from jaxroll.envs import Env
+from jaxroll.monitor import Records
 
 Update = Callable[[Any, chex.PRNGKey], tuple[Any, Any]]
 
@@ -57,11 +59,31 @@ def make_donatable(state: Any, key: chex.PRNGKey, *, donate: bool) -> Any:
 
     def donatable(leaf: jax.Array) -> jax.Array:
         if not donate or fragile.buffer_address(leaf) in seen:
-            return meshes.put(leaf, leaf.sharding if leaf.committed else None, may_alias=False)
+            return copy(leaf)
         seen.add(fragile.buffer_address(leaf))
         return leaf
 
     return jax.tree.map(donatable, state)
+
+
+def copy(leaf: jax.Array) -> jax.Array:
+    """Returns an array in a new buffer, in the same place."""
+    return meshes.put(leaf, leaf.sharding if leaf.committed else None, may_alias=False)
+
+
+def own_leaves(state: Any) -> dict[int, str]:
+    """Names, by their number, the leaves outside jaxroll's states. An Env's are the user's."""
+
+    def is_library(node: Any) -> bool:
+        kind = type(node)
+        is_ours = isinstance(node, State | Records) and kind.__module__.startswith("jaxroll.")
+        return is_ours and kind is not Env
+
+    return {
+        node: "state" + jax.tree_util.keystr(path).replace("._", ".")
+        for path, node in jax.tree.leaves_with_path(trees.numbered(state), is_leaf=is_library)
+        if not is_library(node)
+    }
 
 
 def is_deleted(tree: Any) -> bool:

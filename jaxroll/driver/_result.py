@@ -2,13 +2,18 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxroll.driver import _inputs
 from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._evaluation import Evaluations
 from jaxroll.driver._signals import Signals
+from jaxroll.logs._description import Divergence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Result:
         metrics: The latest update's metrics, on the host. None if no update ran.
         interrupted: Whether Ctrl-C or SIGTERM came during the run, even after the last update.
         evaluation: What `evaluate` last returned in this call, on the host, or None.
+        diverged: A NumPy bool for each key: whether that run has turned NaN. Its `state` is then
+            its last finite one, and its `metrics` and `evaluation` are NaN.
     """
 
     state: Any
@@ -28,12 +35,49 @@ class Result:
     metrics: Any
     interrupted: bool
     evaluation: Any = None
+    diverged: Any = np.False_
+
+
+class DivergedRuns:
+    """The runs that have turned NaN, among those of a key with this shape."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+        self.entries: list[Divergence] = []
+
+    @property
+    def mask(self) -> np.ndarray:
+        """A bool for each run."""
+        return self.mask_with(())
+
+    def mask_with(self, runs: Iterable[int]) -> np.ndarray:
+        """Returns `mask`, with the runs of these numbers true as well."""
+        mask = np.zeros(self.shape, bool)
+        mask.flat[[*runs, *(entry.run or 0 for entry in self.entries)]] = True
+        return mask
+
+    def blank(self, tree: Any) -> Any:
+        """Makes their floats NaN and their bools false, such as the `valid` of Records."""
+        if not self.entries:
+            return tree
+        mask: Any = self.mask
+
+        def of_leaf(x: np.ndarray) -> np.ndarray:
+            is_float = jnp.issubdtype(x.dtype, jnp.floating)
+            if x.shape[: mask.ndim] != mask.shape or not (is_float or x.dtype == bool):
+                return x
+            x = x.copy()
+            x[mask] = np.nan if is_float else False
+            return x
+
+        return jax.tree.map(of_leaf, tree) if mask.ndim else tree
 
 
 class ResultTracker:
     """The state after the latest chunk, from which every `Result` is made."""
 
-    def __init__(self, evaluations: Evaluations) -> None:
+    def __init__(self, evaluations: Evaluations, diverged: DivergedRuns) -> None:
+        self._diverged = diverged
         self._evaluations = evaluations
         self._has_trained = False
 
@@ -42,10 +86,18 @@ class ResultTracker:
         self._result = Result(state, done, None if chunk is None else chunk.metrics[done], False)
         self._has_trained = chunk is not None
 
+    def replace_state(self, state: Any) -> None:
+        """Notes a copy of the latest state, whose own arrays have been donated."""
+        self._result = dataclasses.replace(self._result, state=state)
+
     def result(self, signal: int) -> Result:
         """Returns where the run has got to, given the signal that stops it, or 0."""
-        evaluation = self._evaluations.last
-        return dataclasses.replace(self._result, interrupted=bool(signal), evaluation=evaluation)
+        return dataclasses.replace(
+            self._result,
+            interrupted=bool(signal),
+            evaluation=self._diverged.blank(self._evaluations.last),
+            diverged=self._diverged.mask,
+        )
 
     @contextlib.contextmanager
     def on_errors(self, signals: Signals) -> Iterator[None]:

@@ -11,6 +11,7 @@ from jaxroll.driver._chunks._chunk import MAX_ROWS, Chunk
 _CHUNK_SECONDS = 0.5
 _MAX_GROWTH = 16
 _DEFAULT_ROWS = 100
+_DEFAULT_SAVES = timedelta(minutes=10)
 
 
 class Schedule:
@@ -30,9 +31,12 @@ class Schedule:
         default = max(math.ceil(self.num_updates / _DEFAULT_ROWS), 1)
         self.log_every = default if log_every is None else _int32("log_every", log_every)
         self.chunk_size = None if chunk_size is None else _int32("chunk_size", chunk_size)
-        if not isinstance(checkpoint_every, timedelta | None):
-            checkpoint_every = _int32("checkpoint_every", checkpoint_every)
-        self.checkpoint_every = checkpoint_every
+        self.asks_to_save = checkpoint_every is not None and checkpoint_every is not False
+        self.checkpoint_every: int | timedelta | None = None  # None is never.
+        if checkpoint_every is None or isinstance(checkpoint_every, timedelta):
+            self.checkpoint_every = _DEFAULT_SAVES if checkpoint_every is None else checkpoint_every
+        elif self.asks_to_save:
+            self.checkpoint_every = _int32("checkpoint_every", checkpoint_every)
         if evaluate_every is not None:
             evaluate_every = _int32("evaluate_every", evaluate_every)
         self.evaluate_every = evaluate_every

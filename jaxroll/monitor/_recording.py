@@ -12,7 +12,7 @@ from jaxroll._core import checks, count, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll._math import recurrence
-from jaxroll.monitor import _latest, _records, _rings
+from jaxroll.monitor import _draining, _latest, _records, _rings
 from jaxroll.monitor._monitor import BROKEN, ONE_ARRAY, Monitor, env_shape, restart
 from jaxroll.transition import Transition
 
@@ -118,7 +118,7 @@ def _extend(
         _recent=recent,
         _episodes=mon._episodes + ended,
         _undrained=mon._undrained + ended,
-        _time_steps=time + len(done),
+        _time_steps=_draining.advance(time, len(done)),
     )
 
 

@@ -31,8 +31,10 @@ def evaluations(out, column="eval/n"):
 
 
 @pytest.mark.parametrize("compile", [True, False])
-@pytest.mark.parametrize(("every", "due"), [(7, [7, 14, 21, 28, 30]), (15, [15, 30]), (None, [30])])
-def test_it_runs_when_due_and_at_the_end(tmp_path, compile, every, due):
+@pytest.mark.parametrize(
+    ("every", "due"), [(7, [0, 7, 14, 21, 28, 30]), (15, [0, 15, 30]), (None, [0, 30])]
+)
+def test_it_runs_at_the_start_when_due_and_at_the_end(tmp_path, compile, every, due):
     calls = []
 
     def evaluate(state, key):
@@ -57,8 +59,11 @@ def test_training_is_the_same_with_and_without_it(tmp_path, devices):
     chex.assert_trees_all_equal(evaluated.state, plain.state)
     assert plain.evaluation is None
     table, steps = logs.load_progress(tmp_path / "evaluated"), "time/total_timesteps"
-    assert table.drop(columns=["eval/return", steps]).equals(logs.load_progress(tmp_path / "plain"))
-    assert table[steps].dropna().tolist() == [n * resumable.NUM_ENVS for n in (7, 14, 21, 28, 30)]
+    trained = table.drop(columns=["eval/return", steps]).iloc[1:].to_dict("records")
+    assert trained == logs.load_progress(tmp_path / "plain").to_dict("records")
+    assert table[steps].dropna().tolist() == [
+        n * resumable.NUM_ENVS for n in (0, 7, 14, 21, 28, 30)
+    ]
 
 
 @pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
@@ -70,8 +75,8 @@ def test_no_key_is_used_twice_by_any_seed(tmp_path, make):
     keys = jax.random.split(make(0), 3)
     run(tmp_path, update, {"n": jnp.zeros(3)}, keys, evaluate=evaluate, evaluate_every=1)
     table = logs.load_progress(tmp_path)
-    assert table["run"].tolist() == [0, 1, 2] * 30
-    assert len({*table["bits"], *table["eval/bits"]}) == 2 * 3 * 30
+    assert table["run"].tolist() == [0, 1, 2] * 31
+    assert len({*table["bits"].dropna(), *table["eval/bits"]}) == 3 * (30 + 31)
 
 
 def test_under_vmap_it_runs_only_when_due(tmp_path):
@@ -83,8 +88,8 @@ def test_under_vmap_it_runs_only_when_due(tmp_path):
 
     state, keys = {"n": jnp.array([0, 100])}, jax.random.split(KEY, 2)
     run(tmp_path, jax.vmap(count), state, keys, evaluate=jax.vmap(evaluate), evaluate_every=20)
-    assert evaluations(tmp_path) == [(20, 20), (20, 120), (30, 30), (30, 130)]
-    assert sorted(calls) == [20, 30, 120, 130]
+    assert evaluations(tmp_path) == [(0, 0), (0, 100), (20, 20), (20, 120), (30, 30), (30, 130)]
+    assert sorted(calls) == [0, 20, 30, 100, 120, 130]
 
 
 def test_a_resumed_run_has_the_evaluations_of_an_unbroken_one(tmp_path):
@@ -107,7 +112,7 @@ def test_each_result_is_logged_once_wherever_the_run_crashes(every, save_every, 
             with pytest.raises(Crash):
                 run(out, count, {"n": 0}, callback=crash_at(at), **options)
         run(out, count, {"n": 0}, **options)
-        assert evaluations(Path(out)) == [(n, n) for n in range(1, 13) if n % every == 0 or n == 12]
+        assert evaluations(Path(out)) == [(n, n) for n in range(13) if n % every == 0 or n == 12]
 
 
 def test_an_evaluation_that_fails_keeps_the_state_and_is_not_skipped(tmp_path):
@@ -119,13 +124,18 @@ def test_an_evaluation_that_fails_keeps_the_state_and_is_not_skipped(tmp_path):
     options = {"evaluate_every": 10, "checkpoint_every": 10, "compile": False, "resume": True}
     with pytest.raises(Crash) as caught:
         run(tmp_path, count, {"n": 0}, evaluate=failing, **options)
-    assert caught.value.result.state["n"] == len(logs.load_progress(tmp_path)) == 20
+    assert caught.value.result.state["n"] == logs.load_progress(tmp_path)["step"].max() == 20
     run(tmp_path, count, {"n": 0}, evaluate=total, **options)
-    assert evaluations(tmp_path) == [(10, 10), (20, 20), (30, 30)]
+    assert evaluations(tmp_path) == [(0, 0), (10, 10), (20, 20), (30, 30)]
 
 
-def test_an_evaluation_that_sigterm_breaks_off_is_made_up_for(tmp_path):
+@pytest.mark.parametrize("at", [0, 20])
+def test_an_evaluation_that_sigterm_breaks_off_is_made_up_for(tmp_path, at):
+    calls = iter([0, 20])
+
     def dying(state, key):
+        if next(calls) != at:
+            return resumable.evaluate(state, key)
         os.kill(os.getpid(), signal.SIGTERM)
         raise BrokenPipeError
 
@@ -135,7 +145,7 @@ def test_an_evaluation_that_sigterm_breaks_off_is_made_up_for(tmp_path):
         run(tmp_path / "cut", evaluate=dying, **options)
     seen = []
     run(tmp_path / "cut", evaluate=resumable.evaluate, callback=seen.append, **options)
-    assert seen[0].num_updates == 21
+    assert seen[0].num_updates == at + 1
     for column in ("eval/return", "time/total_timesteps", "w"):
         assert evaluations(tmp_path / "cut", column) == evaluations(tmp_path / "whole", column)
 

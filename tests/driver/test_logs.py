@@ -132,9 +132,11 @@ def test_a_nested_monitor_is_named_by_its_place_and_reports_its_faults(tmp_path)
         agent = state["agent"]
         for _ in range(3):  # 12 episodes, for a monitor that keeps 8
             agent, _ = act(agent, key)
-        return {**state, "agent": agent}, {}
+        step = Transition(None, None, jnp.full(4, jnp.nan), *jnp.zeros((2, 4), bool), None)
+        learner = agent.learner.replace(mon=monitor.add(agent.learner.mon, step))
+        return {**state, "agent": agent.replace(learner=learner)}, {}
 
     state = {"agent": new_agent(), "eval": monitor.init()}
-    with pytest.raises(jaxroll.FaultError, match=r"\['agent'\].learner.mon: 4 episodes were lost"):
+    with pytest.raises(jaxroll.FaultError, match=r"\['agent'\].learner.mon: 4 or more rewards"):
         driver.run(update, state, jax.random.key(0), num_updates=1, out=tmp_path, progress=False)
-    assert len(logs.load_results(tmp_path / "agent.learner.mon")) == 8
+    assert len(logs.load_results(tmp_path / "agent.learner.mon")) == 12

@@ -141,15 +141,6 @@ def test_seeds_are_logged_apart(tmp_path):
         assert progress[progress["run"] == seed]["episodes"].iloc[-1] == len(expected)
 
 
-def test_episodes_that_overflow_the_monitor_are_not_lost_silently(tmp_path):
-    def update(mon, key):
-        ones = jnp.ones(5, "float32")
-        return monitor.extend(mon, Transition(ones, ones, ones, ones > 0, ones < 0, ones)), {}
-
-    with pytest.raises(FaultError, match="capacity"):
-        run(update, monitor.init(capacity=4), num_updates=1, out=tmp_path)
-
-
 def test_faults_stop_the_run():
     step = Transition(0.0, 0, 1.0, False, False, 0.0)
     buf = rollout.init(step, num_steps=3)

@@ -67,7 +67,8 @@ def drawn(source, **options):
 
 def test_labels_are_columns_of_every_log(swept):
     for table, column in [(logs.load_results(swept), "r"), (logs.load_progress(swept), "loss")]:
-        rows = table[["run", "lr", "seed", "agent"]].assign(x=table[column].abs()).drop_duplicates()
+        rows = table[["run", "lr", "seed", "agent"]].assign(x=table[column].abs())
+        rows = rows.dropna(subset="x").drop_duplicates()
         expected = [[i, RATES[i], i % 2, "ppo", SCORES[i]] for i in range(4)]
         assert rows.sort_values("run").to_numpy().tolist() == expected
 
@@ -95,7 +96,7 @@ def test_a_band_covers_only_its_own_seeds(swept):
 
 def test_evaluations_lie_at_their_environment_steps(swept):
     evaluation, loss = drawn(swept, y="eval/return"), drawn(swept, y="loss")
-    assert evaluation.lines[0].get_xdata().tolist() == [20, 40, 60]
+    assert evaluation.lines[0].get_xdata().tolist() == [0, 20, 40, 60]
     assert (evaluation.get_xlabel(), loss.get_xlabel()) == ("environment steps", "step")
 
 
@@ -294,7 +295,11 @@ def test_overwrite_leaves_other_runs_and_running_ones_alone(tmp_path, pictures):
     logs.MonitorWriter(tmp_path / "other/monitor.csv").close()
     (tmp_path / "checkpoint").mkdir()
     (tmp_path / "checkpoint/mine.pt").touch()
-    run(tmp_path, count, {"n": 0}, overwrite=True, callback=second_job)
+    with pytest.raises(ValueError, match=r"(?s)not a jaxroll checkpoint.*checkpoint_every=False"):
+        run(tmp_path, count, {"n": 0}, overwrite=True)
+    assert (tmp_path / "checkpoint/mine.pt").exists()
+    (tmp_path / "checkpoint").rename(tmp_path / "mine")
+    run(tmp_path, count, {"n": 0}, callback=second_job)
     with pytest.raises(TypeError, match="no state"):
         run(tmp_path, count, {"n": 0}, overwrite=True, evaluate=count)
     assert not list(tmp_path.glob("*.set-aside"))

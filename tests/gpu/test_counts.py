@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import _compilers
 from jaxroll import collector, envs, monitor, replay, returns, reward_scaler, rollout
-from jaxroll.driver._chunks import _compiled
+from jaxroll.driver._chunks import _chunk, _compiled
 from tests.counting import cost, example_cost, row_cost
 from tests.support import at, random_steps, stop_with_chance, walk
 
@@ -175,7 +175,8 @@ def test_the_driver_writes_many_metrics_in_one_kernel():
         def update(x, key):
             return x + 1, {name: x[i] for i, name in enumerate(names)}
 
-        chunk = _compiled.build(update, jnp.ones(9), KEY, log_every=3, drain=False)
+        metrics = jax.eval_shape(update, jnp.ones(9), KEY)[1]
+        chunk = _compiled.build(update, jnp.ones(9), metrics, _chunk.Needs(3, False, False), None)
         compiled = _compilers.compile_for("h100", chunk, jnp.ones(9), KEY, np.int32(0), np.int32(1))
         return compiled.as_text().count(" dynamic-update-slice(")
 

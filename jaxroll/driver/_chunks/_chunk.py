@@ -1,20 +1,36 @@
 """What a chunk of updates shows the host, and what it does with the monitors in a state."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import KeyPath
 
 from jaxroll import monitor
 from jaxroll._core import trees
+from jaxroll._core.count import Count
+from jaxroll.driver import _inputs
 from jaxroll.monitor import Monitor, _draining
 from jaxroll.monitor._records import Records
 
 # A chunk holds at most this many rows of metrics.
 MAX_ROWS = 64
+
+
+class Needs(NamedTuple):
+    """What the logs need of a chunk."""
+
+    log_every: int
+    drain: bool  # the monitors' episodes
+    env_steps: bool  # at every row, for the x axis of a tracker
+
+    def clocks(self, state: Any) -> list[Count]:
+        """Returns what goes with a row of metrics."""
+        return clocks(state) if self.env_steps else []
 
 
 class Start(NamedTuple):
@@ -31,6 +47,7 @@ class Drained(NamedTuple):
     records: Records
     overflowed: chex.Array  # It had lost undrained episodes before the chunk.
     drained_by_update: chex.Array
+    has_moved: chex.Array  # The update has given a run the monitor of another.
 
 
 Report = tuple[dict[str, Any], Drained | None]  # of one monitor
@@ -44,6 +61,7 @@ class Chunk(NamedTuple):
     seconds: float
     metrics: dict[int, Any]  # By updates done: at each multiple of `log_every`, and at `done`.
     reports: dict[KeyPath, Report]  # By the path of each monitor.
+    clocks: dict[int, list[Count]]  # As `metrics`, if the outputs need them.
 
     @property
     def summaries(self) -> dict[KeyPath, dict[str, Any]]:
@@ -96,28 +114,46 @@ def on_monitors(function: Callable[[int, Monitor], Any], state: Any) -> tuple[An
     return state, [result for _, result in pairs]
 
 
-def begin(mon: Monitor, drain: bool) -> tuple[Monitor, Start | None]:
-    """Prepares a monitor for a chunk."""
-    if not drain:
+def clocks(state: Any) -> list[Count]:
+    """Returns the time of each monitor."""
+    return list(map(_draining.time_steps, monitors(state).values()))
+
+
+def env_steps(
+    state: Any, runs_shape: tuple[int, ...], times: list[Count] | None = None
+) -> np.ndarray | None:
+    """Returns the most steps that any monitor has counted, by run if it can, now or at `times`."""
+    pairs = zip(monitors(state).values(), times or _inputs.fetch(clocks(state)), strict=True)
+    counts = [np.asarray(time) * (mon.num_envs or 1) for mon, time in pairs]
+    counts = [x if x.shape == runs_shape else x.max() for x in counts]
+    return functools.reduce(np.maximum, counts) if counts else None
+
+
+def begin(mon: Monitor, rows: int | None) -> tuple[Monitor, Start | None]:
+    """Prepares a monitor for a chunk. One that is to be drained gets room for so many episodes."""
+    if rows is None:
         return mon, None
     new = _draining.forget_overflow(mon)
+    new = _draining.numbered(_draining.with_rows(new, rows=rows), True)
     return new, Start(_draining.backlog(new), _draining.has_overflowed(mon), _draining.taken(new))
 
 
 def can_wait(mon: Monitor, before: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Tells whether draining can wait for another update, and returns the new backlog."""
     after = _draining.backlog(mon)
-    return _draining.can_wait(mon, before, after), after
+    return _draining.can_wait(mon, before, after) & ~_draining.has_moved(mon), after
 
 
 def end(mon: Monitor, start: Start | None) -> tuple[Monitor, Report]:
-    """Summarizes a monitor and, with a `start`, drains it."""
+    """Summarizes a monitor and, with a `start`, drains it and undoes `begin`."""
     summary = _each_run(monitor.summary, mon)
     if start is None:
         return mon, (summary, None)
     drained_by_update = jnp.any(start.taken != _draining.taken(mon))
-    mon, records = _each_run(monitor.drain, mon)
-    return mon, (summary, Drained(records, start.overflowed, drained_by_update))
+    new, records = _each_run(monitor.drain, _draining.whole(mon))
+    new = _draining.numbered(_draining.with_capacity(new, mon.capacity), False)
+    drained = Drained(records, start.overflowed, drained_by_update, _draining.has_moved(mon))
+    return new, (summary, drained)
 
 
 def _is_monitor(node: object) -> bool:

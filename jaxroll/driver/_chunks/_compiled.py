@@ -15,15 +15,17 @@ from jaxroll._core.trees import is_key, structure
 from jaxroll.driver import _inputs
 from jaxroll.driver._chunks import _chunk, _weak_types
 from jaxroll.driver._chunks._chunk import MAX_ROWS, Chunk
+from jaxroll.driver._chunks._trace import Trace
+from jaxroll.monitor import _draining
 
 # Keys are derived this many at a time. One by one, they are a visible part of a small update.
 _KEY_BLOCK = 256
 
 
 def prepare(
-    update: _inputs.Update, state: Any, key: chex.PRNGKey, log_every: int, *, drain: bool
-) -> tuple[Any, _chunk.RunChunk]:
-    """Returns the state, and the function that runs the program of `build` and waits for it.
+    update: _inputs.Update, state: Any, key: chex.PRNGKey, needs: _chunk.Needs
+) -> tuple[Any, _chunk.RunChunk, Trace]:
+    """Returns the state, the function that runs the program of `build` and waits, and the trace.
 
     The state is placed and typed as a chunk leaves it, or the second chunk would compile again.
     """
@@ -33,8 +35,11 @@ def prepare(
     state = _inputs.commit(state, _inputs.replicated(state) or next(committed, None))
     first_key = _inputs.fold_in(key, 0)
     state = _weak_types.resolve(update, state, first_key)
-    program = build(update, state, first_key, log_every=log_every, drain=drain)
+    trace = Trace(update, state, first_key)
+    rows = _monitor_rows(update, state, first_key, trace) if needs.drain else None
+    program = build(update, state, trace.metrics, needs, rows)
     paths = list(_chunk.monitors(state))
+    log_every = needs.log_every
 
     def run_chunk(state: Any, begin: int, stop: int) -> tuple[Any, Chunk]:
         clock = time.perf_counter()
@@ -43,23 +48,49 @@ def prepare(
         seconds = time.perf_counter() - clock
         done = int(done)
         ends = [*range((begin // log_every + 1) * log_every, done, log_every), done]
-        metrics = {end: jax.tree.map(operator.itemgetter(i), table) for i, end in enumerate(ends)}
-        return state, Chunk(begin, done, seconds, metrics, dict(zip(paths, reports, strict=True)))
+        metrics, clocks = (
+            {end: jax.tree.map(operator.itemgetter(i), part) for i, end in enumerate(ends)}
+            for part in table
+        )
+        by_path = dict(zip(paths, reports, strict=True))
+        return state, Chunk(begin, done, seconds, metrics, by_path, clocks)
 
-    return state, run_chunk
+    return state, run_chunk, trace
+
+
+def _monitor_rows(update: _inputs.Update, state: Any, key: chex.PRNGKey, trace: Trace) -> list[int]:
+    """Returns the rows that each monitor needs, so that an update loses none of its episodes."""
+    monitors = _chunk.monitors(state)
+    rows = [_draining.rows_for(monitors[path], steps) for path, steps in trace.time_steps().items()]
+
+    def enlarged(state: Any) -> None:
+        state, _ = _chunk.on_monitors(lambda i, mon: _chunk.begin(mon, rows[i]), state)
+        chex.assert_trees_all_equal_shapes(update(state, key)[0], state)
+
+    try:
+        jax.eval_shape(enlarged, state)
+    except (TypeError, ValueError, AssertionError):  # as when it puts a new monitor in its place
+        return [mon.capacity for mon in monitors.values()]
+    return rows
 
 
 def build(
-    update: _inputs.Update, state: Any, key: chex.PRNGKey, *, log_every: int, drain: bool
+    update: _inputs.Update,
+    state: Any,
+    metrics: Any,
+    needs: _chunk.Needs,
+    monitor_rows: list[int] | None,
 ) -> Callable[..., Any]:
     """Returns the jitted `chunk(state, key, begin, stop)`, which donates the state.
 
     The bounds are traced, so every length shares one compilation and one arithmetic. A chunk
     runs at least one update, and stops short of `stop` when a monitor has to be drained.
     """
-    metrics = jax.eval_shape(update, state, key)[1]
-    _chunk.check_metrics(metrics)
-    table = _Table(metrics)
+    log_every = needs.log_every
+    table = _Table((metrics, jax.eval_shape(needs.clocks, state)))
+
+    def begin_monitor(i: int, mon: Any) -> Any:
+        return _chunk.begin(mon, None if monitor_rows is None else monitor_rows[i])
 
     def chunk(state: Any, key: chex.PRNGKey, begin: jax.Array, stop: jax.Array) -> Any:
         def block(carry: _Carry) -> _Carry:
@@ -69,16 +100,16 @@ def build(
                 done, can_wait, state, rows, backlogs = carry
                 state, metrics = update(state, key_of(done))
                 row = jax.lax.div(done, jnp.int32(log_every)) - begin // log_every
-                rows = table.write(rows, row, metrics)
+                rows = table.write(rows, row, (metrics, needs.clocks(state)))
                 backlogs = list(backlogs)
-                for i, mon in enumerate(_chunk.monitors(state).values() if drain else ()):
+                for i, mon in enumerate(_chunk.monitors(state).values() if needs.drain else ()):
                     waits, backlogs[i] = _chunk.can_wait(mon, backlogs[i])
                     can_wait &= waits
                 return _Carry(done + 1, can_wait, state, rows, backlogs)
 
             return _loop(step, carry, carry.done + jnp.minimum(stop - carry.done, _KEY_BLOCK))
 
-        state, starts = _chunk.on_monitors(lambda _, mon: _chunk.begin(mon, drain), state)
+        state, starts = _chunk.on_monitors(begin_monitor, state)
         backlogs = [start.backlog for start in starts if start]
         carry = _Carry(begin, jnp.bool_(True), state, table.empty(), backlogs)
         done, _, state, rows, _ = _loop(block, carry, stop)

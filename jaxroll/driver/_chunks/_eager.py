@@ -1,6 +1,6 @@
 """A chunk as a Python loop, for an update that cannot be compiled."""
 
-import functools
+import math
 import time
 import traceback
 from typing import Any
@@ -14,16 +14,21 @@ from jaxroll.driver import _inputs
 from jaxroll.driver._chunks import _chunk
 from jaxroll.driver._inputs import Update
 from jaxroll.driver._team import Team
+from jaxroll.monitor import _draining
+
+# Nothing tells how long an update is before it has run. The first is taken for this many steps.
+_FIRST_STEPS = 128
+_FEW_ROWS = 2**13  # Copying so many costs an update that does not donate next to nothing.
 
 
 def prepare(
-    update: Update, state: Any, key: chex.PRNGKey, log_every: int, *, drain: bool, team: Team
-) -> tuple[Any, _chunk.RunChunk]:
+    update: Update, state: Any, key: chex.PRNGKey, needs: _chunk.Needs, *, team: Team
+) -> tuple[Any, _chunk.RunChunk, None]:
     """Returns the state as arrays, which stay on their own devices, and what runs a chunk."""
     state = _inputs.as_arrays(state)
     if not team.alone:
         state = _inputs.commit(state, _inputs.replicated(state))
-    return state, _Runner(_inputs.checked(update), state, key, log_every, drain, team)
+    return state, _Runner(_inputs.checked(update), state, key, needs, team), None
 
 
 class _Runner:
@@ -34,24 +39,26 @@ class _Runner:
     """
 
     def __init__(
-        self, update: Update, state: Any, key: chex.PRNGKey, log_every: int, drain: bool, team: Team
+        self, update: Update, state: Any, key: chex.PRNGKey, needs: _chunk.Needs, team: Team
     ) -> None:
         self._update = update
         self._key = key
-        self._log_every = log_every
+        self._needs = needs
         self._team = team
-        self._types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
         self._errors: list[Exception] = []  # at most one, for the next call
         # Each monitor has its own programs, since it may have its own devices.
         self._begins: list[Any] = []
         self._ends: list[Any] = []
+        self._rows: list[int | None] = []
         for mon in _chunk.monitors(state).values():
             # On a mesh, the monitor keeps its sharding. The rest is replicated for the leader.
             kept, rest = _inputs.out_shardings(mon) or (None, None)
-            start = _chunk.Start(None, rest, rest) if drain else None
-            begin = functools.partial(_chunk.begin, drain=drain)
-            self._begins.append(jax.jit(begin, out_shardings=(kept, start)))
+            start = _chunk.Start(None, rest, rest) if needs.drain else None
+            begin = jax.jit(_chunk.begin, static_argnums=1, out_shardings=(kept, start))
+            self._begins.append(begin)
             self._ends.append(jax.jit(_chunk.end, out_shardings=(kept, rest)))
+            rows = max(_draining.rows_for(mon, _FIRST_STEPS), _FEW_ROWS)
+            self._rows.append(rows if needs.drain else None)
 
     def __call__(self, state: Any, begin: int, stop: int) -> tuple[Any, _chunk.Chunk | None]:
         try:
@@ -71,11 +78,13 @@ class _Runner:
         metrics = None
         done = begin
         can_wait = True
-        state, starts = _chunk.on_monitors(lambda i, mon: self._begins[i](mon), state)
+        times = _inputs.fetch(_chunk.clocks(state)) if self._needs.drain else []
+        state, starts = _chunk.on_monitors(lambda i, m: self._begins[i](m, self._rows[i]), state)
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
         backlogs = [start.backlog for start in starts if start]
         while done < stop and can_wait:
             try:
-                state, metrics = self._step(state, done)
+                state, metrics = self._step(state, done, types)
             except Exception as error:
                 # Other processes would not know that the chunk has ended.
                 if done == begin or not self._team.alone or _inputs.is_deleted((state, metrics)):
@@ -83,26 +92,39 @@ class _Runner:
                 self._errors.append(error)
                 break
             done += 1
-            if done % self._log_every == 0:
-                rows[done] = _inputs.fetch(metrics)
+            if done % self._needs.log_every == 0:
+                rows[done] = _inputs.fetch((metrics, self._needs.clocks(state)))
             for i, mon in enumerate(_chunk.monitors(state).values() if backlogs else ()):
                 waits, backlogs[i] = _can_wait(mon, backlogs[i])
                 can_wait &= bool(waits)
-        rows[done] = _inputs.fetch(metrics)
+        rows[done] = _inputs.fetch((metrics, self._needs.clocks(state)))
         state, reports = _chunk.on_monitors(lambda i, mon: self._ends[i](mon, starts[i]), state)
         by_path = dict(zip(_chunk.monitors(state), jax.device_get(reports), strict=True))
         jax.block_until_ready(state)
+        self._fit_rows(state, times, done - begin)
         seconds = time.perf_counter() - clock
-        return state, _chunk.Chunk(begin, done, seconds, rows, by_path)
+        metrics, clocks = ({end: row[i] for end, row in rows.items()} for i in (0, 1))
+        return state, _chunk.Chunk(begin, done, seconds, metrics, by_path, clocks)
 
-    def _step(self, state: Any, index: int) -> tuple[Any, Any]:
+    def _fit_rows(self, state: Any, times: list[Any], updates: int) -> None:
+        """Sizes the monitors for updates like the last. A new size compiles the user's again."""
+        for i, (before, mon) in enumerate(
+            zip(times, _chunk.monitors(state).values(), strict=False)
+        ):
+            gain = np.asarray(_inputs.fetch(_draining.time_steps(mon))) - np.asarray(before)
+            needed = _draining.rows_for(mon, math.ceil(gain.max() / updates))
+            rows = self._rows[i] or 0
+            if rows < needed or (gain.any() and rows > max(8 * needed, _FEW_ROWS)):
+                self._rows[i] = max(2 * needed, _FEW_ROWS)
+
+    def _step(self, state: Any, index: int, types: Any) -> tuple[Any, Any]:
         state = jax.tree.map(lambda x: x, state)  # An update may change a dict, and then fail.
         key = _fold_in(self._key, np.int32(index))
         with self._team.signals.workers_interrupt_as_error():
             state, metrics = self._update(state, key)
         _chunk.check_metrics(metrics)
-        _inputs.check_structure(self._types, state)
-        return jax.tree.map_with_path(_conform, self._types, state), metrics
+        _inputs.check_structure(types, state)
+        return jax.tree.map_with_path(_conform, types, state), metrics
 
 
 def _conform(path: Any, before: jax.ShapeDtypeStruct, after: Any) -> jax.Array:

@@ -1,6 +1,7 @@
 """A run's one checkpoint: its state, with its key and how far it and its logs had got."""
 
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,6 @@ from jaxroll.driver import _inputs
 from jaxroll.driver._out._folder import CHECKPOINT, Folder
 from jaxroll.driver._out._logs import Position
 from jaxroll.driver._schedule import Schedule
-from jaxroll.driver._team import Team
 
 
 class Notes(NamedTuple):
@@ -26,20 +26,14 @@ class Notes(NamedTuple):
     logs: Position
     missed_evaluation: dict[str, Any] | None = None
     uses_pool: bool = False
+    identity: dict[str, Any] | None = None
+    diverged: Sequence[Sequence[Any]] = ()
 
 
 class Checkpoints:
     """Reads and replaces `out/checkpoint`."""
 
-    def __init__(
-        self, out: Path | None, key: chex.PRNGKey, schedule: Schedule, team: Team, *, resume: bool
-    ) -> None:
-        if out is None:
-            raise ValueError("checkpoint_every and resume need a folder, out=")
-        if team.alone and jax.process_count() > 1:
-            raise ValueError(
-                "With several processes, checkpoints need a state from sharding.create"
-            )
+    def __init__(self, out: Path, key: chex.PRNGKey, schedule: Schedule, *, resume: bool) -> None:
         self._path = _manifest.locate(out / CHECKPOINT)
         self._key = _inputs.on_host(jax.random.key_data(key) if is_key(key) else key).tolist()
         self._schedule = schedule
@@ -68,9 +62,10 @@ class Checkpoints:
             self._check_is_own(stored)
             if stored["num_updates"] <= self._schedule.start:
                 return None
+        beyond = f", beyond update {self._schedule.start}" if self._schedule.start else ""
         raise FileExistsError(
-            f"{self._path.parent} holds the checkpoint of an earlier run. Pass resume=True to "
-            "continue it, or overwrite=True to move it aside, or use another folder."
+            f"{self._path.parent} holds the checkpoint of an earlier run{beyond}. Pass resume=True "
+            "to continue it, or overwrite=True to move it aside, or use another folder."
         )
 
     def _check_is_own(self, stored: dict[str, Any]) -> None:
@@ -89,10 +84,8 @@ class Checkpoints:
         return checkpoint.restore(self._path, state)
 
     def is_due(self, done: int, writer: _background.Writer) -> bool:
-        """Tells whether the run has ended, or `checkpoint_every` has passed."""
+        """Tells whether `checkpoint_every` has passed."""
         every = self._schedule.checkpoint_every
-        if done == self._schedule.num_updates:
-            return True
         if isinstance(every, timedelta):
             return time.monotonic() - self._saved_at >= every.total_seconds() and not writer.busy
         return every is not None and done % every == 0
@@ -101,11 +94,9 @@ class Checkpoints:
         self, state: Any, notes: Notes, folder: Folder, writer: _background.Writer | None
     ) -> None:
         """Replaces the checkpoint, in the writer's thread if that pays and there is the memory."""
-        stored = {"key": self._key, "num_updates": notes.num_updates, "logs": notes.logs}
-        if notes.missed_evaluation is not None:
-            stored["missed_evaluation"] = notes.missed_evaluation
-        if notes.uses_pool:
-            stored["uses_pool"] = True
+        defaults = Notes._field_defaults
+        stored = {k: x for k, x in notes._asdict().items() if k not in defaults or x != defaults[k]}
+        stored["key"] = self._key
         size = sum(x.nbytes for x in jax.tree.leaves(state))
         is_quick = size < stores.at(self._path).quick_bytes
         # `is_possible` asks all processes, so the tests before it must come out the same in all.

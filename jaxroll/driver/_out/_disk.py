@@ -15,7 +15,12 @@ class DiskFolder(Folder):
     path: Path
 
     def lock(self, stack: contextlib.ExitStack) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise NotADirectoryError(
+                f"{self.path} cannot be made a folder: a file is in the way."
+            ) from None
         busy = FileExistsError(
             f"{self.path} is in use by another run. Wait for that one to end, or use another "
             "folder."

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from jaxroll.logs import _labels
+from jaxroll.logs import _description, _labels
 from jaxroll.logs._read._results import SET_ASIDE
 
 CHECKPOINT = "checkpoint"
 PICTURE = "learning_curve.png"
 _PER_MONITOR = re.compile(r"(\d+\.)?monitor\.csv(\.set-aside)?")
 _PER_RUN = re.compile(
-    rf"progress\.(csv|jsonl)(\.set-aside)?|{PICTURE}|{_labels.FILE}"
+    rf"progress\.(csv|jsonl)(\.set-aside)?|{PICTURE}|{_labels.FILE}|{_description.FILE}"
     r"|(run_\d+/|mean(_[^/]*)?/)?events\.out\.tfevents\.[^/]*"
 )
 

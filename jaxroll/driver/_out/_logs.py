@@ -1,24 +1,21 @@
 """What the host does with a chunk's output: the logs and the final plot."""
 
 import contextlib
-import inspect
 import math
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import chex
-import jax
 import numpy as np
 from jax.tree_util import KeyPath, keystr
 
 from jaxroll import logs
-from jaxroll._core import trees
-from jaxroll.driver import _inputs
+from jaxroll._core import faults, trees
+from jaxroll.driver import _warn
 from jaxroll.driver._chunks import _chunk
-from jaxroll.driver._out import _folder, _picture
-from jaxroll.logs import _flatten, _labels
+from jaxroll.driver._out import _folder, _picture, _rows, _setup
+from jaxroll.driver._result import DivergedRuns
+from jaxroll.logs import _description, _labels
 from jaxroll.logs._write import _logger, _sink
 from jaxroll.monitor import _draining
 
@@ -32,14 +29,17 @@ class Logs:
         self,
         stack: contextlib.ExitStack,
         state: Any,
-        key: chex.PRNGKey,
         *,
         folder: _folder.Folder,
         outputs: Iterable[Any] | None,
         env_id: str | None,
         labels: _labels.Labels,
         evaluates: bool,
+        diverged: DivergedRuns,
     ) -> None:
+        self._diverged = diverged
+        self._marked = len(diverged.entries)  # how many of them have had their last row
+        self._description: _description.Description | None = None
         self._evaluates = evaluates
         self._out = folder.path
         self._local = folder.local
@@ -47,7 +47,7 @@ class Logs:
         if outputs is None:
             outputs = [] if folder.local is None else ["csv"]
         self._has_outputs = bool(outputs)
-        self._runs_shape = _inputs.key_shape(key)
+        self._runs_shape = diverged.shape
         self._logger = stack.enter_context(logs.Logger(folder.local, outputs=outputs, append=True))
         self._sinks: dict[str, logs.Logger | logs.MonitorWriter] = {"progress": self._logger}
         self._writers: dict[KeyPath, logs.MonitorWriter] = {}
@@ -74,6 +74,7 @@ class Logs:
             )
             self._writers[path] = stack.enter_context(writer)
             self._sinks[_sink_name(path)] = writer
+        stack.callback(self._describe_diverged)  # The last run to diverge ends the call at once.
 
     def sync(self) -> Position:
         """Returns the position of every log, once the rows up to it would survive a power cut."""
@@ -86,6 +87,8 @@ class Logs:
         """Goes back to a checkpoint's position or, without one, checks that no row is ahead."""
         if position is None:
             self._refuse_rows_after(done, state)
+            if done == 0 and self._progress_file():  # An earlier call only got to evaluate.
+                self.rewind({})
         self._record_labels()
         if position is not None:
             self.rewind(position)
@@ -120,8 +123,8 @@ class Logs:
         """Keeps a run from being appended to logs that it does not continue."""
         rows = {name: sum(sink.position.values()) for name, sink in self._sinks.items()}
         table = self._progress_file()
-        if start == 0:
-            ahead = any(rows.values())
+        if start == 0 and any(count for name, count in rows.items() if name != "progress"):
+            ahead = True
         elif table is not None:
             ahead = logs.load_progress(table)["step"].max() > start
         else:
@@ -141,9 +144,41 @@ class Logs:
             _folder.refuse_other_labels(self._out, _labels.load(self._local), self._labels)
         _labels.store(self._local, self._labels)
 
+    def describe(self, done: int, env_id: str | None, config: dict[str, Any] | None) -> None:
+        """Adds this call to the run's description, and forgets what came after `done` updates."""
+        if self._local is None:
+            return
+        old = _description.load(self._local) if done or self._resumed else None
+        old = old or _description.Description(None, [], [])
+        config = old.config if config is None else config
+        if env_id is None and old.starts:
+            env_id = old.starts[-1].get("env_id")
+        starts = [*old.starts, _setup.of_start(done, env_id, config)]
+        diverged = [x for x in old.diverged if x.update <= done]
+        self._description = _description.Description(config, starts, diverged)
+        _description.store(self._local, self._description)
+
+    def _describe_diverged(self) -> None:
+        if self._local is None or self._description is None:
+            return
+        entries = {x.run: x for x in [*self._description.diverged, *self._diverged.entries]}
+        if list(entries.values()) != self._description.diverged:
+            self._description = self._description._replace(diverged=list(entries.values()))
+            _description.store(self._local, self._description)
+
     def _progress_file(self) -> Path | None:
         names = [name for name, rows in self._logger.position.items() if rows]
         return self._local / names[0] if names and self._local else None
+
+    def refuse_moved_monitors(self, chunk: _chunk.Chunk) -> None:
+        """Raises, before a chunk is logged, if its episodes would go to the wrong runs."""
+        for path, drained in chunk.drained.items():
+            if drained.has_moved:
+                raise faults.FaultError(
+                    f"Update {chunk.done} replaced one run's Monitor at state{keystr(path)} with "
+                    "another, so episodes would be lost or logged under the wrong run. Copy only "
+                    "the learner between runs, and leave each its own Monitor."
+                )
 
     def write_episodes(self, by_path: dict[KeyPath, _chunk.Drained]) -> None:
         """Writes what a chunk drained from each monitor, if this process has the writers."""
@@ -166,22 +201,31 @@ class Logs:
                     f"{lacks} the episodes that update drains. Leave draining to the driver."
                 )
 
-    def write_metrics(self, metrics_by_step: dict[int, Any]) -> None:
-        """Writes each update's metrics, as a row for each run."""
+    def write_metrics(
+        self, metrics_by_step: dict[int, Any], state: Any, clocks: dict[int, Any] | None = None
+    ) -> None:
+        """Writes a row for each update and run. The `clocks` are by default those of `state`.
+
+        A run that has diverged gets one last row, which names the leaf.
+        """
+        new = self._diverged.entries[self._marked :]
+        self._marked += len(new)
+        self._describe_diverged()
         shape = self._runs_shape
-        for step, metrics in metrics_by_step.items():
-            if not (self._has_outputs and metrics):
-                continue
-            rows: dict[int | None, Any] = {}
-            for run, index in enumerate(np.ndindex(shape)):
-                row = jax.tree.map(
-                    lambda x, i=index: x[i] if x.shape[: len(i)] == shape else x, metrics
-                )
-                if self._labels:
-                    labels = [(name, values[run]) for name, values in self._labels.items()]
-                    row = _flatten.unique([*labels, *row.items()])
-                rows[run if shape else None] = row
-            _logger.log_runs(self._logger, rows, step, env_steps=None, labels=self._labels)
+        steps = sorted({*metrics_by_step, *(x.update for x in new)}) if self._has_outputs else ()
+        alive = np.flatnonzero(~self._diverged.mask).tolist()
+        for step in steps:
+            metrics = metrics_by_step.get(step)
+            rows = {run: _rows.of_run(metrics, run, shape) for run in alive} if metrics else {}
+            rows |= {x.run or 0: {"diverged_leaf": x.leaf} for x in new if x.update == step}
+            labelled = {
+                run if shape else None: {name: x[run] for name, x in self._labels.items()} | row
+                for run, row in sorted(rows.items())
+            }
+            times = None if clocks is None else clocks[step]
+            counts = None if times == [] else _chunk.env_steps(state, shape, times)
+            env_steps = None if counts is None else int(counts.max())
+            _logger.log_runs(self._logger, labelled, step, env_steps=env_steps, labels=self._labels)
 
     def plot(self) -> None:
         """Saves the picture of the run."""
@@ -202,19 +246,7 @@ class Logs:
         """Warns once, at the line that called `driver.run`."""
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=_level_of_caller())
-
-
-def _level_of_caller() -> int:
-    """Counts the frames up to the user's, which differ between opening, logging and closing."""
-    level = 0
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(
-        ("jaxroll.driver", "contextlib")
-    ):
-        frame = frame.f_back
-        level += 1
-    return level
+            _warn.at_caller(message)
 
 
 def _sink_name(path: KeyPath) -> str:

@@ -8,21 +8,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import chex
+import jax
 
+from jaxroll._core import state as states
 from jaxroll._io import paths, processes, stores
 from jaxroll.actors import _pool
 from jaxroll.checkpoint import _background
-from jaxroll.driver import _host_resume, _inputs
+from jaxroll.collector import Collector
+from jaxroll.driver import _host_resume
 from jaxroll.driver._chunks._chunk import Chunk
+from jaxroll.driver._chunks._trace import Trace
 from jaxroll.driver._evaluation import Evaluations
+from jaxroll.driver._out import _config, _identity, _rows
 from jaxroll.driver._out._bucket import BucketFolder
 from jaxroll.driver._out._checkpoints import Checkpoints, Notes
 from jaxroll.driver._out._disk import DiskFolder
 from jaxroll.driver._out._folder import Folder
 from jaxroll.driver._out._logs import Logs, monitor_folders
+from jaxroll.driver._result import DivergedRuns
 from jaxroll.driver._schedule import Schedule
 from jaxroll.driver._team import Team
 from jaxroll.logs import _labels
+from jaxroll.logs._description import Divergence
 
 _FOLDERS = {stores.Store: DiskFolder, stores.Bucket: BucketFolder}
 
@@ -33,19 +40,19 @@ class Options(NamedTuple):
     out: str | os.PathLike[str] | None
     env_id: str | None
     outputs: Sequence[Any] | None
-    labels: Mapping[str, Any] | None
-    resume: bool
+    labels: Mapping[str, Any] | Sequence[str] | None
+    config: Any
+    resume: bool | str
     overwrite: bool
     save_in_background: bool
-    compile: bool
 
 
 class Run:
     """Opens, restores, records, saves and closes a run. Nothing else knows the order of these.
 
     1. `opened` locks the folder and checks what it holds. It changes no earlier run.
-    2. The caller traces the user's functions, if it compiles them, so that a mistake in them leaves
-       that run alone too.
+    2. The caller traces the update, if it compiles it, and `check` looks at that. So a mistake, or
+       an edit of a run that is resumed, leaves the earlier run alone too.
     3. `start` takes the folder over, restores the state, rewinds the logs, and saves a new run.
     4. `record` follows each chunk, and `save` comes after it, so that it covers the chunk's rows.
     5. The end of `opened` draws the picture, finishes the last write, closes the logs and unlocks.
@@ -63,7 +70,10 @@ class Run:
         schedule: Schedule,
         team: Team,
         evaluations: Evaluations,
+        diverged: DivergedRuns,
     ) -> None:
+        if isinstance(options.resume, str) and options.resume != "changed":
+            raise ValueError(f'resume must be True, False or "changed", got {options.resume!r}')
         if options.overwrite and options.resume:
             raise ValueError("Pass resume=True to continue a run, or overwrite=True, but not both.")
         self._options = options
@@ -71,12 +81,28 @@ class Run:
         self._schedule = schedule
         self._team = team
         self._evaluations = evaluations
-        self._labels = _labels.checked(options.labels, _inputs.key_shape(key))
+        self._diverged = diverged
+        self._config = _config.checked(options.config)
+        labels = _config.labels_from(options.labels, self._config)
+        self._labels = _labels.checked(labels, diverged.shape)
         self._path = None if options.out is None else paths.locate(options.out)
         self._stack = contextlib.ExitStack()
-        self._checkpoints: Checkpoints | None = None
-        self.saves = schedule.checkpoint_every is not None or options.resume
+        self._checkpoints = self._find_checkpoints()
+        self.saves = self._checkpoints is not None and schedule.checkpoint_every is not None
         self._link = _pool.Link()  # to the pools that the run collects from
+
+    def _find_checkpoints(self) -> Checkpoints | None:
+        is_asked = self._schedule.asks_to_save or self._options.resume
+        if self._path is None and is_asked:
+            raise ValueError("checkpoint_every and resume need a folder, out=")
+        if self._path is None or (self._schedule.checkpoint_every is None and not is_asked):
+            return None
+        if self._team.alone and jax.process_count() > 1:
+            raise ValueError(
+                "With several processes, checkpoints need a state from sharding.create. For a run "
+                "of each process's own, pass checkpoint_every=False."
+            )
+        return Checkpoints(self._path, self._key, self._schedule, resume=bool(self._options.resume))
 
     @contextlib.contextmanager
     def opened(self, state: Any) -> Iterator[None]:
@@ -95,10 +121,6 @@ class Run:
             print(f"Interrupted after {self._done} of {total} updates", file=sys.stderr)
 
     def _lock_and_check(self, state: Any) -> None:
-        if self.saves:
-            self._checkpoints = Checkpoints(
-                self._path, self._key, self._schedule, self._team, resume=self._options.resume
-            )
         _background.wait()  # for a save that an earlier call in this process gave up on
         subfolders = [] if self._path is None else list(monitor_folders(state).values())
         self._folder = Folder(None, [])
@@ -109,10 +131,33 @@ class Run:
             self._folder.lock(self._stack)
             if self._path is not None:
                 stores.at(self._path).check_access()
+        self._saved_identity = None
         if not self._options.overwrite:
             done, notes = self._read_checkpoint()
+            self._saved_identity = None if notes is None else notes.identity
             with self._team.together():
                 self._folder.check_logs(done, self._labels, resuming=notes is not None)
+
+    def check(self, state: Any, trace: Trace | None) -> None:
+        """Raises if the metrics cannot be logged, or the run is not the one that it resumes."""
+        self._is_compiled = trace is not None
+        evaluation = self._evaluations.check(state)
+        metrics = None if trace is None else trace.metrics
+        self._check_names(state, _rows.zeros(metrics), _rows.zeros(evaluation))
+        if self._checkpoints is None:
+            return
+        saved = self._saved_identity
+        if saved is not None and self._config is None:
+            self._config = saved["config"]
+        self._identity = _identity.of_run(self._config, state, trace, self._schedule.start)
+        with self._team.together():
+            # The first process decides, since hosts may differ in their packages.
+            if saved is not None and self._options.resume != "changed" and self._team.is_leader:
+                _identity.refuse_changes(self._path, saved, self._identity)
+
+    def _check_names(self, state: Any, metrics: Any, evaluation: Any) -> None:
+        if self._path is not None or self._options.outputs:
+            _rows.check_names(state, metrics, evaluation, self._labels, self._diverged.shape)
 
     def start(self, state: Any) -> tuple[Any, int]:
         """Returns the state to train and the number of updates done. It may free `state`."""
@@ -122,34 +167,65 @@ class Run:
                 self._stack, overwrite=self._options.overwrite, saving=self.saves
             )
         self._done, notes = self._read_checkpoint()  # again: the replaced job may have saved
-        if not self._options.compile:
+        if not self._is_compiled:
             self._stack.enter_context(_pool.linked(self._link))
         if self._checkpoints is not None and notes is not None:
             state = self._restore(self._checkpoints, notes, state)
+        env_id = self._options.env_id
+        if env_id is None and self._done == 0 and notes is None:  # A continued log has its own.
+            env_id = _task(state)
         with self._team.together():
             self._logs = Logs(
                 self._stack,
                 state,
-                self._key,
                 folder=self._folder,
                 outputs=self._options.outputs if self._team.is_leader else [],
-                env_id=self._options.env_id,
+                env_id=env_id,
                 labels=self._labels,
                 evaluates=self._evaluations.is_wanted,
+                diverged=self._diverged,
             )
             self._logs.continue_from(None if notes is None else notes.logs, self._done, state)
         self._writer = self._stack.enter_context(_background.writing_to(self._path))
-        if notes is None:
-            self.save(state, wait=True)  # so that no row is ever without a checkpoint
-        elif notes.missed_evaluation is not None:
-            rows: dict[int, Any] = {}
-            self._evaluations.add(rows, state, self._done, notes.missed_evaluation)
-            self._logs.write_metrics(rows)
+        if notes is not None:
+            self._evaluations.missed = notes.missed_evaluation
+        elif self._done == 0 and self._evaluations.is_wanted:
+            self._evaluations.missed = self._evaluations.cells(state)
+        if notes is None or self._done < self._schedule.num_updates:
+            # No row is ever without a checkpoint, and no description is ahead of it.
+            if notes is None or (
+                self._options.resume == "changed" and notes.identity != self._identity
+            ):
+                self._save_first(state)
+            with self._team.together():
+                self._logs.describe(self._done, env_id, self._config)
+        owed = self._evaluations.missed
+        if owed is not None:
+            self._evaluations.missed = None
+            with self._team.together():
+                self._evaluate_owed(state, owed)
         return state, self._done
+
+    def _save_first(self, state: Any) -> None:
+        """Saves before training, which the user may not have asked for."""
+        try:
+            self.save(state, wait=True)
+        except (OSError, TypeError, ValueError) as error:
+            if not self._schedule.asks_to_save:
+                error.add_note("With out=, driver.run saves unless checkpoint_every=False.")
+            raise
+
+    def _evaluate_owed(self, state: Any, cells: dict[str, Any]) -> None:
+        """Evaluates before the first update, or where a signal had broken an evaluation off."""
+        rows: dict[int, Any] = {}
+        self._evaluations.add(rows, state, self._done, cells)
+        self._check_names(state, None, self._evaluations.last or {})
+        self._logs.write_metrics(rows, state)
 
     def _restore(self, checkpoints: Checkpoints, notes: Notes, fresh: Any) -> Any:
         self._link.is_used = notes.uses_pool
-        restarts = not self._options.compile and _host_resume.is_needed(
+        self._diverged.entries += map(Divergence._make, notes.diverged)
+        restarts = not self._is_compiled and _host_resume.is_needed(
             fresh, uses_pool=notes.uses_pool
         )
         # A run's first checkpoint is the state that was passed in, after any warm-up. A new pool
@@ -173,13 +249,16 @@ class Run:
 
     def record(self, state: Any, chunk: Chunk) -> None:
         """Evaluates if that is due, and logs a chunk, even if the evaluation fails."""
+        if not self._is_compiled and self._done == self._schedule.start:  # There was no trace.
+            self._check_names(state, chunk.metrics[chunk.done], self._evaluations.last or {})
+        self._logs.refuse_moved_monitors(chunk)
         self._done = chunk.done
         rows = self._schedule.logged(chunk.metrics)
         try:
-            self._evaluations.add_if_due(rows, state, chunk)
+            self._evaluations.add_if_due(rows, state, chunk.done)
         finally:
             self._logs.write_episodes(chunk.drained)
-            self._logs.write_metrics(rows)
+            self._logs.write_metrics(rows, state, chunk.clocks)
         self._poll_uploads()
 
     def _poll_uploads(self) -> None:
@@ -191,17 +270,31 @@ class Run:
 
     def save_is_due(self) -> bool:
         """Tells whether the run has ended, or `checkpoint_every` has passed."""
+        if self._done == self._schedule.num_updates:
+            return True
         return self._checkpoints is not None and self._checkpoints.is_due(self._done, self._writer)
 
     def save(self, state: Any, *, wait: bool) -> None:
         """Syncs the logs, then replaces the checkpoint. Without `wait`, a thread may finish it."""
-        if self._checkpoints is None:
+        if self._checkpoints is None or not self.saves:
             return
         with processes.together():
             self._writer.finish()
+            self._logs.write_metrics({}, state)  # for a run that has just been found diverged
             notes = Notes(
-                self._done, self._logs.sync(), self._evaluations.missed, self._link.is_used
+                self._done,
+                self._logs.sync(),
+                self._evaluations.missed,
+                self._link.is_used,
+                self._identity,
+                tuple(self._diverged.entries),
             )
         is_last = self._done == self._schedule.num_updates
         in_background = self._options.save_in_background and not wait and not is_last
         self._checkpoints.save(state, notes, self._folder, self._writer if in_background else None)
+
+
+def _task(state: Any) -> str | None:
+    """Returns the name of the environment that the state collects from, if there is just one."""
+    names = {states.settings(x)["env"] for _, x in states.find(state) if isinstance(x, Collector)}
+    return names.pop() if len(names) == 1 else None

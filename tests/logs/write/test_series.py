@@ -56,7 +56,6 @@ def logger(tmp_path):
         yield it
 
 
-@pytest.mark.xfail(reason="The driver does not pass env_steps yet", strict=True)
 def test_the_driver_draws_against_environment_steps(tmp_path, no_picture):
     calls = []
     outputs = ["tensorboard", "csv", lambda row, step: calls.append((step, row["run"]))]

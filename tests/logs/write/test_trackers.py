@@ -114,7 +114,6 @@ def three_seeds(steps):
     return {name: [(step, x) for step in steps] for name, x in levels.items()}
 
 
-@pytest.mark.xfail(reason="The driver does not pass env_steps yet", strict=True)
 def test_the_driver_gives_each_seed_a_series_against_environment_steps(tracker):
     outputs = [tracker.log]  # before the tracker has a run
     tracker.start()

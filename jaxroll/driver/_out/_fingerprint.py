@@ -1,0 +1,98 @@
+"""Hashes of an update and of a state, which come out the same in every process."""
+
+import enum
+import hashlib
+from collections.abc import Container
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, Literal
+
+from jaxroll._core import jaxprs
+from jaxroll._core.trees import is_key
+from jaxroll.driver import _inputs
+from jaxroll.driver._chunks._trace import Trace
+
+_SAMPLE = 2**16  # elements that are read of a large array
+_FEW = 256
+
+
+def of_update(trace: Trace, leaves: Container[int]) -> str:
+    """Hashes how these leaves of the new state are computed. Names and `jit` do not count."""
+    closed = trace.closed
+    jaxpr = jaxprs.needed_for(closed.jaxpr, leaves)
+    known = {x: digest(i) for i, x in enumerate(closed.jaxpr.invars)}
+    return digest(_results(jaxpr, known | _constants(closed)))
+
+
+def of_state(state: Any) -> dict[str, str]:
+    """Hashes each of the user's leaves. jaxroll's own states may hold the steps of a warm-up."""
+    leaves = jax.tree.leaves(state)
+    return {name: _of_array(leaves[i]) for i, name in _inputs.own_leaves(state).items()}
+
+
+def _results(jaxpr: Jaxpr, known: dict[Any, str]) -> list[str]:
+    """Hashes each result from its operands, so the order in which Python traced them is free."""
+
+    def read(x: Any) -> str:
+        return _of_array(x.val) if isinstance(x, Literal) else known[x]
+
+    for equation in jaxpr.eqns:
+        operands = list(map(read, equation.invars))
+        if equation.primitive.name == "jit":
+            results = _call(equation.params["jaxpr"], operands)
+        else:
+            settings = [
+                (k, _of_setting(x)) for k, x in sorted(equation.params.items()) if k != "name"
+            ]
+            whole = digest(equation.primitive.name, operands, settings)
+            results = [digest(whole, i) for i in range(len(equation.outvars))]
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _call(program: Any, operands: list[str] | None = None) -> list[str]:
+    jaxpr = getattr(program, "jaxpr", program)
+    operands = operands or [digest(i) for i in range(len(jaxpr.invars))]
+    return _results(jaxpr, dict(zip(jaxpr.invars, operands, strict=True)) | _constants(program))
+
+
+def _constants(program: Any) -> dict[Any, str]:
+    variables = getattr(program, "jaxpr", program).constvars
+    return dict(zip(variables, map(_of_array, getattr(program, "consts", ())), strict=True))
+
+
+def _of_setting(x: Any) -> Any:
+    """Leaves out functions and other objects, whose text differs from one process to the next."""
+    if isinstance(x, Jaxpr) or hasattr(x, "consts"):
+        return _call(x)
+    if isinstance(x, tuple | list):
+        return list(map(_of_setting, x))
+    return str(x) if isinstance(x, int | float | str | np.generic | np.dtype | enum.Enum) else None
+
+
+def _of_array(x: Any) -> str:
+    if isinstance(x, jax.Ref):  # It changes while the run goes on.
+        return ""
+    if is_key(x):
+        x = jax.random.key_data(x)
+    if isinstance(x, jax.Array) and not x.is_fully_addressable and not x.is_fully_replicated:
+        return digest(x.shape)
+    step = max(np.size(x) // _SAMPLE, 1)
+    values = np.asarray(x if step == 1 else x[:: min(step, len(x))])
+    values = values.ravel()[:: max(values.size // _SAMPLE, 1)]
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return digest(np.shape(x), values.tobytes())
+    # Rounded, since an initializer's last bits may depend on threads, or on a GPU's tuning.
+    values = values.astype(np.float64)
+    if values.size <= _FEW:
+        return digest(np.shape(x), [f"{value:.5g}" for value in values])
+    weighted = np.where(np.isfinite(values), values, 0) * (2 + np.cos(np.arange(values.size)))
+    return digest(np.shape(x), [f"{np.maximum(y, 0).mean():.4g}" for y in (weighted, -weighted)])
+
+
+def digest(*parts: Any) -> str:
+    """Hashes values whose text is the same in every process."""
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
