@@ -8,29 +8,25 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from math import inf
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
-import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
-from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
-from jaxroll import collector, driver, envs, logs, monitor, sharding
+from jaxroll import FaultError, collector, driver, envs, logs, sharding
 
 # The flags with a limit of their own. Any other must fit in an int32 or a float32.
 LARGEST = {"seed": 2**63 - 1, "total_steps": inf, "checkpoint_seconds": inf, "clip": inf}
 MAY_BE_ZERO = {"seed", "process_id", "eval_every"}
-# The flags in which a resumed run may differ from the one that it continues.
-MAY_CHANGE = {"total_steps", "out", "resume", "checkpoint_seconds", "eval_every"}
-MAY_CHANGE |= {"coordinator_address", "num_processes", "process_id"}
-SEED_BITS = 64
+# The flags that say where and how a run goes on, and so are not part of its config.
+MAY_CHANGE = {"out", "resume", "checkpoint_seconds", "eval_every"}
+MAY_CHANGE |= {"devices", "coordinator_address", "num_processes", "process_id"}
 
 
 def flag(default: Any, help: str) -> Any:
@@ -71,13 +67,6 @@ class Config:
         """Returns the environment that `env` names."""
         return envs.make(self.env)
 
-    def make_monitor(self, **options: Any) -> monitor.Monitor:
-        """Returns a monitor that can keep two updates' episodes, however short they are."""
-        capacity = max(4096, 2 * self.num_envs * self.num_steps // self.devices)
-        return monitor.init(
-            num_envs=self.num_envs, capacity=capacity, shards=self.devices, **options
-        )
-
     def mean_over_devices(self, x: Any) -> Any:
         """Averages over the mesh axis. Applied to a loss, it averages the gradients too."""
         return jax.lax.pmean(x, "env") if self.devices > 1 else x
@@ -109,18 +98,19 @@ def main(config_type: type[C], build: Callable[[C, envs.Env], Agent], doc: str |
         mesh = _connect(config)
         env = config.make_env()
         agent = build(config, env)
-        with _locked(config.out, vars(config)) as seed_bits:
-            with jax.enable_x64(seed_bits == 64 or jax.enable_x64.value):  # keeps all 64 bits
-                key = jax.random.key(config.seed)
-            init_key, train_key, eval_key = jax.random.split(key, 3)
-            result = _train(config, env, agent, mesh, init_key, train_key)
+        settings, resume = _settings(config)
+        with jax.enable_x64("seed_bits" not in settings or jax.enable_x64.value):  # keeps 64 bits
+            key = jax.random.key(config.seed)
+        init_key, train_key, eval_key = jax.random.split(key, 3)
+        options = {"config": settings, "resume": resume}
+        result = _train(config, env, agent, mesh, init_key, train_key, options)
     except (argparse.ArgumentError, ValueError, OverflowError, OSError, ImportError) as error:
         parser.exit(2, f"error: {error}\n")
-    except jax.errors.JaxRuntimeError as error:  # such as running out of memory
+    except (FaultError, jax.errors.JaxRuntimeError) as error:  # such as NaN, or no memory left
         parser.exit(1, f"error: {error}\n")
     if result.interrupted:
         parser.exit(130)
-    _print_scores(config, env, agent, result.state.learner, eval_key)
+    _print_scores(config, env, agent, result, eval_key)
 
 
 def flatten(obs: Any) -> jax.Array:
@@ -225,65 +215,29 @@ def _connect(config: Config) -> Mesh | None:
     return Mesh(jax.devices()[: config.devices], ("env",), (AxisType.Auto,))
 
 
-@contextlib.contextmanager
-def _locked(out: str, flags: dict[str, Any]) -> Iterator[int]:
-    """Keeps other examples out of the folder, and yields how many of its seed's bits the run uses.
-
-    The first process does the work, and the others stop if it fails.
-    """
-    if not out:
-        yield SEED_BITS
-        return
-    with contextlib.ExitStack() as stack:
-        seed_bits = 0
-        try:
-            if jax.process_index() == 0:
-                folder = _make_and_lock(out, stack)
-                # Runs that recorded no number used 32 bits, and must go on with the same key.
-                seed_bits = _record_flags(folder, flags).get("seed_bits", 32)
-        finally:
-            seed_bits = int(multihost_utils.broadcast_one_to_all(seed_bits))
-        if not seed_bits:
-            raise ValueError(f"Process 0 cannot use {out}. Its output says why.")
-        yield seed_bits
-
-
-def _make_and_lock(out: str, stack: contextlib.ExitStack) -> Path:
-    if re.match(r"[A-Za-z][A-Za-z0-9+]+:/", out):  # A bucket has neither folders nor locks.
-        logs.get_monitor_files(out)  # raises a clear error if the URL cannot be used
-        return cast(Path, epath.Path(out))
-    try:
-        folder = Path(out).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError) as error:  # the latter for an unknown ~user
-        raise ValueError(f"--out {out} cannot be made a folder: {error}") from None
-    # The driver has a lock too, but takes it only after flags.json has been written.
-    lock = filelock.FileLock(folder / ".flags.lock", blocking=False, fallback_to_soft=False)
-    try:
-        stack.enter_context(lock)
-    except filelock.Timeout:
-        raise ValueError(f"{folder} is in use by another run. Wait, or change --out.") from None
-    except OSError:
-        pass  # The file system has no locks, which the driver warns of.
-    return folder
-
-
-def _record_flags(out: Path, flags: dict[str, Any]) -> dict[str, Any]:
-    """Records a new run's flags, or checks those of a resumed one. Returns the record."""
-    file = out / "flags.json"
-    fixed = {name: value for name, value in flags.items() if name not in MAY_CHANGE}
-    if not (file.exists() and (out / "checkpoint").exists()):
-        record = fixed | {"seed_bits": SEED_BITS}
-        file.write_text(json.dumps(record, indent=2) + "\n")
-        return record
-    if not flags["resume"]:
+def _settings(config: Config) -> tuple[dict[str, Any], bool | str]:
+    """Returns the driver's `config` and `resume`, after comparing the flags with the folder's."""
+    settings = {name: value for name, value in vars(config).items() if name not in MAY_CHANGE}
+    if not config.out:
+        return settings, False
+    saved = logs.load_config(config.out)  # It also raises a clear error for a path that is no use.
+    out = epath.Path(config.out).expanduser()
+    if not (out / "checkpoint").exists():
+        return settings, config.resume
+    if not config.resume:
         raise ValueError(f"{out} holds an earlier run. Pass --resume, or choose another --out.")
-    record = json.loads(file.read_text())
-    for name, value in record.items():
-        if fixed.get(name, value) != value:
+    if saved is None and (out / "flags.json").exists():
+        # An earlier release's record. If that names no number, the run used 32 bits of its seed.
+        saved = {"seed_bits": 32} | json.loads((out / "flags.json").read_text())
+    saved = saved or {}
+    for name, value in settings.items():
+        if name != "total_steps" and saved.get(name, value) not in (value, str(value)):
             option = "--" + name.replace("_", "-")
-            raise ValueError(f"The run in {out} has {option} {value}, not {fixed[name]}.")
-    return record
+            raise ValueError(f"The run in {out} has {option} {saved[name]}, not {value}.")
+    if saved.get("seed_bits") == 32:
+        settings["seed_bits"] = 32
+    # Another length changes the schedules in the update, which the driver would refuse.
+    return settings, saved.get("total_steps") == config.total_steps or "changed"
 
 
 def _train(
@@ -293,6 +247,7 @@ def _train(
     mesh: Mesh | None,
     init_key: jax.Array,
     train_key: jax.Array,
+    options: dict[str, Any],
 ) -> driver.Result:
     def evaluate(state: Any, key: jax.Array) -> dict[str, jax.Array]:
         # Each process evaluates its own host environments, so it needs local parameters.
@@ -322,11 +277,11 @@ def _train(
             out=config.out or None,
             env_id=config.env,
             checkpoint_every=timedelta(seconds=config.checkpoint_seconds) if config.out else None,
-            resume=config.resume,
             donate=True,
             compile=agent.actors is None,
             evaluate=evaluate if config.eval_every else None,
             evaluate_every=config.eval_every or None,
+            **options,
         )
 
 
@@ -338,7 +293,7 @@ def _returns(env: envs.Env, agent: Agent, policy: Any, params: Any, key: jax.Arr
 
 
 def _print_scores(
-    config: Config, env: envs.Env, agent: Agent, learner: Any, key: jax.Array
+    config: Config, env: envs.Env, agent: Agent, result: driver.Result, key: jax.Array
 ) -> None:
     def policy(params: tuple[Any, bool], obs: Any, *rest: Any) -> tuple[Any, ...]:
         learner, at_random = params
@@ -353,10 +308,12 @@ def _print_scores(
 
         return np.asarray((jax.vmap(returns) if config.num_seeds > 1 else returns)(learner))
 
-    learner = jax.device_get(learner)
+    learner = jax.device_get(result.state.learner)
     if agent.compare_with_random:
         print(f"random play: {scores(at_random=True).mean():.2f}")
     greedy = scores(at_random=False)
     if config.num_seeds > 1:
-        print("by seed:", " ".join(f"{score:.2f}" for score in greedy.mean(1)))
+        pairs = zip(greedy.mean(1), result.diverged, strict=True)
+        print("by seed:", *("diverged" if is_lost else f"{x:.2f}" for x, is_lost in pairs))
+        greedy = greedy[~result.diverged]
     print(f"eval return: {greedy.mean():.2f} (std {greedy.std():.2f}, {greedy.size} episodes)")

@@ -93,7 +93,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         buf = replay.init(
             example, capacity=config.capacity, num_envs=config.num_envs, priority_exponent=0.6
         )
-        mon = config.make_monitor()
+        mon = monitor.init(num_envs=config.num_envs)
         return State(Learner(params, params, optimizer.init(params)), col, buf, mon, jnp.zeros(()))
 
     def loss(params: Any, target: Any, batch: replay.Sample) -> tuple[jax.Array, jax.Array]:

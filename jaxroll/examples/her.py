@@ -150,7 +150,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             example, capacity=config.capacity, num_envs=config.num_envs, track_episodes=True
         )
         learner = Learner(params, params, optimizer.init(params))
-        return State(learner, col, buf, config.make_monitor())
+        return State(learner, col, buf, monitor.init(num_envs=config.num_envs))
 
     def sample(buf: replay.Replay, key: jax.Array) -> Transition:
         step_key, goal_key, choice_key = jax.random.split(key, 3)

@@ -121,7 +121,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
     def init(key: jax.Array) -> State:
         obs = collector.example(env, collector.random_policy(env), None).obs
         params = network.init(key, jax.tree.map(lambda x: x[None], obs))
-        return State(params, optimizer.init(params), config.make_monitor())
+        return State(params, optimizer.init(params), monitor.init(num_envs=config.num_envs))
 
     def loss(params: Any, steps: Transition) -> tuple[jax.Array, dict[str, jax.Array]]:
         over_time = jax.vmap(network.apply, in_axes=(None, 0))

@@ -102,7 +102,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         params = network.init(network_key, inputs, col.obs["action_mask"])
         norm = normalizer.init(jax.tree.map(lambda x: x[0], inputs))
         scaler = reward_scaler.init(num_envs=config.num_envs, example=example)
-        mon = config.make_monitor(example=example, logged_return="mean")
+        mon = monitor.init(num_envs=config.num_envs, example=example, logged_return="mean")
         return State(Learner(params, optimizer.init(params), norm), col, scaler, mon)
 
     def sgd_step(learner: Learner, batch: rollout.Batch) -> tuple[Learner, jax.Array]:

@@ -161,7 +161,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         params = network.init(network_key, obs)
         learner = Learner(params, optimizer.init(params), normalizer.init(obs[0]))
         scaler = reward_scaler.init(num_envs=config.num_envs)
-        return State(learner, col, scaler, config.make_monitor())
+        return State(learner, col, scaler, monitor.init(num_envs=config.num_envs))
 
     def sgd_step(learner: Learner, batch: rollout.Batch) -> tuple[Learner, jax.Array]:
         def loss(params: Any) -> jax.Array:

@@ -91,7 +91,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         col = collector.init(env, env_key, num_envs=config.num_envs)
         params = network.init(network_key, col.obs)
         learner = Learner(params, optimizer.init(params))
-        return State(learner, col, config.make_monitor(), jnp.zeros(()))
+        return State(learner, col, monitor.init(num_envs=config.num_envs), jnp.zeros(()))
 
     def loss(params: Any, batch: rollout.Batch) -> jax.Array:
         q = at_action(q_values(params, batch.steps.obs), batch.steps.action)

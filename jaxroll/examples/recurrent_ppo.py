@@ -90,7 +90,9 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         env_key, network_key = jax.random.split(key)
         params = nnx.to_pure_dict(nnx.state(Network(features, num_actions, nnx.Rngs(network_key))))
         col = collector.init(env, env_key, num_envs=config.num_envs, carry=zero_carry)
-        return State(Learner(params, optimizer.init(params)), col, config.make_monitor())
+        return State(
+            Learner(params, optimizer.init(params)), col, monitor.init(num_envs=config.num_envs)
+        )
 
     def loss(params: Any, batch: rollout.Batch) -> jax.Array:
         steps = batch.steps

@@ -109,7 +109,9 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         example = collector.example(env, explore, None)
         buf = replay.init(example, capacity=config.capacity, num_envs=config.num_envs)
         buf = replay.extend(buf, steps)
-        mon = monitor.extend(config.make_monitor(), steps)
+        # The driver logs these episodes too, so the monitor must hold them until then.
+        mon = monitor.init(num_envs=config.num_envs, capacity=max(steps.reward.size, 1024))
+        mon = monitor.extend(mon, steps)
         params = {
             "actor": actor.init(actor_key, col.obs, None),
             "critics": critics.init(critic_key, col.obs, steps.action[0]),

@@ -102,6 +102,6 @@ def test_an_example_lives_in_a_bucket(emulator, url, monkeypatch, capsys):
     command = f"ppo --out {url} --num-envs 4 --num-steps 8 --total-steps 96 --eval-every 2"
     test_examples.finish(test_examples.start(command))
     assert test_examples.evaluated_steps(url) == [2, 3]
-    assert {"flags.json", "learning_curve.png", MANIFEST} <= emulator.objects(url).keys()
+    assert {"jaxroll-run.json", "learning_curve.png", MANIFEST} <= emulator.objects(url).keys()
     assert test_examples.main(monkeypatch, f"{command} --resume --gamma 0.5") == 2
     assert "--gamma 0.99, not 0.5" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """The examples, run as users run them."""
 
 import ast
+import collections
 import contextlib
 import dataclasses
 import importlib
@@ -129,7 +130,7 @@ def test_help_lists_the_flags(name, monkeypatch, capsys):
         ("ppo --out run --checkpoint-seconds 1e15", "--checkpoint-seconds must be at most"),
         ("ppo --out file/x", "cannot be made a folder"),
         ("ppo --out file", "cannot be made a folder"),
-        ("ppo --out ~no-such-user/x", "cannot be made a folder"),
+        ("ppo --out ~no-such-user/x", "home folder that is not known"),
         ("dqn --env Pendulum-v1", "needs discrete actions"),
         ("sac --env CartPole-v1", "needs continuous actions"),
         ("her --env CartPole-v1", "needs an environment with goals"),
@@ -170,7 +171,7 @@ def keys(monkeypatch):
     """Replaces training with noting its key and being interrupted."""
     seen = []
 
-    def interrupted(config, env, agent, mesh, init_key, train_key):
+    def interrupted(config, env, agent, mesh, init_key, train_key, options):
         seen.append(jax.random.key_data(train_key).tolist())
         return driver.Result(None, 0, None, interrupted=True)
 
@@ -178,38 +179,55 @@ def keys(monkeypatch):
     return seen
 
 
+Learner = collections.namedtuple("Learner", "learner")
+
+
 def train_key(*words):
     return jax.random.split(jnp.array(words, "uint32"), 3)[1].tolist()
 
 
-def test_a_folder_holds_a_run_to_its_flags(tmp_path, monkeypatch, capsys, keys):
-    assert main(monkeypatch, f"ppo --out {tmp_path}") == 130
-    (tmp_path / "checkpoint").mkdir()
-    assert main(monkeypatch, f"ppo --out {tmp_path} --resume --total-steps 1000000") == 130
+def test_a_folder_holds_a_run_to_its_flags(tmp_path, monkeypatch, capsys):
+    """A small agent stands in for PPO. Its update depends on the length, as a schedule does."""
+
+    def build(config, env):
+        def update(state, key):
+            return state._replace(learner=state.learner + config.num_updates), {}
+
+        return _experiment.Agent(lambda key: Learner(jnp.int32(0)), update, None)
+
+    def run(flags):
+        return main(monkeypatch, f"ppo --clip inf --total-steps 2048 --out {tmp_path} {flags}")
+
+    ends = []
+    monkeypatch.setattr(ppo, "build", build)
+    monkeypatch.setattr(_experiment, "_print_scores", lambda *x: sys.exit(ends.append(x[3].state)))
+    run("--num-envs 16 --num-steps 128")
     for flags, message in [
         ("", "Pass --resume"),
         ("--resume --gamma 0.5", "--gamma 0.99, not 0.5"),
     ]:
-        assert main(monkeypatch, f"ppo --out {tmp_path} {flags}") == 2
+        assert run(f"--num-envs 16 --num-steps 128 {flags}") == 2
         assert message in capsys.readouterr().err
+    for _ in range(2):
+        run("--num-envs 16 --num-steps 128 --resume --total-steps 6144")
+    assert [int(state.learner) for state in ends] == [1, 1 + 2 * 3, 1 + 2 * 3]
+    config = logs.load_config(tmp_path)
+    assert (config["gamma"], config["total_steps"], "out" in config) == (0.99, 6144, False)
+    assert not list(tmp_path.glob("*flags*"))
 
 
-def test_a_second_job_leaves_the_flags_alone(tmp_path, monkeypatch, capsys):
-    with _experiment._locked(str(tmp_path), vars(ppo.Config())):
-        assert main(monkeypatch, f"ppo --out {tmp_path} --resume --gamma 0.5") == 2
-    assert "in use by another run" in capsys.readouterr().err
-    assert json.loads((tmp_path / "flags.json").read_text())["gamma"] == 0.99
-
-
-def test_seeds_have_64_bits_unless_the_run_began_with_32(tmp_path, monkeypatch, keys):
-    main(monkeypatch, "ppo --seed 7")
+def test_a_folder_with_flags_json_resumes_with_its_flags_and_bits(
+    tmp_path, monkeypatch, capsys, keys
+):
     command = f"ppo --seed {2**32 + 7} --out {tmp_path} --resume"
     main(monkeypatch, command)
     (tmp_path / "checkpoint").mkdir()
-    main(monkeypatch, command)
-    (tmp_path / "flags.json").write_text(json.dumps({"seed": 2**32 + 7}))
-    main(monkeypatch, command)
-    assert keys == [train_key(0, 7), train_key(1, 7), train_key(1, 7), train_key(0, 7)]
+    for record in ({"seed_bits": 64}, {}):
+        (tmp_path / "flags.json").write_text(json.dumps({"seed": 2**32 + 7, **record}))
+        main(monkeypatch, command)
+    assert keys == [train_key(1, 7), train_key(1, 7), train_key(0, 7)]
+    assert main(monkeypatch, f"{command} --seed 7") == 2
+    assert f"--seed {2**32 + 7}, not 7" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flags", ["--clip inf", "--total-steps 10000000000", "--entropy 0"])
@@ -337,7 +355,7 @@ def test_ppo_solves_cartpole_on_nine_seeds_of_ten(tmp_path):
     lines = finish(start("ppo --num-seeds 10 --eval-every 1000 --out", tmp_path, env=OPTIMIZED))
     assert sum(float(x) >= 475 for x in lines[-2].removeprefix("by seed:").split()) >= 9
     assert len(logs.load_runs(tmp_path)) == 10
-    last = logs.load_progress(tmp_path).dropna(subset="eval/return")
+    last = logs.load_progress(tmp_path).dropna(subset="eval/return").query("step > 0")
     assert last["run"].tolist() == list(range(10)) and last["eval/return"].median() >= 475
     assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
@@ -419,7 +437,7 @@ def train_and_resume_in_two_processes(name, steps, folder, prefix):
     early, late = pair(7011, steps), pair(7012, 2 * steps)
     pd.testing.assert_frame_equal(late[: len(early)], early)
     total = logs.load_progress(folder)["step"].max()
-    assert evaluated_steps(folder) == sorted({*range(2, total, 2), total // 2, total})
+    assert evaluated_steps(folder) == sorted({*range(0, total, 2), total // 2, total})
     return early, late
 
 
