@@ -27,9 +27,9 @@ def as_saved(plan: Plan, manifest: dict[str, Any], prefix: str) -> Plan:
         shapes = jax.eval_shape(lambda x: state.as_saved(x, saved["settings"]), _placed(node, None))
         return _placed(shapes, sharding)
 
-    like = plan.structure.unflatten(plan.leaves)
     if plan.states == manifest["states"]:
         return plan
+    like = plan.structure.unflatten(plan.leaves)
     return _plan.make(jax.tree.map_with_path(reshape, like, is_leaf=state.converts), prefix)
 
 

@@ -62,7 +62,10 @@ class Watch:
         elif diverged.shape:
             self._names |= _nan_counters(first)
         self._snapshots = _snapshot.Snapshots(leaves, learned, self._names, diverged.shape)
+        self._can_repeat = self._pure_trace is not None and self._snapshots.is_whole
         self._copy: _snapshot.Leaves | None = None
+        self._lacked_episodes = True  # as the chunk began, for all that is known
+        self._summaries: set[int] = set()  # the leaves that were found to hold one
         self._bad_by = 0  # A chunk that was thrown away had NaN after so many updates.
 
     def run_chunk(self, state: Any, begin: int, stop: int) -> tuple[Any, Chunk | None]:
@@ -81,7 +84,7 @@ class Watch:
         culprits = self._culprits(found, leaves, chunk)
         if culprits:
             is_exact = chunk.done == begin + 1
-            if not is_exact and self._pure_trace is not None and self._snapshots.is_whole:
+            if not is_exact and self._can_repeat:
                 self._bad_by = chunk.done
                 leaves = _snapshot.put_back(leaves, self._copy, np.array(True))
                 return self.run_chunk(self._structure.unflatten(leaves.values()), begin, stop)
@@ -91,6 +94,7 @@ class Watch:
             when = "in update " if is_exact else f"in one of the updates {begin + 1} to "
             self._mark(culprits, self._structure.unflatten(leaves.values()), chunk.done, when)
         self._copy = copy
+        self._lacked_episodes = self._lacks_episodes(chunk)
         metrics, reports = self._diverged.blank((chunk.metrics, chunk.reports))
         chunk = chunk._replace(metrics=metrics, reports=reports)
         return self._structure.unflatten(leaves.values()), chunk
@@ -107,8 +111,11 @@ class Watch:
     ) -> dict[int, str]:
         """Names the first leaf with NaN of each run, by its number, that had not yet diverged."""
         culprits: dict[int, str] = {}
-        for i, runs in sorted(found.items()):
-            if not self._may_be_summary(i, leaves[i], chunk):
+        shape = self._diverged.shape
+        for i, runs in sorted(found.items(), key=lambda x: (x[1].shape != shape, x[0])):
+            # What the runs share, such as a mean over them, may have its NaN from just one.
+            is_explained = runs.shape != shape and (culprits or self._diverged.entries)
+            if not is_explained and not self._may_be_summary(i, leaves[i], chunk):
                 for run in np.flatnonzero(runs & ~self._diverged.mask).tolist():
                     culprits.setdefault(run, self._names[i])
         return culprits
@@ -118,9 +125,20 @@ class Watch:
         axes = leaf.ndim - len(self._diverged.shape)
         if not chunk.summaries or axes > 1 or not jnp.issubdtype(leaf.dtype, jnp.inexact):
             return False
-        if self._pure_trace is not None:
-            return self._pure_trace.reads_episodes(place)
-        return axes < 1 and any(np.isnan(x["return_mean"]).any() for x in chunk.summaries.values())
+        # If the chunk can be repeated in parts, go by the update that made the NaN.
+        goes_by_start = not self._can_repeat or chunk.done == chunk.begin + 1
+        is_timely = self._lacks_episodes(chunk) or (goes_by_start and self._lacked_episodes)
+        if self._pure_trace is None:
+            return is_timely
+        if is_timely and place not in self._summaries and self._pure_trace.reads_episodes(place):
+            self._summaries.add(place)
+        return place in self._summaries
+
+    def _lacks_episodes(self, chunk: Chunk) -> bool:
+        """Tells whether a summary is NaN after a chunk. Only runs that are alive can say."""
+        alive = ~self._diverged.mask
+        empty = (np.isnan(x["return_mean"]) for x in chunk.summaries.values())
+        return any((x & alive if x.shape == alive.shape else x).any() for x in empty)
 
     def _mark(self, culprits: dict[int, str], state: Any, done: int, when: str) -> None:
         shape = self._diverged.shape

@@ -89,6 +89,7 @@ class ResultTracker:
     def replace_state(self, state: Any) -> None:
         """Notes a copy of the latest state, whose own arrays have been donated."""
         self._result = dataclasses.replace(self._result, state=state)
+        self._has_trained = True
 
     def result(self, signal: int) -> Result:
         """Returns where the run has got to, given the signal that stops it, or 0."""

@@ -80,8 +80,8 @@ def run(
         chunk_size: A chunk ends at every multiple of this many updates, and sooner if the logs or
             a checkpoint need it. By default, chunks take half a second.
         progress: Whether to show a progress bar.
-        check: Whether to look for NaN and call `jaxroll.check` after every chunk, and to refuse an
-            update that returns the Collector or the Monitor that it was given.
+        check: Whether to look for NaN and call `jaxroll.check` after every chunk, and to refuse a
+            compiled update that returns the Collector or the Monitor that it was given.
         donate: Use up the arrays of `state`, which saves holding a second copy of it.
         callback: Called after every chunk. The state it is given is valid only during the call.
         compile: If false, `update` is called from Python as it is, so it may step environments on
@@ -130,7 +130,8 @@ def run(
     options = Options(out, env_id, outputs, labels, config, resume, overwrite, save_in_background)
     owner = Run(options, key, schedule, team, evaluations, diverged)
     latest = ResultTracker(evaluations, diverged)
-    needs = Needs(schedule.log_every, drain=out is not None, env_steps=bool(outputs))
+    [has_outputs] = team.agree(bool(outputs))  # Only the first process may have a tracker.
+    needs = Needs(schedule.log_every, drain=out is not None, env_steps=bool(has_outputs))
     prepare = _compiled.prepare if compile else functools.partial(_eager.prepare, team=team)
 
     with latest.on_errors(team.signals), team.signals.deferred(owner.saves), owner.opened(state):

@@ -16,7 +16,7 @@ from jaxroll.driver import _inputs
 # How much is copied, on each device. An update's work grows with its networks, so copying those
 # stays a small part of a chunk. That does not hold for a buffer, which may also fill the device.
 _LEARNED_BYTES = 512 * 2**20
-_LEAF_BYTES = 16 * 2**20  # for each run. A larger array is probably a buffer of the user's.
+_LEAF_BYTES = 16 * 2**20  # for each run on a CPU, where copying a user's own buffer would show
 _DATA_BYTES = 16 * 2**20
 
 Leaves = dict[int, jax.Array]  # by their place in the flattened state
@@ -44,7 +44,7 @@ class Snapshots:
         runs_shape: tuple[int, ...],
     ) -> None:
         limit = _LEAF_BYTES * math.prod(runs_shape)
-        small = [i for i in learned if _local_bytes(first[i]) <= limit]
+        small = [i for i in learned if _local_bytes(first[i]) <= limit or not _on_cpu(first[i])]
         data = first.keys() - set(learned)
         self._copied = _smallest(first, small, _LEARNED_BYTES) | _smallest(first, data, _DATA_BYTES)
         self.is_whole = len(self._copied) == len(first)
@@ -118,6 +118,11 @@ def _is_bad(x: jax.Array) -> jax.Array:
 @jax.jit
 def _select(runs: Any, old: jax.Array, new: jax.Array) -> jax.Array:
     return jnp.where(trees.align(runs, new.ndim), old, new)
+
+
+def _on_cpu(x: jax.Array) -> bool:
+    device: Any = next(iter(x.sharding.device_set))
+    return device.platform == "cpu"
 
 
 def _local_bytes(x: jax.Array) -> int:

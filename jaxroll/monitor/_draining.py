@@ -69,11 +69,13 @@ def numbered(mon: Monitor, is_on: bool) -> Monitor:
 
 def has_moved(mon: Monitor) -> jax.Array:
     """Tells whether any run has another's monitor now."""
-    return jnp.any(mon._run != _numbers(mon)) if runs_shape(mon) else jnp.bool_(False)
+    if not runs_shape(mon):
+        return jnp.bool_(False)
+    return jnp.any((mon._run != _numbers(mon)) & (mon._run != 0))  # A new monitor has 0.
 
 
 def _numbers(mon: Monitor) -> np.ndarray:
-    return np.arange(math.prod(runs_shape(mon)), dtype=np.int32).reshape(runs_shape(mon))
+    return np.arange(math.prod(runs_shape(mon)), dtype=np.int32).reshape(runs_shape(mon)) + 1
 
 
 def _envs_per_shard(mon: Monitor) -> int:

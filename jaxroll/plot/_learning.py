@@ -149,11 +149,11 @@ def _draw(
     for run, points in drawn:
         if run.flaw == DIVERGED:
             xs, [ys] = _curves.binned([points], bins, are_episodes=not is_progress)
-            ax.plot(xs, ys, ":", color=color, linewidth=1)
+            ax.plot([*xs, points.x.max()], [*ys, ys[-1]], ":", color=color, linewidth=1)
             ax.plot(points.x.max(), ys[-1], "X", color=color, markeredgecolor="k", markersize=8)
     runs = [run for run, _ in seeds]
     if any(run.flaw == DIVERGED for run, _ in drawn):
-        meanings.append("Cross: where a seed diverged. It is not averaged with the others.")
+        meanings.append("Cross: the last value of a seed that diverged, which is not averaged in.")
     note = _captions.Note(name, runs[0].task, len(runs), _runs.flaws(runs), meanings)
     vars(line)[_captions.NOTE] = note
 

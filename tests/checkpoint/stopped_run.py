@@ -119,7 +119,11 @@ def run(out, num_updates, later_names):
 
 def main(out):
     run(out, STOPPED, "labels" in inspect.signature(driver.run).parameters)
-    # Orbax notes the absolute path in this file, which has no place in a repository.
+    blank_paths(out)
+
+
+def blank_paths(out):
+    """Empties the file in which Orbax notes the absolute path. It has no place in a repository."""
     name, folder = "0/commit_success.txt", out / "checkpoint"
     manifest = json.loads((folder / "jaxroll-checkpoint.json").read_text())
     (folder / manifest["folder"] / name).write_bytes(b"")

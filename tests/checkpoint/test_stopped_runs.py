@@ -11,7 +11,7 @@ import pytest
 
 import jaxroll
 from jaxroll import checkpoint, fifo, logs, monitor, replay, sharding
-from tests.checkpoint import stopped_run
+from tests.checkpoint import stopped_run, stopped_sweep
 from tests.checkpoint.stopped_run import STOPPED, WHOLE, N, T
 
 FIXTURES = Path(__file__).parent
@@ -67,6 +67,16 @@ def test_its_checkpoint_has_the_episodes_and_steps_that_were_run(name):
     assert held.valid.all() and held.data.obs["x"][:, 0].tolist() == [3, 0, 1, 2] * 2
     # Stored steps had no ids. They are no padding, and join whatever follows.
     assert int(monitor.extend(monitor.init(num_envs=N), state["steps"]).running_length[0]) == 3
+
+
+def test_a_stopped_sweep_keeps_its_config_and_its_diverged_seed(tmp_path):
+    out = shutil.copytree(FIXTURES / "run-sweep", tmp_path / "run")
+    assert logs.load_config(out) == stopped_sweep.CONFIG
+    with pytest.raises(ValueError, match=r"config\['lr'\] was 0.5"):
+        stopped_sweep.run(out, WHOLE, stopped_sweep.CONFIG | {"lr": 1})
+    result = stopped_sweep.run(out, WHOLE)
+    assert (result.diverged.tolist(), result.state["x"].tolist()) == ([False, True], [4, 0])
+    assert [x["r"].tolist() for x in logs.load_runs(out).values()] == [[10, 9, 8, 7, 6, 5], [1]]
 
 
 def test_vmapped_and_sharded_monitors_are_upgraded_where_they_lie(tmp_path):

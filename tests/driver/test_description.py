@@ -172,12 +172,12 @@ def test_after_an_upgrade_only_the_config_is_compared(tmp_path, monkeypatch, cap
     with pytest.raises(ValueError, match="config"):
         run(tmp_path, descending(1.0), weights(), config={"lr": 2}, resume=True)
     run(tmp_path, descending(1.5), weights(2.0), config={"lr": 1}, resume=True)
-    assert "other versions or devices" in capsys.readouterr().err
+    assert "other versions, devices" in capsys.readouterr().err
 
 
 def fingerprint(function):
     update = jax.jit(lambda x, key: (function(x), {}))
-    return _fingerprint.of_update(Trace(update, jnp.ones(300), KEY), {0})
+    return _fingerprint.of_update(Trace(update, jnp.ones(300), KEY))
 
 
 def test_the_fingerprint_follows_what_is_computed():
@@ -203,7 +203,47 @@ def test_the_fingerprint_follows_what_is_computed():
     ]
     assert len(set(map(fingerprint, different))) == len(different)
     assert fingerprint(reordered) == fingerprint(different[9])
-    assert fingerprint(lambda x: x + np.nextafter(table[0], 9)) == fingerprint(different[5])
+    assert fingerprint(
+        lambda x: x + jnp.asarray(np.nextafter(table[0] * 1.01, np.float32(9)))
+    ) == fingerprint(different[8])
+
+
+@pytest.mark.parametrize("loop", ["scan", "while"])
+def test_the_order_in_which_a_body_uses_what_it_closes_over_is_free(loop):
+    def looping(order, rates=(2.0, 3.0)):
+        def function(x):
+            outer = [x * rate for rate in rates]
+
+            def body(c):
+                parts = {i: c + outer[i] for i in order}
+                return parts[0] - parts[1]
+
+            if loop == "scan":
+                return jax.lax.scan(lambda c, _: (body(c), None), x, length=2)[0]
+            return jax.lax.while_loop(lambda c: c[0] < x[0], body, x)
+
+        return fingerprint(function)
+
+    assert looping([0, 1]) == looping([1, 0]) != looping([0, 1], (3.0, 2.0))
+
+
+def test_a_large_array_is_sampled_in_all_its_shards(tmp_path):
+    def train(scale):
+        x = np.ones((2, 256, 256), "float32") * np.float32([1, scale])[:, None, None]
+        mesh = jax.make_mesh((2,), ("seed",))
+        state = {"x": jax.device_put(x, jax.NamedSharding(mesh, jax.P("seed")))}
+        run(tmp_path, lambda x, _: (x, {}), state, resume=True)
+
+    train(1)
+    train(1)
+    with pytest.raises(ValueError, match="has other values"):
+        train(2)
+
+
+def test_before_any_update_a_changed_first_state_is_used(tmp_path):
+    with pytest.raises(Crash):
+        run(tmp_path, descending(1.0), weights(), callback=crash_at(0))
+    assert run(tmp_path, descending(1.0), weights(3.0), resume="changed").state["w"] == -90
 
 
 def test_a_new_metric_is_no_edit(tmp_path):

@@ -1,6 +1,7 @@
 """Runs that turn NaN."""
 
 import json
+import shutil
 
 import chex
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
 from jaxroll import (
     FaultError,
@@ -18,6 +20,7 @@ from jaxroll import (
     logs,
     monitor,
     normalizer,
+    plot,
     reward_scaler,
     sharding,
 )
@@ -124,6 +127,44 @@ def test_masks_placeholders_and_summaries_are_not_divergence(compile):
     assert result.num_updates == 40 and not result.diverged
 
 
+@pytest.mark.parametrize("compile", [True, False])
+def test_a_summary_that_lags_is_not_divergence(compile):
+    def update(state, key):
+        n, mon, _ = state
+        return (n + 1, step(mon, 1.0, n > 3), jnp.full(2, monitor.summary(mon)["return_mean"])), {}
+
+    state = 0, monitor.init(num_envs=2), jnp.zeros(2)
+    assert run(update, state, compile=compile, chunk_size=1, num_updates=8).state[2][
+        0
+    ] == pytest.approx(7 / 3)
+
+
+def test_a_learner_that_follows_a_curriculum_is_still_watched():
+    def update(state, key):
+        w, mon = state
+        rate = jnp.where(monitor.summary(mon)["return_mean"] > 5, 0.5, 1.0)
+        return (jnp.sqrt(w - rate), step(mon, 1.0, True)), {}
+
+    with pytest.raises(FaultError, match="in update 6"):
+        run(update, (jnp.full(8, 1e4), monitor.init(num_envs=2)), chunk_size=40)
+
+
+def test_the_first_update_leaves_the_first_state():
+    with pytest.raises(FaultError, match="in update 1") as caught:
+        run(root, {"s": jnp.float32(0.5)}, donate=True)
+    assert caught.value.result.state["s"] == 0.5
+
+
+def test_a_mean_over_the_runs_does_not_end_them_all():
+    def update(state, key):
+        s = jnp.sqrt(state[1] - 1) + jnp.array([9.0, 0.0])
+        return (s.mean(), s), {}
+
+    with pytest.warns(UserWarning, match=r"Run 1 diverged: state\[1\]"):
+        result = run(update, (0.0, jnp.full(2, 1e4)), jax.random.split(KEY))
+    assert result.diverged.tolist() == [False, True]
+
+
 def test_new_nan_counts_beside_old_nan_and_before_the_first_episode():
     def update(state, key):
         x, mon = state
@@ -188,6 +229,20 @@ def test_one_seed_is_held_and_marked_while_the_others_go_on(swept):
     assert rows["step"].tolist() == [0, 10, 15] and rows["diverged_leaf"].iloc[-1] == "state['w']"
     stored = json.loads((out / _description.FILE).read_text())["diverged"]
     assert stored == [{"run": 1, "update": 15, "steps": 28, "leaf": "state['w']"}]
+
+
+def test_figures_mark_the_seed_until_it_is_trained_again(swept, tmp_path):
+    def legend(folder, y):
+        ax = plot.learning_curve(folder, y=y, ax=Figure().subplots())
+        assert ax.lines[0].get_xdata()[-1] > 70  # of 80 steps, so the others go on
+        return ax.get_legend() and ax.get_legend().get_texts()[0].get_text()
+
+    out, result = swept
+    assert legend(out, "r") == legend(out, "eval/return") == "3 seeds, 1 diverged"
+    copy = shutil.copytree(out, tmp_path / "copy")
+    state = result.state | {"left": jnp.full(3, 99.0)}
+    run(jax.vmap(play), state, jax.random.split(KEY, 3), start=40, num_updates=70, out=copy)
+    assert legend(copy, "r") is None
 
 
 @pytest.mark.filterwarnings("ignore:Run 1 diverged")

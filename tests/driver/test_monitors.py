@@ -117,6 +117,14 @@ def test_an_update_that_needs_the_monitors_own_shapes_still_runs(tmp_path):
     assert_all_logged(tmp_path, 3)
 
 
+@pytest.mark.parametrize("compile", [True, False])
+def test_an_update_may_return_a_new_monitor(tmp_path, compile):
+    update = jax.vmap(lambda mon, _: (first()[1], {}))
+    state, _ = update(jnp.zeros(2), jnp.zeros(2))
+    result = run(update, state, jax.random.split(KEY), out=tmp_path, compile=compile, num_updates=3)
+    chex.assert_trees_all_equal_shapes(result.state, state)
+
+
 def population(copy):
     def update(state, key):
         score, mon = state

@@ -144,9 +144,9 @@ def test_a_second_ctrl_c_in_a_run_waits_for_no_other_process(monkeypatch):
 
 DISTRIBUTED = """
 import itertools, signal, sys
-import filelock, jax, jax.numpy as jnp, pytest
+import filelock, jax, jax.numpy as jnp, numpy as np, pytest
 from jax.experimental import multihost_utils
-from jaxroll import driver, sharding
+from jaxroll import Transition, driver, monitor, sharding
 from jaxroll.checkpoint import _manifest
 from jaxroll.driver._out import _logs
 
@@ -191,6 +191,21 @@ with pytest.MonkeyPatch.context() as patch:  # The second host does not see the 
     patch.setattr(_manifest, "exists", lambda path: rank == 0)
     result = run(out=out, resume=True)
     assert (result.state, result.metrics) == (6, None)
+
+def play(state, key):  # Each process holds one seed, and the second diverges.
+    x = jnp.sqrt(state[0] - 1) + state[0] // 50 * 99
+    return (x, monitor.add(state[1], Transition(None, None, 1.0, True, False, None))), {"x": x}
+
+init = jax.vmap(lambda x: (x, monitor.init(capacity=4)))
+seeds = jax.jit(init, out_shardings=jax.NamedSharding(mesh, jax.P("env")))(np.float32([99, 9]))
+rows = []
+with pytest.warns(UserWarning, match="Run 1 diverged.* in update 4"):
+    result = driver.run(
+        jax.vmap(play), seeds, jax.random.split(jax.random.key(0)), num_updates=6,
+        out=f"{out}-seeds", evaluate=lambda state, _: {"x": state[0]},
+        outputs=None if rank else ["csv", lambda row, step: rows.append(row)],
+    )
+assert result.diverged.tolist() == [False, True] and len(rows) == (0 if rank else 7 + 5)
 
 terminate()  # JAX's handler is back: the process lives, and both hear of it.
 next(step for step in itertools.count() if multihost_utils.reached_preemption_sync_point(step))

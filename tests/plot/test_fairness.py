@@ -131,6 +131,21 @@ def test_an_environment_that_hangs_is_named_and_not_waited_for(env, since):
     assert legend(ax) == ["1 seed, 1 env(s) unfinished"]
 
 
+@pytest.mark.parametrize(("chance", "time_steps"), [(0.75, 200), (0.9, 400)])
+def test_environments_in_their_first_long_episode_have_not_hung(chance, time_steps):
+    table = simulate(64, time_steps, chance)
+    assert set(table["r"]) == {1}
+    assert "too short to score" in legend(drawn(table))[0]
+
+
+def test_a_filtered_table_is_drawn_whole(tmp_path):
+    table = logs.load_results(save(simulate(64, 20_000), tmp_path / "monitor.csv"))
+    for part, low, high in [(table["r"] > 0, 5, 10), (table["env"] == 0, 300, 500)]:
+        ax = drawn(table[part], y="l")
+        xs, ys = ax.lines[0].get_data()
+        assert low <= ys.mean() <= high and xs[-1] > 15_000 * 64 and not ax.get_legend()
+
+
 def test_a_log_may_start_in_mid_run():
     table = simulate(4096, 2200, chance=0.5)
     np.testing.assert_allclose(scores(table[table["step"] > 990 * 4096]), 0.5, atol=0.08)

@@ -74,6 +74,9 @@ def test_workers_of_different_tasks(tmp_path):
         ("ppo_s0", "ppo_s10", None),
         ("run_1/train", "run_2/train", None),
         ("ppo", "pqn", ["ppo", "pqn"]),
+        ("envs/16", "envs/4096", ["16", "4096"]),
+        ("seed0/1", "seed0/2", ["1", "2"]),
+        ("trial_0", "trial_1", ["trial_0", "trial_1"]),
         ("batch_32", "batch_64", ["batch_32", "batch_64"]),
         ("layers2", "layers3", ["layers2", "layers3"]),
         ("ppo/seed0", "pqn/seed1", ["ppo", "pqn"]),
@@ -127,6 +130,14 @@ def test_settings_that_look_like_bookkeeping_still_count(tmp_path):
     for seed, algo in enumerate(["ppo", "pqn"]):
         write(tmp_path / algo, float(seed), config={"algo": algo, "seed": seed})
     assert levels(tmp_path) == {"algo=ppo (1 seed)": 0, "algo=pqn (1 seed)": 1}
+
+
+@pytest.mark.parametrize("key", ["name", "output", "log_dir", "dataset"])
+def test_what_several_folders_share_is_a_setting(tmp_path, key):
+    for seed, kind in enumerate("aabb"):
+        config = {key: f"data/{kind}", "seed": seed}
+        write(tmp_path / kind / f"job{seed}", float(seed), config=config)
+    assert levels(tmp_path) == {f"{key}=data/a (2 seeds)": 0.5, f"{key}=data/b (2 seeds)": 2.5}
 
 
 def test_other_programs_are_named_by_their_folders(tmp_path):
@@ -210,8 +221,8 @@ def test_values_that_turn_nan_end_only_their_own_seed(tmp_path):
 
 
 def test_a_value_that_is_often_missing_has_not_diverged():
-    with pytest.warns(UserWarning, match="Left out 3"):
-        ax = drawn(pd.DataFrame({"r": [1, np.nan, np.nan, 1, np.nan], "l": 1}))
+    with pytest.warns(UserWarning, match="Left out 4"):
+        ax = drawn(pd.DataFrame({"r": [1, np.nan, 1, np.nan, np.nan, np.nan], "l": 1}))
     assert caption(ax) == "1 seed."
     assert not ax.get_legend()
 

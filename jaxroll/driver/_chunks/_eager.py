@@ -124,7 +124,14 @@ class _Runner:
             state, metrics = self._update(state, key)
         _chunk.check_metrics(metrics)
         _inputs.check_structure(types, state)
+        state, _ = _chunk.on_monitors(self._with_room, state)
         return jax.tree.map_with_path(_conform, types, state), metrics
+
+    def _with_room(self, number: int, mon: Any) -> tuple[Any, None]:
+        """Enlarges a new monitor that the update has put in place of the old one."""
+        rows = self._rows[number]
+        has_room = rows in (None, _draining.whole(mon).capacity)
+        return mon if has_room else self._begins[number](mon, rows)[0], None
 
 
 def _conform(path: Any, before: jax.ShapeDtypeStruct, after: Any) -> jax.Array:

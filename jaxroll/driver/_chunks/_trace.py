@@ -19,13 +19,14 @@ class Trace:
     Attributes:
         closed: The program. Its arguments and its results each begin with the state's leaves.
         metrics: The shapes of the metrics.
+        num_leaves: Of the state.
     """
 
     def __init__(self, update: Any, state: Any, key: chex.PRNGKey) -> None:
         self.closed = update.trace(state, key).jaxpr
         self.metrics = jax.eval_shape(update, state, key)[1]
         _chunk.check_metrics(self.metrics)
-        self._num_leaves = len(jax.tree.leaves(state))
+        self.num_leaves = len(jax.tree.leaves(state))
         self._numbered = trees.numbered(state)
 
     @property
@@ -54,7 +55,7 @@ class Trace:
         """Raises if the update steps a Collector or a Monitor, and returns the old one."""
         jaxpr = self.closed.jaxpr
         origins = jaxprs.origins(jaxpr)
-        given = jaxpr.invars[-self._num_leaves - 1 :]
+        given = jaxpr.invars[-self.num_leaves - 1 :]
         found = [x for x in states.find(self._numbered) if isinstance(x[1], Collector | Monitor)]
         unchanged = [
             (path, node)
@@ -79,5 +80,5 @@ class Trace:
                 )
 
     def _reads(self, results: set[int], leaves: set[int]) -> bool:
-        used = fragile.used_arguments(self.closed.jaxpr, self._num_leaves + 1, results)
+        used = fragile.used_arguments(self.closed.jaxpr, self.num_leaves + 1, results)
         return any(used[i] for i in leaves)

@@ -1,8 +1,8 @@
 """Hashes of an update and of a state, which come out the same in every process."""
 
 import enum
+import functools
 import hashlib
-from collections.abc import Container
 from typing import Any
 
 import jax
@@ -17,12 +17,14 @@ from jaxroll.driver._chunks._trace import Trace
 
 _SAMPLE = 2**16  # elements that are read of a large array
 _FEW = 256
+# Their bodies take the operands, in the order in which the body happened to use them.
+_CONTROL_FLOW = ("cond", "scan", "shard_map", "while")
 
 
-def of_update(trace: Trace, leaves: Container[int]) -> str:
-    """Hashes how these leaves of the new state are computed. Names and `jit` do not count."""
+def of_update(trace: Trace) -> str:
+    """Hashes how the new state is computed. Metrics, names and `jit` do not count."""
     closed = trace.closed
-    jaxpr = jaxprs.needed_for(closed.jaxpr, leaves)
+    jaxpr = jaxprs.needed_for(closed.jaxpr, range(trace.num_leaves))
     known = {x: digest(i) for i, x in enumerate(closed.jaxpr.invars)}
     return digest(_results(jaxpr, known | _constants(closed)))
 
@@ -44,19 +46,30 @@ def _results(jaxpr: Jaxpr, known: dict[Any, str]) -> list[str]:
         if equation.primitive.name == "jit":
             results = _call(equation.params["jaxpr"], operands)
         else:
-            settings = [
-                (k, _of_setting(x)) for k, x in sorted(equation.params.items()) if k != "name"
-            ]
-            whole = digest(equation.primitive.name, operands, settings)
+            whole = _of_equation(equation.primitive.name, equation.params, operands)
             results = [digest(whole, i) for i in range(len(equation.outvars))]
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
+def _of_equation(name: str, params: dict[str, Any], operands: list[str]) -> str:
+    given = None
+    if name in _CONTROL_FLOW:
+        given = [digest(x, operands[:i].count(x)) for i, x in enumerate(operands)]
+        operands = sorted(operands)
+    settings = {key: _of_setting(x, given) for key, x in sorted(params.items()) if key != "name"}
+    if given and name == "while":  # The condition's own constants come before those of the body.
+        own = params["cond_nconsts"]
+        given = given[:own] + given[own + params["body_nconsts"] :]
+        settings["cond_jaxpr"] = _call(params["cond_jaxpr"], given)
+    return digest(name, operands, settings)
+
+
 def _call(program: Any, operands: list[str] | None = None) -> list[str]:
     jaxpr = getattr(program, "jaxpr", program)
     operands = operands or [digest(i) for i in range(len(jaxpr.invars))]
-    return _results(jaxpr, dict(zip(jaxpr.invars, operands, strict=True)) | _constants(program))
+    known = dict(zip(reversed(jaxpr.invars), reversed(operands), strict=False))
+    return _results(jaxpr, known | _constants(program))
 
 
 def _constants(program: Any) -> dict[Any, str]:
@@ -64,12 +77,12 @@ def _constants(program: Any) -> dict[Any, str]:
     return dict(zip(variables, map(_of_array, getattr(program, "consts", ())), strict=True))
 
 
-def _of_setting(x: Any) -> Any:
+def _of_setting(x: Any, operands: list[str] | None) -> Any:
     """Leaves out functions and other objects, whose text differs from one process to the next."""
     if isinstance(x, Jaxpr) or hasattr(x, "consts"):
-        return _call(x)
+        return _call(x, operands)
     if isinstance(x, tuple | list):
-        return list(map(_of_setting, x))
+        return [_of_setting(part, operands) for part in x]
     return str(x) if isinstance(x, int | float | str | np.generic | np.dtype | enum.Enum) else None
 
 
@@ -78,12 +91,17 @@ def _of_array(x: Any) -> str:
         return ""
     if is_key(x):
         x = jax.random.key_data(x)
-    if isinstance(x, jax.Array) and not x.is_fully_addressable and not x.is_fully_replicated:
-        return digest(x.shape)
-    step = max(np.size(x) // _SAMPLE, 1)
-    values = np.asarray(x if step == 1 else x[:: min(step, len(x))])
-    values = values.ravel()[:: max(values.size // _SAMPLE, 1)]
-    if not jnp.issubdtype(values.dtype, jnp.floating):
+    step = (np.size(x) // _SAMPLE) | 1  # odd, so as not to stay in one column
+    if isinstance(x, jax.Array):
+        shards = {str(shard.index): shard.data for shard in x.addressable_shards}.values()
+        with jax.set_mesh(None):
+            values = np.concatenate(
+                [np.asarray(y if step == 1 else _every(y, step)).ravel() for y in shards]
+            )
+    else:
+        values = np.asarray(x).flat[::step]
+    is_exact = values.size > _FEW and not isinstance(x, jax.Array)
+    if is_exact or not jnp.issubdtype(values.dtype, jnp.floating):
         return digest(np.shape(x), values.tobytes())
     # Rounded, since an initializer's last bits may depend on threads, or on a GPU's tuning.
     values = values.astype(np.float64)
@@ -91,6 +109,11 @@ def _of_array(x: Any) -> str:
         return digest(np.shape(x), [f"{value:.5g}" for value in values])
     weighted = np.where(np.isfinite(values), values, 0) * (2 + np.cos(np.arange(values.size)))
     return digest(np.shape(x), [f"{np.maximum(y, 0).mean():.4g}" for y in (weighted, -weighted)])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _every(x: jax.Array, step: int) -> jax.Array:
+    return x.ravel()[::step]
 
 
 def digest(*parts: Any) -> str:

@@ -11,7 +11,7 @@ from jax.tree_util import KeyPath, keystr
 
 from jaxroll import logs
 from jaxroll._core import faults, trees
-from jaxroll.driver import _warn
+from jaxroll.driver import _inputs, _warn
 from jaxroll.driver._chunks import _chunk
 from jaxroll.driver._out import _folder, _picture, _rows, _setup
 from jaxroll.driver._result import DivergedRuns
@@ -145,7 +145,7 @@ class Logs:
         _labels.store(self._local, self._labels)
 
     def describe(self, done: int, env_id: str | None, config: dict[str, Any] | None) -> None:
-        """Adds this call to the run's description, and forgets what came after `done` updates."""
+        """Adds this call to the run's description."""
         if self._local is None:
             return
         old = _description.load(self._local) if done or self._resumed else None
@@ -154,16 +154,13 @@ class Logs:
         if env_id is None and old.starts:
             env_id = old.starts[-1].get("env_id")
         starts = [*old.starts, _setup.of_start(done, env_id, config)]
-        diverged = [x for x in old.diverged if x.update <= done]
-        self._description = _description.Description(config, starts, diverged)
+        self._description = _description.Description(config, starts, list(self._diverged.entries))
         _description.store(self._local, self._description)
 
     def _describe_diverged(self) -> None:
-        if self._local is None or self._description is None:
-            return
-        entries = {x.run: x for x in [*self._description.diverged, *self._diverged.entries]}
-        if list(entries.values()) != self._description.diverged:
-            self._description = self._description._replace(diverged=list(entries.values()))
+        entries = list(self._diverged.entries)
+        if self._local and self._description and entries != self._description.diverged:
+            self._description = self._description._replace(diverged=entries)
             _description.store(self._local, self._description)
 
     def _progress_file(self) -> Path | None:
@@ -212,7 +209,11 @@ class Logs:
         self._marked += len(new)
         self._describe_diverged()
         shape = self._runs_shape
-        steps = sorted({*metrics_by_step, *(x.update for x in new)}) if self._has_outputs else ()
+        steps = sorted({*metrics_by_step, *(x.update for x in new)})
+        if clocks is None and steps:  # In every process, since it may gather from them all.
+            clocks = dict.fromkeys(steps, _inputs.fetch(_chunk.clocks(state)))
+        if not (self._has_outputs and clocks):
+            return
         alive = np.flatnonzero(~self._diverged.mask).tolist()
         for step in steps:
             metrics = metrics_by_step.get(step)
@@ -222,8 +223,7 @@ class Logs:
                 run if shape else None: {name: x[run] for name, x in self._labels.items()} | row
                 for run, row in sorted(rows.items())
             }
-            times = None if clocks is None else clocks[step]
-            counts = None if times == [] else _chunk.env_steps(state, shape, times)
+            counts = _chunk.env_steps(state, shape, clocks[step]) if clocks[step] else None
             env_steps = None if counts is None else int(counts.max())
             _logger.log_runs(self._logger, labelled, step, env_steps=env_steps, labels=self._labels)
 

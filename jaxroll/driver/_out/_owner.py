@@ -169,7 +169,9 @@ class Run:
         self._done, notes = self._read_checkpoint()  # again: the replaced job may have saved
         if not self._is_compiled:
             self._stack.enter_context(_pool.linked(self._link))
-        if self._checkpoints is not None and notes is not None:
+        # Before the first update, an edited first state takes the place of the saved one.
+        is_replaced = self._options.resume == "changed" and self._done == 0
+        if self._checkpoints is not None and notes is not None and not is_replaced:
             state = self._restore(self._checkpoints, notes, state)
         env_id = self._options.env_id
         if env_id is None and self._done == 0 and notes is None:  # A continued log has its own.

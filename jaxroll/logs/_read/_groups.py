@@ -15,16 +15,17 @@ from jaxroll.logs._read._runs import Run
 Title = dict[str, str]
 
 _SEED = re.compile(r"(.*[/_])?seed", re.IGNORECASE)
-_BOOKKEEPING = re.compile(
-    r"name|(.*/)?(out|output|resume|overwrite|num_seeds|(run|job)[_/]?(name|id)|wandb[_/].*"
+_FLAGS = ("resume", "overwrite", "num_seeds")
+_RUN_NAME = re.compile(
+    r"(.*/)?(out|(run|job)[_/]?(name|id)|wandb[_/].*"
     r"|(out|output|log|save|run|work|checkpoint|ckpt|results?)_?(dir|path|folder))",
     re.IGNORECASE,
 )
-# A path's last `seed0`, `s0`, `run_0` or folder `0`. In `batch_32`, the number is a setting.
+# A path's last `seed0`, `s0` or `run_0`. In `batch_32`, the number is a setting.
 _SEED_IN_PATH = re.compile(
-    r"(.*)(?:(?<![^/_.,-])(?:seed|s|run|trial|rep)[_=-]?\d+(?![^/_,-])|(?<![^/])\d+(?![^/]))",
-    re.IGNORECASE,
+    r"(.*)(?<![^/_.,-])(?:seed|s|run|rep)[_=-]?\d+(?![^/_,-])", re.IGNORECASE
 )
+_NUMBER_IN_PATH = re.compile(r"(.*)(?<![^/])(\d+)(?![^/])")
 _MAX_NAMED = 3  # Configs that differ in more values are named by their folders.
 
 
@@ -62,12 +63,13 @@ def gather(runs: Sequence[Run], by: Sequence[str] | None) -> list[tuple[Title, l
     else:
         labels = list(by)
         config = []
+    stems = _stems(runs)
     groups = []
     for group in _grouped(runs, lambda run: [run.task, *map(run.settings.get, labels + config)]):
-        together = by == [] or _differ_by_their_own_account(group, ignored)
-        groups += [group] if together else _grouped(group, lambda run: ["/".join(_stem(run))])
+        together = by == [] or _differ_by_their_own_account(group, ignored, stems)
+        groups += [group] if together else _grouped(group, lambda run: ["/".join(stems[run.place])])
 
-    parents = ["/".join(_stem(run)[:-1]) for run in runs]
+    parents = ["/".join(stem[:-1]) for stem in stems.values()]
     shared = len(Path(os.path.commonpath(parents or [""])).parts)
     is_few = len(config) <= _MAX_NAMED and all(x in run.config for x in config for run in runs)
     brief = labels + config if is_few else labels
@@ -76,7 +78,7 @@ def gather(runs: Sequence[Run], by: Sequence[str] | None) -> list[tuple[Title, l
         for run, *_ in groups:
             title = {"task": run.task or "unknown task"} if len(tasks) > 1 else {}
             if has_folder:
-                title["folder"] = "/".join(_stem(run)[shared:])
+                title["folder"] = "/".join(stems[run.place][shared:])
             titles.append(title | {f"{name}=": str(run.settings.get(name)) for name in names})
         if len(set(map(str, titles))) == len(titles):
             break
@@ -90,35 +92,49 @@ def _varies(name: str, runs: Iterable[Run]) -> bool:
 def _is_bookkeeping(name: str, runs: Sequence[Run]) -> bool:
     """Tells whether a value of the configs only names the run, or says where it is kept."""
 
-    def names_the_run(run: Run) -> bool:
+    def has_seed(run: Run) -> bool:
         text = run.config[name]
-        if not isinstance(text, str):
-            return False
-        is_own_path = "/" in text and text.rstrip("/").rpartition("/")[2] in run.place.split("/")
         seed = re.escape(str(run.settings.get("seed", "")))
-        has_seed = seed and re.search(rf"(^|[/_= -]|seed){seed}($|[/_ -])", text)
-        return bool(is_own_path or has_seed or re.search(r"seed[_=-]?\d", text))
+        pattern = r"seed[_=-]?\d" + (rf"|(^|[/_= -]){seed}($|[/_ -])" if seed else "")
+        return isinstance(text, str) and bool(re.search(pattern, text))
+
+    def is_own_path(run: Run) -> bool:
+        parent, _, last = str(run.config[name]).rstrip("/").rpartition("/")
+        return bool(parent) and last in run.place.split("/")
 
     having = [run for run in runs if name in run.config]
     # A setting such as "resnet_1" may match one seed by chance, but then stays as the seed changes.
-    follows = all(map(names_the_run, having)) and (
-        _varies("seed", having) or not any("seed" in run.settings for run in having)
-    )
-    return follows or bool(_BOOKKEEPING.fullmatch(name))
+    can_follow = _varies("seed", having) or not any("seed" in run.settings for run in having)
+    if name in _FLAGS or (can_follow and all(map(has_seed, having))):
+        return True
+    # What several folders share, as a dataset's path, is a setting whatever it looks like.
+    is_unique = len({run.config[name] for run in having}) == len({run.place for run in having})
+    return is_unique and bool(_RUN_NAME.fullmatch(name) or all(map(is_own_path, having)))
 
 
-def _differ_by_their_own_account(runs: Sequence[Run], ignored: set[str]) -> bool:
+def _differ_by_their_own_account(
+    runs: Sequence[Run], ignored: set[str], stems: dict[str, list[str]]
+) -> bool:
     """Tells whether labels or configs, such as a `seed`, explain why these are in other folders."""
     accounts = [frozenset(x for x in run.settings.items() if x[0] not in ignored) for run in runs]
     have_same_names = len({frozenset(dict(account)) for account in accounts}) == 1
-    placed = {(account, *_stem(run)) for account, run in zip(accounts, runs, strict=True)}
+    placed = {(account, *stems[run.place]) for account, run in zip(accounts, runs, strict=True)}
     return have_same_names and len(placed) == len(set(accounts))
 
 
-def _stem(run: Run) -> list[str]:
-    """Returns the parts of a run's place, without the number of its seed."""
-    parts = _SEED_IN_PATH.sub(r"\1", run.place.replace(os.sep, "/"), count=1).split("/")
-    return list(filter(None, (part.strip("_,-") for part in parts)))
+def _stems(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """Returns the parts of each run's place, without the number of its seed."""
+    paths = {run.place: run.place.replace(os.sep, "/") for run in runs}
+    found = (_NUMBER_IN_PATH.match(x) for x in paths.values() if not _SEED_IN_PATH.match(x))
+    numbers = {int(x[2]) for x in found if x}
+    # Folders 0, 1 and 2 are seeds. Folders 16 and 4096 are settings.
+    are_seeds = max(numbers, default=0) - min(numbers, default=0) < len(numbers)
+    stems = {}
+    for place, path in paths.items():
+        pattern = _NUMBER_IN_PATH if are_seeds and not _SEED_IN_PATH.match(path) else _SEED_IN_PATH
+        parts = pattern.sub(r"\1", path, count=1).split("/")
+        stems[place] = list(filter(None, (part.strip("_,-") for part in parts)))
+    return stems
 
 
 def _grouped(runs: Iterable[Run], key: Callable[[Run], list[Any]]) -> list[list[Run]]:

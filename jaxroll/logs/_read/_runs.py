@@ -31,6 +31,7 @@ class Run(NamedTuple):
     config: dict[str, Any]  # nested names are joined with "/"
     flaw: str  # what a figure must say of it, such as `DIVERGED`
     unfinished: int = 0  # environments whose episodes its figures leave out
+    is_slice: bool = False  # of the table that a reader gave
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -103,7 +104,8 @@ def of(table: pd.DataFrame, name: str = "") -> list[Run]:
         flaw = DIVERGED if run in known.get("diverged", ()) else ""
         about = known.get("place", ""), known.get("task"), labels, known.get("config", {}), flaw
         is_named = run is None or "run" in known
-        runs.append(Run(name if is_named else Path(name, str(run)).as_posix(), rows, *about))
+        full_name = name if is_named else Path(name, str(run)).as_posix()
+        runs.append(Run(full_name, rows, *about, is_slice=len(table) < known.get("rows", 0)))
     return runs
 
 

@@ -36,6 +36,10 @@ def taken(run: Run) -> Run:
     unfinished = 0
     if "env" in table and is_integer_dtype(table["env"]):
         began, flaw, unfinished = _side_by_side(table, length, ended)
+        if run.is_slice and (unfinished or flaw == TOO_SHORT):  # The user has left those out.
+            began = np.r_[0, ended[:-1]]
+            flaw = ""
+            unfinished = 0
     elif "env" not in table and "index" in table and table["index"].duplicated().any():
         # Stable-Baselines3's workers in one table. Their nth episodes are a fair sample too.
         nth = pd.Series(np.r_[0, ended[:-1]]).groupby(table["index"].to_numpy())
@@ -68,10 +72,12 @@ def _side_by_side(
     start = min(spans["began"].min().max(), ended[0] - num_envs * length.min())
     # From its last end, an environment's episodes are unknown. One that has hung is not waited for.
     last = spans["ended"].max()
-    last = last[last >= last.median() - 2 * np.max(ended - began)]
+    lively = last[last >= last.median() - 2 * np.max(ended - began)]
+    few = max(1, num_envs // 20)  # More have not hung, but are in longer episodes than any so far.
+    last = lively if num_envs - len(lively) <= few else last
     unfinished = num_envs - len(last)
     fair = (began >= start) & (began < last.min())
-    if fair.sum() > 2 * unfinished:
+    if unfinished <= few and fair.sum() > 2 * unfinished:
         return np.where(fair, began, np.nan), "", unfinished
     if began.min() > 0:  # In mid-run, long episodes end too.
         return began, MAY_BE_BIASED, 0
@@ -89,8 +95,8 @@ def checked(run: Run, column: str, subject: str) -> Run:
     gaps = np.diff(np.flatnonzero(np.r_[np.isfinite(numbers(run.table, column)), True]))
     if not len(gaps):
         return run._replace(flaw=run.flaw or "with only NaN")
-    # A value that is missing now and then may also be missing from the last row.
-    if gaps[-1] > gaps[:-1].max(initial=1):
+    # A value that is missing now and then may also be missing from the last rows.
+    if gaps[-1] - 1 > 10 * (gaps[:-1].max(initial=1) - 1):
         return run._replace(flaw=DIVERGED)
     return run
 
