@@ -203,9 +203,8 @@ def test_the_fingerprint_follows_what_is_computed():
     ]
     assert len(set(map(fingerprint, different))) == len(different)
     assert fingerprint(reordered) == fingerprint(different[9])
-    assert fingerprint(
-        lambda x: x + jnp.asarray(np.nextafter(table[0] * 1.01, np.float32(9)))
-    ) == fingerprint(different[8])
+    rounded = jnp.nextafter(table[0] * 1.01, 9)
+    assert fingerprint(lambda x: x + rounded) == fingerprint(different[8])
 
 
 @pytest.mark.parametrize("loop", ["scan", "while"])

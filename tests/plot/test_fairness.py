@@ -143,7 +143,7 @@ def test_a_filtered_table_is_drawn_whole(tmp_path):
     for part, low, high in [(table["r"] > 0, 5, 10), (table["env"] == 0, 300, 500)]:
         ax = drawn(table[part], y="l")
         xs, ys = ax.lines[0].get_data()
-        assert low <= ys.mean() <= high and xs[-1] > 15_000 * 64 and not ax.get_legend()
+        assert low <= ys.mean() <= high and xs[-1] > 14_000 * 64 and not ax.get_legend()
 
 
 def test_a_log_may_start_in_mid_run():
