@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import collections
 import dataclasses
 import importlib
 import inspect
@@ -90,7 +91,7 @@ def foreign_private_names(sources):
                 defined.add(name)
             case ast.Attribute(attr=name) if re.fullmatch(r"_[a-z]\w*", name):
                 used.add(name)
-    return used - defined - {"_asdict", "_fields", "_make", "_replace"}  # those of a NamedTuple
+    return used - defined - set(dir(collections.namedtuple("Any", ())))
 
 
 def test_a_foreign_private_name_is_found():
