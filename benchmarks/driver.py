@@ -3,6 +3,7 @@
 Neither side's time includes compilation: the driver is timed from the end of its first chunk to
 the end of its last, which leaves out the final plot too. The scan runs between the chunks, off the
 driver's clock, because a shared machine's speed drifts by more than the overhead within seconds.
+It saves no checkpoint: one in ten minutes is the default, and these runs take seconds.
 """
 
 import contextlib
@@ -70,7 +71,8 @@ def measure(layers, with_logs):
             marks.append(time.perf_counter())
 
         with contextlib.redirect_stderr(io.StringIO()):
-            driver.run(update, state, key, num_updates=updates + 1, out=out, callback=callback)
+            options = {"out": out, "callback": callback, "checkpoint_every": False}
+            driver.run(update, state, key, num_updates=updates + 1, **options)
         chunks = np.diff(marks)[1::2]
         around = (np.array(theirs[:-1]) + theirs[1:]) / 2
         return chunks.sum() / updates, np.average(around, weights=chunks)
