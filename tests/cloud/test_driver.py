@@ -70,7 +70,7 @@ def test_logs_are_uploaded_as_the_run_goes(url, monkeypatch, scratch):
 def test_the_readers_and_the_command_line(emulator, url, tmp_path, capsys):
     options = {"labels": {"lr": test_sweeps.RATES}, "outputs": ["csv", "jsonl", "tensorboard"]}
     for out in (f"{url}/a b é", tmp_path / "a b é"):
-        test_sweeps.sweep(out, **options)
+        test_sweeps.sweep(out, checkpoint_every=False, **options)  # Its files have random names.
     names = {x.relative_to(tmp_path).as_posix() for x in tmp_path.glob("a*/**/*") if x.is_file()}
     assert {x.partition("tfevents")[0] for x in emulator.objects(url)} == {
         x.partition("tfevents")[0] for x in names
@@ -96,6 +96,9 @@ def test_overwrite_moves_the_old_run_aside_whole(emulator, url):
     run(url, count, {"n": 100}, overwrite=True, num_updates=2)
     assert saved(f"{url}/1.set-aside") == len(logs.load_progress(f"{url}/1.set-aside")) == 30
     assert logs.load_progress(url).to_dict("list") == {"step": [1, 2], "n": [100, 101]}
+    assert saved(url) == 102
+    run(url, count, {"n": 0}, overwrite=True, checkpoint_every=False)
+    assert saved(f"{url}/2.set-aside") == 102
     with pytest.raises(FileNotFoundError):
         saved(url)
 
@@ -131,8 +134,10 @@ def test_a_job_that_is_refused_leaves_the_running_one_alone(url):
     options = {"checkpoint_every": 15, "chunk_size": 15, "labels": {"lr": 1}}
     run(url, count, {"n": 0}, callback=second_job, **options)
     assert saved(url) == 30
-    with pytest.raises(FileExistsError, match="logs of an earlier run"):
+    with pytest.raises(FileExistsError, match="checkpoint of an earlier run"):
         run(url, count, {"n": 0})
+    with pytest.raises(FileExistsError, match="logs of an earlier run"):
+        run(url, count, {"n": 0}, checkpoint_every=False)
 
 
 @pytest.mark.parametrize(("status", "method"), [(401, ""), (403, ""), (403, "POST")])

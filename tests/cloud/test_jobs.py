@@ -78,7 +78,7 @@ def test_a_stale_job_cannot_damage_the_run(emulator, url, start, name, after, sk
     trap.released.set()
     assert "FileExistsError" in finish(stale, 1)[1]
     assert emulator.objects(url) == before
-    assert logs.load_progress(url)["step"].tolist() == list(range(1, 16))
+    assert logs.load_progress(url)["step"].tolist() == list(range(16))
     assert checkpoint.restore(f"{url}/checkpoint", 0.0, at="weight") == result.state["weight"]
 
 
@@ -101,7 +101,7 @@ def test_two_processes_resume_bit_for_bit_after_a_kill(emulator, url, tmp_path, 
 def test_an_example_lives_in_a_bucket(emulator, url, monkeypatch, capsys):
     command = f"ppo --out {url} --num-envs 4 --num-steps 8 --total-steps 96 --eval-every 2"
     test_examples.finish(test_examples.start(command))
-    assert test_examples.evaluated_steps(url) == [2, 3]
+    assert test_examples.evaluated_steps(url) == [0, 2, 3]
     assert {"jaxroll-run.json", "learning_curve.png", MANIFEST} <= emulator.objects(url).keys()
     assert test_examples.main(monkeypatch, f"{command} --resume --gamma 0.5") == 2
     assert "--gamma 0.99, not 0.5" in capsys.readouterr().err
