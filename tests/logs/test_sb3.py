@@ -43,7 +43,7 @@ def test_we_read_and_continue_theirs(tmp_path, records_of):
     ours = logs.load_results(tmp_path, strict=True)
     assert sorted(ours["l"]) == sorted(single.get_episode_lengths() * 2)
     pd.testing.assert_frame_equal(ours, load_results(str(tmp_path)), atol=1e-6)
-    with logs.MonitorWriter(tmp_path / "single") as writer:
+    with logs.MonitorWriter(tmp_path / "single", append=True) as writer:
         writer.write(records_of([-1.0, -2.0]))
     assert load_results(str(tmp_path))["r"].tolist() == [*ours["r"], -1, -2]
 
