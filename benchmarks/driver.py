@@ -3,7 +3,7 @@
 Neither side's time includes compilation: the driver is timed from the end of its first chunk to
 the end of its last, which leaves out the final plot too. The scan runs between the chunks, off the
 driver's clock, because a shared machine's speed drifts by more than the overhead within seconds.
-It saves no checkpoint: one in ten minutes is the default, and these runs take seconds.
+The driver saves no checkpoint here: its final save would weigh on a run of only seconds.
 """
 
 import contextlib

@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-import collections
 import dataclasses
 import importlib
 import inspect
@@ -91,7 +90,8 @@ def foreign_private_names(sources):
                 defined.add(name)
             case ast.Attribute(attr=name) if re.fullmatch(r"_[a-z]\w*", name):
                 used.add(name)
-    return used - defined - set(dir(collections.namedtuple("Any", ())))
+    of_named_tuples = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
+    return used - defined - of_named_tuples
 
 
 def test_a_foreign_private_name_is_found():

@@ -69,8 +69,9 @@ def test_logs_are_uploaded_as_the_run_goes(url, monkeypatch, scratch):
 
 def test_the_readers_and_the_command_line(emulator, url, tmp_path, capsys):
     options = {"labels": {"lr": test_sweeps.RATES}, "outputs": ["csv", "jsonl", "tensorboard"]}
+    # No checkpoint, since its files have random names and the two folders are compared.
     for out in (f"{url}/a b é", tmp_path / "a b é"):
-        test_sweeps.sweep(out, checkpoint_every=False, **options)  # Its files have random names.
+        test_sweeps.sweep(out, checkpoint_every=False, **options)
     names = {x.relative_to(tmp_path).as_posix() for x in tmp_path.glob("a*/**/*") if x.is_file()}
     assert {x.partition("tfevents")[0] for x in emulator.objects(url)} == {
         x.partition("tfevents")[0] for x in names
