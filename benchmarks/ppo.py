@@ -38,7 +38,7 @@ def pick(logits, action):
 def policy(params, obs, key):
     logits = log_probs(params, obs)
     action = jax.random.categorical(key, logits)
-    return action, (pick(logits, action), critic(params, obs))
+    return action, pick(logits, action)
 
 
 def sgd_step(learner, batch):
@@ -61,22 +61,18 @@ def with_jaxroll(name, num_envs, num_steps):
     env = envs.make(name)
 
     def learn(learner, b):
-        used = b.steps.obs, b.steps.action, b.steps.extras[0], b.advantage, b.target
+        used = b.steps.obs, b.steps.action, b.steps.extras, b.advantage, b.target
         return sgd_step(learner, used)
 
     def update(state):
         learner, col, mon, key, _ = state
         key, collect_key, batch_key = jax.random.split(key, 3)
         params = learner[0]
-        col, steps = collector.collect(col, env, policy, params, collect_key, num_steps=num_steps)
-        mon = monitor.extend(mon, steps)
-        buf = rollout.finish(
-            rollout.from_steps(steps),
-            steps.extras[1],
-            lambda last: critic(params, last.next_obs),
-            gamma=GAMMA,
-            lam=LAM,
+        col, steps, *values = collector.collect_with_values(
+            col, env, policy, critic, params, collect_key, num_steps=num_steps
         )
+        mon = monitor.extend(mon, steps)
+        buf = rollout.finish(rollout.from_steps(steps), *values, gamma=GAMMA, lam=LAM)
         learner, _ = rollout.scan(
             buf, batch_key, learn, learner, num_minibatches=MINIBATCHES, num_epochs=EPOCHS
         )
@@ -98,7 +94,8 @@ def by_hand(name, num_envs, num_steps):
         def env_step(carry, _):
             obs, env_state, key = carry
             key, action_key, step_key = jax.random.split(key, 3)
-            action, (log_prob, value) = policy(learner[0], obs, action_key)
+            action, log_prob = policy(learner[0], obs, action_key)
+            value = critic(learner[0], obs)
             new_obs, env_state, reward, terminated, truncated, info = jax.vmap(
                 env.step, (0, 0, 0, None)
             )(jax.random.split(step_key, num_envs), env_state, action, env_params)

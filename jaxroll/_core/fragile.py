@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Jaxpr
 from jax.extend.core.primitives import convert_element_type_p
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -45,6 +46,14 @@ def in_calling_thread(x: jax.Array) -> jax.Array:
         return jax.lax.cond(False, lambda: jax.pure_callback(lambda x: x, x, x), lambda: x)
 
     return platforms.choose(x, default=lambda x: x, cpu=on_cpu)
+
+
+def computed_once(x: jax.Array) -> jax.Array:
+    """Returns the integers `x`, and keeps a CPU's compiler from computing them for each reader.
+
+    It copies cheap arithmetic into every reader, across a barrier too, but never a division.
+    """
+    return jax.lax.div(x, jax.lax.optimization_barrier(np.ones((), x.dtype)))
 
 
 def coordinator() -> Any:

@@ -1,7 +1,7 @@
 """Reading traced programs. This rests on JAX's names for its operations, as `fragile` does."""
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -37,6 +37,28 @@ def work(jaxpr: Any) -> int:
         own = sum(math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
         total += (inner * equation.params.get("length", 1)) or own
     return total
+
+
+def substitute(jaxpr: Jaxpr, is_chosen: Callable[[Any], bool], new: Callable[..., Any]) -> Jaxpr:
+    """Replaces the chosen operations by `new(equation, *inputs)`, also in calls and loops."""
+
+    def in_parameter(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(in_parameter, value))
+        if hasattr(value, "consts") and any(map(is_chosen, equations(value.jaxpr))):
+            return value.replace(jaxpr=substitute(value.jaxpr, is_chosen, new))
+        return value
+
+    def in_equation(equation: Any) -> Any:
+        if is_chosen(equation):
+            call = jax.jit(lambda *inputs: new(equation, *inputs))
+            [other] = jax.make_jaxpr(call)(*(x.aval for x in equation.invars)).eqns
+            return equation.replace(primitive=other.primitive, params=other.params)
+        if equation.primitive.name not in ("jit", "scan", "while", "cond"):
+            return equation
+        return equation.replace(params={k: in_parameter(x) for k, x in equation.params.items()})
+
+    return jaxpr.replace(eqns=list(map(in_equation, jaxpr.eqns)))
 
 
 def mark(x: jax.Array, amount: int) -> jax.Array:

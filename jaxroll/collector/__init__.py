@@ -6,7 +6,14 @@ A policy is `policy(params, obs, key) -> (action, extras)` over the whole batch:
 one environment's initial carry.
 """
 
-from jaxroll.collector._collect import Collector, collect, example, init, reset
+from jaxroll.collector._collect import (
+    Collector,
+    collect,
+    collect_with_values,
+    example,
+    init,
+    reset,
+)
 from jaxroll.collector._episodes import collect_episodes, evaluate
 from jaxroll.collector._policy import random_policy
 from jaxroll.collector._unroll import unroll
@@ -15,6 +22,7 @@ __all__ = [
     "Collector",
     "collect",
     "collect_episodes",
+    "collect_with_values",
     "evaluate",
     "example",
     "init",

@@ -1,5 +1,7 @@
 """Collecting a fixed number of steps, across episode boundaries."""
 
+import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Literal
 
@@ -10,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxroll._core import checks, shards, state
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll.collector import _compiled, _host, _policy, _resets
+from jaxroll.collector import _compiled, _host, _host_values, _policy, _resets, _values
 from jaxroll.collector._policy import Agent, Policy
 from jaxroll.collector._state import Collector
 from jaxroll.envs import Env, _env
@@ -83,7 +85,7 @@ def collect(
         num_steps: The length of the time axis.
         reset: `"lazy"` computes a start only for environments that ended, in a loop. `"always"`
             computes one for every environment at every step. Both draw the same starts and can
-            be differentiated. `"auto"` is lazy if resets are costly, or on a CPU with 32 or more
+            be differentiated. `"auto"` is lazy if resets are costly, or on a CPU with many
             environments. Environments on the host ignore it.
 
     Returns:
@@ -100,12 +102,69 @@ def collect(
         (16, 8, 4)
     """
     runner = _runner_to_continue(col, env)
+    num_steps = _checked_length(key, num_steps, reset)
+    agent = _policy.agent(policy, params, col._initial_carry)
+    return runner.collect(col, env, agent, key, num_steps, reset)
+
+
+def collect_with_values(
+    col: Collector,
+    env: Env,
+    policy: Policy,
+    critic: Callable[..., PyTree],
+    params: PyTree,
+    key: chex.PRNGKey,
+    *,
+    num_steps: int,
+    reset: Literal["auto", "lazy", "always"] = "auto",
+) -> tuple[Collector, Transition, PyTree, PyTree]:
+    """Collects the same steps as `collect`, with a critic's values of them and their successors.
+
+    Args:
+        col: Where the environments are.
+        env: As for `collect`.
+        policy: As for `collect`.
+        critic: `critic(params, obs)` returns the values `[N, ...]`. Beside a recurrent policy it
+            may be `critic(params, obs, carry)`. It then gets the carry that the policy would have
+            at that observation, before any reset.
+        params: Passed to `policy` and to `critic`.
+        key: As for `collect`.
+        num_steps: As for `collect`.
+        reset: As for `collect`.
+
+    Returns:
+        The collector, the steps, `value` and `next_value`. These two are the values of `obs` and
+        `next_obs`, `[T, N, ...]`, as `rollout.finish` and `returns` take them. `next_value` is
+        unspecified where a step terminated.
+
+    Examples:
+        >>> import jax
+        >>> from jaxroll import collector, envs, rollout
+        >>> env, key = envs.make("CartPole-v1", max_steps_in_episode=5), jax.random.key(0)
+        >>> col = collector.init(env, key, num_envs=8)
+        >>> policy, critic = collector.random_policy(env), lambda params, obs: obs[:, 0]
+        >>> col, steps, value, next_value = collector.collect_with_values(
+        ...     col, env, policy, critic, None, key, num_steps=16
+        ... )
+        >>> bool(jax.numpy.allclose(next_value, steps.next_obs[..., 0]))
+        True
+        >>> buf = rollout.finish(rollout.from_steps(steps), value, next_value, gamma=0.99, lam=0.95)
+    """
+    runner = _runner_to_continue(col, env)
+    num_steps = _checked_length(key, num_steps, reset)
+    agent = _policy.agent(policy, params, col._initial_carry)
+    checked = _values.critic(critic, agent)
+    if runner is _host:
+        return _host_values.collect(col, env, agent, checked, key, num_steps)
+    rows = max(1, math.ceil(num_steps / _env.shortest_truncation(env)))
+    return _compiled.collect_with_values(col, env, agent, checked, key, num_steps, reset, rows)
+
+
+def _checked_length(key: chex.PRNGKey, num_steps: int, reset: str) -> int:
     checks.key(key)
     if reset not in _resets.MODES:
         raise ValueError(f"reset must be one of {_resets.MODES}, got {reset!r}.")
-    num_steps = checks.size("num_steps", num_steps)
-    agent = _policy.agent(policy, params, col._initial_carry)
-    return runner.collect(col, env, agent, key, num_steps, reset)
+    return checks.size("num_steps", num_steps)
 
 
 def reset(

@@ -1,4 +1,4 @@
-"""Running environments in compiled code. `_host` has the same public functions."""
+"""Running environments in compiled code. `_host` has the same functions, but for values."""
 
 from typing import Any
 
@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jaxroll import _step_ids
 from jaxroll._core import checks, closures, count, loops, trees
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll.collector import _compiled_loop, _policy, _resets, _successors
+from jaxroll._math import threefry
+from jaxroll.collector import _compiled_loop, _policy, _resets, _successors, _values
 from jaxroll.collector._policy import Agent
 from jaxroll.collector._state import Collector
-from jaxroll.envs import Env, _env
+from jaxroll.collector._values import Critic
+from jaxroll.envs import Env, _dynamics, _env
 from jaxroll.envs._dynamics import Outcome, mismatched
 from jaxroll.envs._stepping import Origin
 from jaxroll.transition import Transition
@@ -49,47 +51,84 @@ def init(
     )
 
 
-@closures.jit("num_steps", "reset")
 def collect(
     col: Collector, env: Env, agent: Agent, key: chex.PRNGKey, num_steps: int, reset: str
 ) -> tuple[Collector, Transition]:
     """`collector.collect`."""
-    keys = jax.random.split(key, (num_steps, 3))
+    return collect_with_values(col, env, agent, None, key, num_steps, reset, num_steps)[:2]
+
+
+@closures.jit("num_steps", "reset", "rows")
+def collect_with_values(
+    col: Collector,
+    env: Env,
+    agent: Agent,
+    critic: Critic | None,
+    key: chex.PRNGKey,
+    num_steps: int,
+    reset: str,
+    rows: int,
+) -> tuple[Collector, Transition, PyTree, PyTree]:
+    """`collector.collect_with_values`. Time limits truncate an environment at most `rows` times."""
+    keys = threefry.unrolled(lambda key: jax.random.split(key, (num_steps, 3)))(key)
     # Shards hold different indices, so their policies draw different numbers from one key.
     policy_keys = jax.vmap(_resets.env_keys, (0, None))(keys[:, 0], col._index[:1])[:, 0]
 
-    @jax.jit  # so that the policy and the environment are traced once for all platforms
-    def act(now: Loop, keys: PyTree) -> tuple[Transition, Outcome, PyTree]:
-        return _step(env, agent, col._index, now, *keys)
+    # These are jitted, so that users' functions are traced once for all platforms.
+    @jax.jit
+    def evaluate(inputs: PyTree) -> PyTree:
+        return None if critic is None else critic(inputs)
 
-    def step(reset_ended: _compiled_loop.Reset, now: Loop, x: PyTree) -> tuple[Loop, PyTree]:
-        act_keys, reset_source = x
-        transition, out, carry = act(now, act_keys)
+    def inputs(obs: PyTree, carry: PyTree) -> Any:
+        return None if critic is None else critic.inputs(obs, carry)
+
+    @jax.jit
+    @threefry.unrolled
+    def act(now: Loop, keys: PyTree) -> tuple[Transition, Outcome, PyTree, PyTree]:
+        return *_step(env, agent, col._index, now, *keys), evaluate(inputs(*now[1:]))
+
+    def step(reset_ended: _compiled_loop.Reset, loop: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+        now, table = loop
+        (act_keys, row), reset_source = x
+        transition, out, carry, value = act(now, act_keys)
+        successor = inputs(out.next_obs, carry)
+        next_value = None
+        if table is None:
+            next_value = evaluate(successor)
+        else:
+            table = table.write(row, transition.truncated, successor)
         done = transition.done
         carry = _policy.reset_carry(done, agent.initial_carry, carry)
         after = (out.state, out.obs)
         if out.obs is None:
             after = reset_ended(reset_source, done, (out.state, out.next_obs))
-        return (*after, carry), (transition, mismatched(out))
+        return ((*after, carry), table), (transition, mismatched(out), value, next_value)
 
     first = (col._env_state, col._obs, col._carry)
-    xs = ((policy_keys, keys[:, 1]), keys[:, 2])
     traced = act.trace(first, (policy_keys[0], keys[0, 1]))
-    last, (steps, wrong) = _compiled_loop.run(step, first, xs, env, col._index, reset, traced)
-    env_state, obs, carry = last
+    table = None
+    if critic is not None and not _dynamics.truncates_itself(traced.jaxpr.jaxpr):
+        table = _values.Table.if_it_pays(inputs(*first[1:]), rows, num_steps)
+    xs = (((policy_keys, keys[:, 1]), _values.spans(rows, num_steps)), keys[:, 2])
+    last, outputs = _compiled_loop.run(step, (first, table), xs, env, col._index, reset, traced)
+    (env_state, obs, carry), table = last
+    steps, wrong, value, next_value = outputs
+    if table is not None:
+        next_value = table.next_values(evaluate, inputs(obs, carry), value, steps.truncated)
     ids, next_id = _step_ids.stamp(col._step_id, num_steps)
     steps = steps.replace(next_obs=_successors.chained(steps, obs, traced), step_id=ids)
 
     bad = jax.vmap(lambda x: _env.bad_actions(env, x), axis_size=num_steps)(steps.action)
     wrong, bad = jax.tree.map(lambda x: x.sum(0, dtype=jnp.uint32), (wrong, bad))
-    return col.replace(
+    col = col.replace(
         _env_state=env_state,
         _obs=obs,
         _carry=carry,
         _step_id=next_id,
         _mismatches=count.saturating_add(col._mismatches, wrong),
         _bad_actions=count.saturating_add(col._bad_actions, bad),
-    ), steps
+    )
+    return col, steps, value, next_value
 
 
 @closures.jit()

@@ -22,8 +22,10 @@ Reset = Callable[[PyTree, jax.Array, PyTree], PyTree]
 
 # Array elements computed by one reset. Above this a loop pays at any batch size and on any device.
 _COSTLY = 50_000
-# Below this many environments, finding those that ended costs more than a cheap reset.
+# Below this many environments, or elements for them all, finding those that ended costs a CPU more
+# than it saves.
 _FEW_ENVS = 32
+_LITTLE_WORK = 7000
 # Resets that are drawn ahead take at most this much, and at most twice what the steps take.
 _AHEAD_BYTES = 32 * 2**20
 # A step of more operations gains little from unrolling, and takes long to compile.
@@ -36,18 +38,19 @@ def run(
     """Scans `step(reset, carry, x)` over `xs`: the keys to act with, and the keys to reset with.
 
     The carry and the outputs are `[N, ...]` arrays. `traced` is one step with no reset, which
-    returns a Transition and an Outcome first.
+    returns a Transition, an Outcome, the policy's carry and the critic's value.
     """
     act_keys, reset_keys = xs
     length = len(reset_keys)
-    transition, outcome, *_ = traced.out_info
+    transition, outcome, _, value = traced.out_info
     resets_itself = outcome.obs is not None
 
     def one_reset() -> PyTree:
         return _resets.draw(_env.take(env, index[:1] * 0), reset_keys[0], index[:1])
 
     reset = jax.make_jaxpr((lambda: None) if resets_itself else one_reset)()
-    costly = jaxprs.work(reset.jaxpr) > _COSTLY
+    work = jaxprs.work(reset.jaxpr)
+    costly = work > _COSTLY
     lazy = mode == "lazy" or (mode == "auto" and costly)
     chunk = max(1, len(index) // (128 if costly else 16))
     # Jitted, so that the reset is not traced again for each platform.
@@ -67,12 +70,12 @@ def run(
     unroll = 1 if lazy or operations > _SHORT_STEP else unroll
 
     def on_cpu() -> Any:
-        many = mode == "auto" and len(index) >= _FEW_ENVS
+        many = mode == "auto" and len(index) >= _FEW_ENVS and len(index) * work >= _LITTLE_WORK
         return loops.scan(lazily if many else body, init, xs)
 
     def on_gpu() -> Any:
         # Steps can share only the kernels that just the extras need, such as a critic's.
-        shared = unroll if trees.nbytes(transition.extras) else 1
+        shared = unroll if trees.nbytes((transition.extras, value)) else 1
         computed = (v.aval for x in jaxprs.equations(reset.jaxpr) for v in x.outvars)
         largest = max((trees.nbytes(x) for x in computed if hasattr(x, "dtype")), default=0)
         needed = length * len(index) * (trees.nbytes(reset.out_avals) + largest)

@@ -28,20 +28,20 @@ class Agent(NamedTuple):
 
 def agent(policy: Policy, params: PyTree, carry: PyTree) -> Agent:
     """Checks a user's arguments, and returns an `Agent` that `jit` accepts."""
-    policy = _as_pytree(policy)
+    policy = as_pytree("policy", policy)
     for name, value in {"policy": policy, "params": params, "carry": carry}.items():
         casts.check_host_integers(name, value)
     return Agent(policy, params, carry)
 
 
-def _as_pytree(policy: Policy) -> Partial:
-    """Makes a policy an argument that `jit` accepts.
+def as_pytree(name: str, policy: Policy) -> Partial:
+    """Makes a policy or a critic an argument that `jit` accepts.
 
     A module that is a pytree of arrays, or a method of one, goes in as data, so that other weights
     and other modules like it share the compiled program.
     """
     if not callable(policy):
-        raise TypeError(f"policy must be a function, got {type(policy).__name__}.")
+        raise TypeError(f"{name} must be a function, got {type(policy).__name__}.")
     if isinstance(policy, Partial):
         return policy
     if inspect.ismethod(policy) and _holds_arrays(policy.__self__):

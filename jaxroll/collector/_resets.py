@@ -9,12 +9,16 @@ import functools
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxroll._core import loops, trees
+from jaxroll._core import fragile, loops, platforms, trees
 from jaxroll._core.trees import PyTree
+from jaxroll._math import threefry
 from jaxroll.envs import Env, _env
 
 MODES = ("auto", "lazy", "always")
+_BITS = np.arange(32, dtype=np.uint32)[None]
+_FEW_WORDS = 128  # Up to here, comparing all pairs in one kernel beats several kernels.
 
 
 def env_keys(key: chex.PRNGKey, index: jax.Array) -> jax.Array:
@@ -33,7 +37,7 @@ def env_keys(key: chex.PRNGKey, index: jax.Array) -> jax.Array:
 
 def draw(env: Env, key: chex.PRNGKey, index: jax.Array) -> PyTree:
     """Returns a fresh `(state, obs)` for each environment."""
-    return _env.reset(env, env_keys(key, index))
+    return threefry.unrolled(lambda keys: _env.reset(env, keys))(env_keys(key, index))
 
 
 def always(env: Env, key: chex.PRNGKey, index: jax.Array, done: jax.Array, now: PyTree) -> PyTree:
@@ -47,21 +51,44 @@ def lazy(
 ) -> PyTree:
     """Like `always`, but computes only the resets that are needed, `chunk` at a time."""
     size = len(done)
+    words, totals = _as_words(done)
 
     def reset_chunk(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
         first, batch = carry
-        # Gather the next `chunk` environments that ended. A place of `chunk` or more is dropped.
-        place = jnp.cumsum(done, dtype=jnp.int32) - 1 - first
-        place = jnp.where(done & (place >= 0), place, chunk)
-        unfilled = jnp.full(chunk, size, jnp.int32)
-        which = trees.put(unfilled, place, jnp.arange(size, dtype=jnp.int32))
-        safe = jnp.minimum(which, size - 1)  # `which` is `size` past the last, and is dropped
-        chosen = trees.take(index, safe)
-        fresh = draw(_env.take(env, safe), key, chosen)
-        return first + chunk, trees.put(batch, which, fresh)
+        ranks = first + jnp.arange(chunk, dtype=jnp.int32)
+        # Ranks past the last environment that ended get places past the end, and are dropped.
+        which = jnp.where(ranks < totals[-1], _find(words, totals, ranks), size + ranks)
+        which = platforms.choose(which, cpu=fragile.computed_once, default=lambda x: x)
+        safe = jnp.minimum(which, size - 1)
+        fresh = draw(_env.take(env, safe), key, trees.take(index, safe))
+        batch = jax.tree.map(lambda x, new: x.at[which].set(new, **trees.UNIQUE), batch, fresh)
+        return first + chunk, batch
 
-    count = loops.largest(done.sum(dtype=jnp.int32))
+    count = loops.largest(totals[-1])
     return loops.while_loop(lambda c: c[0] < count, reset_chunk, (jnp.int32(0), now))[1]
+
+
+def _as_words(flags: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Packs flags into words of 32, and counts those that are set up to the end of each word."""
+    rows = jnp.pad(flags, (0, -len(flags) % 32)).reshape(-1, 32)
+    words = (rows.astype(jnp.uint32) << _BITS).sum(1, dtype=jnp.uint32)
+    counts = _count_bits(words)
+    if len(words) > _FEW_WORDS:
+        return words, jnp.cumsum(counts, dtype=jnp.int32)
+    return words, jnp.where(np.tri(len(words), dtype=bool), counts[None], 0).sum(1, dtype=jnp.int32)
+
+
+def _find(words: jax.Array, totals: jax.Array, ranks: jax.Array) -> jax.Array:
+    """Returns the place of the flag that has `rank` set ones before it, for each of `ranks`."""
+    method = "compare_all" if len(words) <= _FEW_WORDS else "scan_unrolled"
+    word = jnp.minimum(jnp.searchsorted(totals, ranks, "right", method=method), len(words) - 1)
+    from_each_bit = _count_bits(trees.take(words, word)[:, None] >> _BITS)
+    from_wanted = trees.take(totals, word) - ranks
+    return 32 * word + (from_each_bit >= from_wanted[:, None]).sum(1, dtype=jnp.int32) - 1
+
+
+def _count_bits(words: jax.Array) -> jax.Array:
+    return jax.lax.population_count(words).astype(jnp.int32)
 
 
 lazy.defjvp(lambda chunk, primals, tangents: jax.jvp(always, primals, tangents))

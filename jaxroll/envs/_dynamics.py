@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
-from jaxroll._core import checks, trees
+from jaxroll._core import checks, jaxprs, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _spaces
 from jaxroll.envs._params import Unread
@@ -19,6 +21,7 @@ BATCHED = (
     "The environment seems to be batched already. The collector vmaps it itself: pass a single "
     "environment, without its vmap wrapper."
 )
+_OWN_TRUNCATION = "jaxroll: own truncation"
 
 
 class Outcome(NamedTuple):
@@ -76,6 +79,13 @@ class Dynamics:
         """Returns the time limit, or None."""
         return None
 
+    def shortest_truncation(self, params: PyTree) -> float:
+        """Returns a number of steps that every truncated episode is certain to have. See `known`.
+
+        A parameter may have a value for each environment. Flags from `own_truncation` don't count.
+        """
+        return 1
+
     def built_in_params(self) -> PyTree:
         """Returns a dict of constants that can be set, if `params` is to be a `_params.BuiltIn`."""
         return None
@@ -94,6 +104,23 @@ class Dynamics:
     def without_auto_reset(self) -> "Dynamics":
         """Returns dynamics with the same state whose outcomes have no `obs`."""
         return self
+
+
+def known(limit: Any) -> float:
+    """Returns the least of some time limits, or 1 if they cannot be read as a program is traced."""
+    if isinstance(limit, jax.core.Tracer) or not getattr(limit, "is_fully_addressable", True):
+        return 1
+    return max(1, float(np.floor(np.asarray(limit, float).min())))
+
+
+def own_truncation(flag: jax.Array) -> jax.Array:
+    """Returns a flag that no time limit explains, and notes in the trace that there is one."""
+    return checkpoint_name(flag, _OWN_TRUNCATION)
+
+
+def truncates_itself(jaxpr: Any) -> bool:
+    """Tells whether a traced step has an `own_truncation`."""
+    return any(x.params.get("name") == _OWN_TRUNCATION for x in jaxprs.equations(jaxpr))
 
 
 def mismatched(out: Outcome) -> jax.Array | None:

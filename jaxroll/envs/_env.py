@@ -137,6 +137,11 @@ def check_num_envs(env: Env, num_envs: int) -> None:
         raise ValueError(f"{env.name} {has} {own} environments, but {num_envs} are asked to run.")
 
 
+def shortest_truncation(env: Env) -> float:
+    """Returns `Dynamics.shortest_truncation` over all environments of the batch."""
+    return env._dynamics.shortest_truncation(_params.replace(all_params(env), env._per_env))
+
+
 def take(env: Env, index: jax.Array) -> Env:
     """Returns `env` for some environments of the batch."""
     return dataclasses.replace(env, _per_env=trees.take(env._per_env, index))

@@ -38,6 +38,9 @@ class Wrapper(Dynamics):
     def max_steps(self, params: Layer) -> Any:
         return self.inner.max_steps(params.inner)
 
+    def shortest_truncation(self, params: Layer) -> float:
+        return self.inner.shortest_truncation(params.inner)
+
     def built_in_params(self) -> PyTree:
         return self.inner.built_in_params()
 

@@ -1,6 +1,7 @@
 """Brax and MuJoCo Playground environments."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -57,6 +58,9 @@ class _Brax(_adapter.Adapter):
 
     def max_steps(self, params: PyTree) -> int | None:
         return self.own_limit
+
+    def shortest_truncation(self, params: PyTree) -> float:
+        return 1 if self.own_limit else math.inf
 
     def built_in_params(self) -> PyTree:
         return dict(self.physics) or None

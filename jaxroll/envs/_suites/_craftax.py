@@ -7,7 +7,7 @@ import chex
 
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env
-from jaxroll.envs._dynamics import Outcome
+from jaxroll.envs._dynamics import Outcome, known
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Discrete
 from jaxroll.envs._suites import _adapter
@@ -33,6 +33,9 @@ class _Craftax(_adapter.Adapter):
 
     def max_steps(self, params: PyTree) -> Any:
         return params.max_timesteps
+
+    def shortest_truncation(self, params: PyTree) -> float:
+        return known(params.max_timesteps) if _adapter.comes_from(self.env, "craftax") else 1
 
 
 def from_craftax(

@@ -1,6 +1,7 @@
 """Environments written as two functions."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from jaxroll._core import checks, closures, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _spaces
-from jaxroll.envs._dynamics import Dynamics, Outcome
+from jaxroll.envs._dynamics import Dynamics, Outcome, own_truncation
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Discrete
 from jaxroll.envs._transforms import _shared
@@ -48,8 +49,13 @@ class _Functions(Dynamics):
                 f"step's reward is a bool. It must return ({', '.join(_STEP_RESULT)}), with the "
                 "state first, and not Gymnasium's five values. If a bool is meant, make it a float."
             )
-        cut = checks.flags(f"{self.name}: truncated", truncated[0], ()) if truncated else False
+        if not truncated:
+            return Outcome(state, obs, reward, terminated, False, info)
+        cut = own_truncation(checks.flags(f"{self.name}: truncated", truncated[0], ()))
         return Outcome(state, obs, reward, terminated, cut, info)
+
+    def shortest_truncation(self, params: PyTree) -> float:
+        return math.inf
 
     def action_space(self, params: PyTree) -> PyTree:
         return self.space.tree()

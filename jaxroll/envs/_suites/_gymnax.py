@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxroll._core import checks, closures, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _params
-from jaxroll.envs._dynamics import Outcome, conform, mismatched
+from jaxroll.envs._dynamics import Outcome, conform, known, mismatched
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Box, Discrete
 from jaxroll.envs._suites import _adapter, _five_values
@@ -183,6 +183,11 @@ class _Gymnax(_adapter.Adapter):
     def max_steps(self, params: PyTree) -> Any:
         name = _five_values.limit_name(params)
         return None if name is None else _params.by_name(params)[name]
+
+    def shortest_truncation(self, params: PyTree) -> float:
+        # A user's class or wrapper may count time in any way.
+        is_plain = self.bare and _adapter.comes_from(self.env, "gymnax")
+        return known(params.max_steps_in_episode) if is_plain else 1
 
 
 def make(name: str, *, info_keys: Iterable[str] = (), **params: Any) -> Env:

@@ -8,6 +8,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxroll._core import checks, fragile, jaxprs, loops, platforms, trees
 from jaxroll._core.trees import PyTree
@@ -182,6 +183,9 @@ class _RepeatAction(Wrapper):
     def max_steps(self, params: Layer) -> Any:
         limit = super().max_steps(params)
         return None if limit is None else (limit - 1) // self.count + 1
+
+    def shortest_truncation(self, params: Layer) -> float:
+        return float(np.ceil(super().shortest_truncation(params) / self.count))
 
 
 def repeat_action(env: Env, n: int) -> Env:

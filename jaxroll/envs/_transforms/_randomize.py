@@ -70,6 +70,9 @@ class Randomize(Wrapper):
     def max_steps(self, params: Layer) -> Any:
         return None if self.draws_limit else super().max_steps(params)
 
+    def shortest_truncation(self, params: Layer) -> float:
+        return 1 if self.draws_limit else super().shortest_truncation(params)
+
     @contextlib.contextmanager
     def _using(self, drawn: dict[str, Any], params: Layer) -> Iterator[Layer]:
         """Yields `params` with the drawn values, and explains an error from their being traced."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxroll._core import casts, checks
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env
-from jaxroll.envs._dynamics import Outcome, numpy_promotion
+from jaxroll.envs._dynamics import Outcome, known, numpy_promotion
 from jaxroll.envs._env import Env
 from jaxroll.envs._params import Layer
 from jaxroll.envs._transforms import _shared
@@ -40,6 +40,9 @@ class TimeLimit(Wrapper):
             return min(limits)
         with numpy_promotion():  # a traced limit may be 0, and an episode still has a step
             return jnp.maximum(functools.reduce(jnp.minimum, limits), 1)
+
+    def shortest_truncation(self, params: Layer) -> float:
+        return min(super().shortest_truncation(params), known(self._limit(params)))
 
     def _limit(self, params: Layer) -> Any:
         return params.own["max_steps"] if self.limit is None else self.limit
