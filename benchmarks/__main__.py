@@ -38,7 +38,7 @@ def main():
         except RuntimeError as error:
             parser.exit(2, f"error: {error}\n")
         print(f"Compiled for the {chip}, and not run: counts, not times. {_table.software()}.\n")
-        columns = _table.COUNT_COLUMNS + (_table.CYCLE_COLUMNS if chip == "v5e" else ())
+        columns = _table.COUNT_COLUMNS[chip]
         cells = functools.partial(_table.count_cells, chip=chip)
         modules = [module for module in modules if module not in HOST_MODULES]
     print(_table.heading(columns), flush=True)

@@ -1,26 +1,31 @@
 """What a program would do on an H100 or a TPU v5e, read from the real compiler with no device.
 
 These are counts, not times. A loop of unknown length counts as one pass and two tests, each of
-which a GPU's host waits for. A conditional counts as one wait and its larger branch.
+which a GPU's host waits for. A conditional counts as one wait and its larger branch. A submission
+is one call that the host makes to a GPU: a CUDA graph, or a kernel or copy outside any graph.
 """
 
 import dataclasses
 import importlib.util
 import os
 import re
+import tempfile
 from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
 from jax.experimental import topologies
 
 # The public specifications of an H100 SXM, in the text format of XLA's GpuTargetConfigProto.
+# Without the driver's version, XLA leaves most of what it can out of CUDA graphs.
 _H100 = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
 runtime_version { major: 13 }
 dnn_version_info { major: 9 minor: 10 }
 gpu_device_info {
+  driver_version: "13.0.0"
   cuda_compute_capability { major: 9 }
   core_count: 132
   fpus_per_core: 128
@@ -61,6 +66,9 @@ _NO_KERNEL = re.compile(
 )
 _HEADER = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _OPERATION = re.compile(r"\s+(?:ROOT )?%\S+ = .*?[\]})] ([a-z][\w-]*)\(")
+# XLA's runtime executes "thunks". Its dump nests them by indentation, under these labels.
+_THUNK = re.compile(r"( *)(?:(\d+): (k\w+)|(condition|body|\w*branch\w*):)")
+_THUNK_SOURCE = re.compile(r'profile_annotation: "(.*)"\s+thunk_id: (\d+)')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +76,7 @@ class Cost:
     """Of one call."""
 
     launches: int
+    submissions: int  # only for a GPU
     waits: int
     cycles: int  # a TPU compiler's estimate, which leaves many operations out
     serial_scatters: int  # those that were turned into one loop pass for each index
@@ -106,17 +115,65 @@ def placed(chip, tree):
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
 
 
-def compile_for(chip, function, *args, deterministic=False):
-    """Compiles `function(*args)`, with its first argument donated."""
+def compile_for(chip, function, *args, deterministic=False, compiler_options=None):
+    """Compiles `function(*args)`, with its first argument donated, and notes its `submissions`."""
     jitted = jax.jit(function, donate_argnums=0, keep_unused=True)
-    return jitted.lower(*placed(chip, args)).compile(_DETERMINISTIC if deterministic else None)
+    lowered = jitted.lower(*placed(chip, args))
+    options = (_DETERMINISTIC if deterministic else {}) | (compiler_options or {})
+    # Only XLA's dump tells which kernels it has put into CUDA graphs.
+    with tempfile.TemporaryDirectory() as dump:
+        compiled = lowered.compile(options | ({"xla_dump_to": dump} if chip == "h100" else {}))
+        compiled.submissions = _submissions(Path(dump), compiled.as_text()) if chip == "h100" else 0
+    return compiled
 
 
 def cost(compiled):
-    """Counts what one call of a compiled program does."""
+    """Counts what one call of a program from `compile_for` does."""
     total = count(compiled.as_text())
-    names = "launches", "waits", "cycles", "serial_scatters"
-    return Cost(*(total[name] for name in names), compiled.memory_analysis().temp_size_in_bytes)
+    return Cost(
+        **{name: total[name] for name in ("launches", "waits", "cycles", "serial_scatters")},
+        submissions=compiled.submissions,
+        temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
+    )
+
+
+def _submissions(dump, text):
+    """Counts the CUDA graphs, and the thunks outside them, that one call of a program submits."""
+    # A second file, which sorts last, is there only if CUDA graphs were made.
+    sequence = max(dump.glob("*thunk_sequence*.txt"))
+    [metadata] = dump.glob("*thunk_metadata.txt")
+    sources = {int(number): name for name, number in _THUNK_SOURCE.findall(metadata.read_text())}
+    lengths = dict(re.findall(r'%(\S+) = .* while\(.*"known_trip_count":\{"n":"(\d+)"', text))
+
+    def of_sequence(thunks):
+        return sum(of_thunk(*thunk) for thunk in thunks)
+
+    def of_thunk(number, kind, parts):
+        if kind == "kWhile":
+            test, body = (of_sequence(thunks) for _, _, thunks in parts)
+            passes = lengths.get(sources[number])
+            return body + 2 * test if passes is None else int(passes) * body
+        if kind == "kConditional":
+            return max(of_sequence(thunks) for _, _, thunks in parts)
+        return of_sequence(parts) if kind == "kSequential" else 1
+
+    return of_sequence(_thunks(sequence.read_text()))
+
+
+def _thunks(text):
+    """Parses a dump into `(number, kind, parts)`. Labels such as `body:` are parts too."""
+    stack = [(-1, [])]
+    for indent, number, kind, label in (
+        x.groups() for x in map(_THUNK.match, text.split("\n")) if x
+    ):
+        # This label follows its loop at once, and is the only one that is not indented.
+        depth = stack[-1][0] + 2 if label == "condition" else len(indent)
+        while stack[-1][0] >= depth:
+            stack.pop()
+        parts = []
+        stack[-1][1].append((number and int(number), kind, parts))
+        stack.append((depth, parts))
+    return stack[0][1]
 
 
 def count(text):

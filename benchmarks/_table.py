@@ -17,14 +17,12 @@ TIME_COLUMNS = (
     "copy bandwidth",
     "note",
 )
-COUNT_COLUMNS = (
-    "launches (peer's)",
-    "ratio",
-    "waits (peer's)",
-    "temporaries (peer's)",
-    "compile, s (peer's)",
-)
-CYCLE_COLUMNS = ("estimated cycles (peer's)", "ratio")
+_LAUNCHES = ("launches (peer's)", "ratio")
+_OTHER_COUNTS = ("waits (peer's)", "temporaries (peer's)", "compile, s (peer's)")
+COUNT_COLUMNS = {
+    "h100": (*_LAUNCHES, "submissions (peer's)", *_OTHER_COUNTS),
+    "v5e": (*_LAUNCHES, *_OTHER_COUNTS, "estimated cycles (peer's)", "ratio"),
+}
 
 
 def duration(seconds):
@@ -59,9 +57,11 @@ def count_cells(comparison, chip):
         return f"**{getattr(theirs, field) / getattr(ours, field):.2f}x**"
 
     memory = pair("temporary_bytes", lambda n: f"{n / 1e6:,.1f} MB")
-    cells = comparison.peer, pair("launches"), ratio("launches"), pair("waits"), memory
-    cells += (f"{seconds:.1f} ({peer_seconds:.1f})",)
-    return (*cells, pair("cycles"), ratio("cycles")) if chip == "v5e" else cells
+    launches = comparison.peer, pair("launches"), ratio("launches")
+    others = pair("waits"), memory, f"{seconds:.1f} ({peer_seconds:.1f})"
+    if chip == "h100":
+        return *launches, pair("submissions"), *others
+    return *launches, *others, pair("cycles"), ratio("cycles")
 
 
 def installed(package):

@@ -33,6 +33,27 @@ def test_the_counter_sees_passes_waits_and_serial_scatters():
     assert deterministic(lambda x, i: x.at[i].set(2 * x), x, x.astype(int)).serial_scatters == 1
 
 
+def test_the_counter_sees_cuda_graphs():
+    def nested(passes, products, **options):
+        def inner(_, y):
+            return functools.reduce(lambda y, _: jnp.sin(y) @ y, range(products), y)
+
+        def outer(_, y):
+            return jax.lax.fori_loop(0, passes, inner, y).T
+
+        x = np.ones((64, 64), np.float32)
+        return h100(lambda x: jax.lax.fori_loop(0, 3, outer, x), x, compiler_options=options)
+
+    graphs = nested(10, 6)
+    assert nested(20, 6).submissions - graphs.submissions == 3 * 10  # one for each pass
+    assert graphs.submissions < 50 < 3 * 10 * 6 < graphs.launches
+    without = nested(10, 6, xla_gpu_enable_command_buffer="")
+    assert without.submissions == without.launches
+    with_loops = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+    whole = nested(10, 6, xla_gpu_enable_command_buffer=with_loops, xla_gpu_graph_min_graph_size=1)
+    assert whole.submissions == 1
+
+
 @pytest.mark.parametrize(
     ("module", "name", "launches"),
     [
