@@ -8,10 +8,11 @@ import pkgutil
 import jax
 
 import benchmarks
-from benchmarks import _compilers, _table
+from benchmarks import _compilers, _harness, _table
 
 # These time work on the host, and have nothing to count.
 HOST_MODULES = ("actors", "checkpoint", "driver", "host", "host_replay", "logs")
+HOST_MODULES += ("devices", "programs")
 
 
 def main():
@@ -22,7 +23,16 @@ def main():
         choices=_compilers.CHIPS,
         help="time nothing: count what that chip's compiler makes of each row. Needs no device",
     )
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        default=_harness.PROGRAM_ROUNDS,
+        help="how often to run each whole program; one round of them all takes about four minutes",
+    )
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    _harness.PROGRAM_ROUNDS = options.rounds
     words, chip = [word.lower() for word in options.words], options.compile_for
     modules = [m.name for m in pkgutil.iter_modules(benchmarks.__path__) if m.name[0] != "_"]
     modules.remove("accelerator")  # a command, which times some of the others' rows

@@ -20,6 +20,7 @@ from benchmarks import _compilers
 
 ROUNDS = 15
 ROUND_SECONDS = 0.05
+PROGRAM_ROUNDS = 1  # of whole programs, which take minutes
 COMPILE_ROUNDS = 3
 COMPILE_SECONDS = 10  # a program that takes longer is compiled once
 
