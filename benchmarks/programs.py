@@ -26,6 +26,8 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
+import matplotlib.font_manager
+
 from benchmarks import _harness
 
 SCRIPTS = Path(__file__).parent / "_programs"
@@ -55,8 +57,11 @@ def run(home, *arguments, **variables):
     The process has none of the user's cache settings, and whatever it caches goes under `home`.
     """
     inherited = {k: v for k, v in os.environ.items() if not re.match("JAX_.*CACHE", k)}
-    # This process may hold most of a GPU's memory.
-    inherited |= {"XDG_CACHE_HOME": str(home), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    inherited |= {
+        "XDG_CACHE_HOME": str(home),
+        "MPLCONFIGDIR": matplotlib.get_cachedir(),  # or the first to import gymnax lists all fonts
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # This process may hold most of a GPU's memory.
+    }
     command = [sys.executable, SCRIPTS / "measure.py", *map(str, arguments)]
     before, start = os.times(), time.perf_counter()
     done = subprocess.run(command, env=inherited | variables, capture_output=True, text=True)
