@@ -57,8 +57,10 @@ def sgd_step(learner, batch):
     return (optax.apply_updates(params, updates), opt_state), None
 
 
-def with_jaxroll(name, num_envs, num_steps):
+def with_jaxroll(name, num_envs, num_steps, as_bools=False):
     env = envs.make(name)
+    if as_bools:
+        env = envs.map_obs(env, lambda obs: obs > 0)
 
     def learn(learner, b):
         used = b.steps.obs, b.steps.action, b.steps.extras, b.advantage, b.target
@@ -166,6 +168,12 @@ def build(*settings):
     return Comparison(ours, theirs, peer="the same PPO by hand")
 
 
+def with_bools(*settings):
+    """The same update, on a game whose cells are 0 or 1."""
+    ours = side(functools.partial(with_jaxroll, as_bools=True), *settings)
+    return Comparison(ours, side(with_jaxroll, *settings), peer="itself, with floats")
+
+
 def against_gradient_steps(name, num_envs, num_steps):
     """No update can beat its gradient steps, here on minibatches that are already in memory."""
     axes = EPOCHS * MINIBATCHES, num_envs * num_steps // MINIBATCHES
@@ -191,6 +199,10 @@ def rows():
         ("Breakout-MinAtar", 1024, 128),
     ):
         yield "whole PPO update, {}, {} envs x {}".format(name, *shape), row(build, name, *shape)
+    yield (
+        "whole PPO update, Breakout-MinAtar as bools, 1024 envs x 128",
+        row(with_bools, "Breakout-MinAtar", 1024, 128),
+    )
     yield f"whole PPO update, {cartpole}, 8 seeds x 16 envs x 128", row(build, cartpole, 16, 128, 8)
     yield (
         f"PPO against its gradient steps, {cartpole}, 64 envs x 128",

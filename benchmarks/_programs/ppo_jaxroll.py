@@ -53,16 +53,6 @@ def policy(params, obs, key):
     return action, pick(log_probs, action)
 
 
-def collect_with_values(col, env, policy, critic, params, key, *, num_steps):
-    def with_value(params, obs, key):
-        action, extras = policy(params, obs, key)
-        return action, (extras, critic(params, obs))
-
-    col, steps = collector.collect(col, env, with_value, params, key, num_steps=num_steps)
-    extras, values = steps.extras
-    return col, steps.replace(extras=extras), values, lambda last: critic(params, last.next_obs)
-
-
 def sgd_step(learner, batch):
     params, opt_state = learner
     seen = batch.steps.obs, batch.steps.action, batch.steps.extras
@@ -74,7 +64,7 @@ def sgd_step(learner, batch):
 def update(state, key):
     learner, col, mon = state
     collect_key, batch_key = jax.random.split(key)
-    col, steps, values, next_values = collect_with_values(
+    col, steps, values, next_values = collector.collect_with_values(
         col, env, policy, value, learner[0], collect_key, num_steps=NUM_STEPS
     )
     buf = rollout.finish(rollout.from_steps(steps), values, next_values, gamma=0.99, lam=0.95)

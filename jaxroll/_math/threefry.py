@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend import random as extend
 from jax.extend.core import primitives
 
-from jaxroll._core import fragile, jaxprs, platforms, trees
+from jaxroll._core import fragile, jaxprs, loops, platforms, trees
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -63,9 +63,13 @@ def _with_own_cipher(function: Callable[..., jax.Array]) -> Callable[..., jax.Ar
 
         def on_cpu() -> jax.Array:
             jaxpr = jaxprs.substitute(closed.jaxpr, _is_cipher, lambda _, *words: _cipher(*words))
-            return fragile.computed_once(jax.core.eval_jaxpr(jaxpr, closed.consts)[0])
+            [words] = jax.core.eval_jaxpr(jaxpr, closed.consts)
+            return loops.vary_like(fragile.computed_once(words), key, args)
 
-        return platforms.choose(cpu=on_cpu, default=lambda: function(key, *args))
+        def elsewhere() -> jax.Array:
+            return loops.vary_like(function(key, *args), key, args)
+
+        return platforms.choose(cpu=on_cpu, default=elsewhere)
 
     return run
 

@@ -88,9 +88,12 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         return network.apply(learner.params, inputs, obs["action_mask"])
 
     def policy(learner: Learner, obs: Any, key: jax.Array) -> tuple[jax.Array, Any]:
-        pi, value = forward(learner, obs)
+        pi, _ = forward(learner, obs)
         action = pi.sample(key)
-        return action, {"log_prob": pi.log_prob(action), "value": value}
+        return action, {"log_prob": pi.log_prob(action)}
+
+    def critic(learner: Learner, obs: Any) -> jax.Array:
+        return forward(learner, obs)[1]
 
     def greedy(learner: Learner, obs: Any, key: jax.Array) -> tuple[jax.Array, None]:
         return forward(learner, obs)[0].mode(), None
@@ -117,19 +120,14 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
     def update(state: State, key: jax.Array) -> tuple[State, dict[str, Any]]:
         learner, col, scaler, mon = state
         collect_key, batch_key = jax.random.split(key)
-        col, steps = collector.collect(
-            col, env, policy, learner, collect_key, num_steps=config.num_steps
+        col, steps, value, next_value = collector.collect_with_values(
+            col, env, policy, critic, learner, collect_key, num_steps=config.num_steps
         )
         mon = monitor.extend(mon, steps)
         scaler, steps = reward_scaler.apply(scaler, steps, gamma=config.gamma)
         # Targets run to the team's end, so an agent that falls is credited with what follows.
-        buf = rollout.finish(
-            rollout.from_steps(steps),
-            steps.extras["value"],
-            jax.vmap(lambda obs: forward(learner, obs)[1])(steps.next_obs),
-            gamma=config.gamma,
-            lam=config.lam,
-        )
+        buf = rollout.from_steps(steps)
+        buf = rollout.finish(buf, value, next_value, gamma=config.gamma, lam=config.lam)
         trained, losses = rollout.scan(
             buf,
             batch_key,

@@ -74,17 +74,19 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
     optimizer = optax.chain(optax.clip_by_global_norm(10.0), optax.radam(schedule))
     q_values: Any = network.apply
 
-    def greedy(learner: Learner, obs: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        q = q_values(learner.params, obs)
-        return q.argmax(-1).astype(jnp.int32), q.max(-1)
+    def greedy(learner: Learner, obs: Any, key: jax.Array) -> tuple[jax.Array, None]:
+        return q_values(learner.params, obs).argmax(-1).astype(jnp.int32), None
 
     def policy(params: tuple[Learner, jax.Array], obs: Any, key: jax.Array) -> tuple[Any, Any]:
         learner, epsilon = params
         explore_key, action_key = jax.random.split(key)
-        best, value = greedy(learner, obs, key)
+        best, _ = greedy(learner, obs, key)
         random, _ = explore(None, obs, action_key)
         action = jnp.where(jax.random.bernoulli(explore_key, epsilon, best.shape), random, best)
-        return action, {"value": value}
+        return action, None
+
+    def critic(params: tuple[Learner, jax.Array], obs: Any) -> jax.Array:
+        return q_values(params[0].params, obs).max(-1)
 
     def init(key: jax.Array) -> State:
         env_key, network_key = jax.random.split(key)
@@ -106,17 +108,12 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         collect_key, batch_key = jax.random.split(key)
         epsilon = jnp.maximum(0.02, 1 - 10 * state.progress)
         policy_params = state.learner, epsilon
-        col, steps = collector.collect(
-            state.col, env, policy, policy_params, collect_key, num_steps=config.num_steps
+        col, steps, value, next_value = collector.collect_with_values(
+            state.col, env, policy, critic, policy_params, collect_key, num_steps=config.num_steps
         )
         # With max Q as the value, the rollout's targets are Peng's Q(lambda) returns.
-        buf = rollout.finish(
-            rollout.from_steps(steps),
-            steps.extras["value"],
-            lambda last: q_values(state.learner.params, last.next_obs).max(-1),
-            gamma=config.gamma,
-            lam=config.lam,
-        )
+        buf = rollout.from_steps(steps)
+        buf = rollout.finish(buf, value, next_value, gamma=config.gamma, lam=config.lam)
         learner, losses = rollout.scan(
             buf,
             batch_key,

@@ -16,7 +16,7 @@ from flax import nnx
 
 import jaxroll.examples._experiment as experiment
 import jaxroll.examples.ppo as ppo
-from jaxroll import Transition, collector, envs, monitor, rollout
+from jaxroll import collector, envs, monitor, rollout
 from jaxroll.examples._experiment import flag, flatten
 
 HIDDEN = 32
@@ -76,11 +76,14 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         return nnx.merge(graph, params)(obs, carry)
 
     def policy(learner: Learner, obs: Any, key: jax.Array, carry: jax.Array) -> tuple[Any, ...]:
-        (pi, value), after = cell(learner.params, obs, carry)
+        (pi, _), after = cell(learner.params, obs, carry)
         action = pi.sample(key)
-        # Learning starts each sequence from `carry`; bootstrapping continues from `after`.
-        extras = {"log_prob": pi.log_prob(action), "value": value, "carry": carry, "after": after}
-        return action, extras, after
+        # Learning starts each sequence from `carry`.
+        return action, {"log_prob": pi.log_prob(action), "carry": carry}, after
+
+    def critic(learner: Learner, obs: Any, carry: jax.Array) -> jax.Array:
+        (_, value), _ = cell(learner.params, obs, carry)
+        return value
 
     def greedy(learner: Learner, obs: Any, key: jax.Array, carry: jax.Array) -> tuple[Any, ...]:
         (pi, _), after = cell(learner.params, obs, carry)
@@ -108,18 +111,12 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
 
     def update(state: State, key: jax.Array) -> tuple[State, dict[str, Any]]:
         collect_key, batch_key = jax.random.split(key)
-        col, steps = collector.collect(
-            state.col, env, policy, state.learner, collect_key, num_steps=config.num_steps
+        col, steps, value, next_value = collector.collect_with_values(
+            state.col, env, policy, critic, state.learner, collect_key, num_steps=config.num_steps
         )
         mon = monitor.extend(state.mon, steps)
-
-        def bootstrap(last: Transition) -> jax.Array:
-            (_, value), _ = cell(state.learner.params, last.next_obs, last.extras["after"])
-            return value
-
-        value = steps.extras["value"]
         buf = rollout.from_steps(steps)
-        buf = rollout.finish(buf, value, bootstrap, gamma=config.gamma, lam=config.lam)
+        buf = rollout.finish(buf, value, next_value, gamma=config.gamma, lam=config.lam)
         learner, losses = rollout.scan(
             buf,
             batch_key,

@@ -14,7 +14,7 @@ from scipy import stats
 from jaxroll import collector, envs, rollout
 from jaxroll._core import platforms
 from jaxroll._core.trees import is_key
-from jaxroll.collector import _compiled, _host
+from jaxroll.collector import _compiled, _host, _resets
 from tests.support import assert_trees_close, at, compilations, stop_with_chance, walk
 
 KEY = jax.random.key(0)
@@ -266,3 +266,19 @@ def test_other_misuse_is_named():
 @pytest.mark.parametrize("name", ["init", "collect", "reset", "example", "run_episodes"])
 def test_both_runners_take_the_same_arguments(name):
     assert inspect.signature(getattr(_host, name)) == inspect.signature(getattr(_compiled, name))
+
+
+@pytest.mark.parametrize("size", [1, 33, 4200])
+@given(st.integers(0, 10**6), st.sampled_from([0.01, 0.5, 1.0]))
+def test_the_environments_that_ended_are_found_in_order(size, seed, chance):
+    done = np.random.default_rng(seed).random(size) < chance
+    places = np.flatnonzero(done)
+    found, count = find_all(done)
+    assert count == len(places)
+    np.testing.assert_array_equal(np.asarray(found)[: len(places)], places)
+
+
+@jax.jit
+def find_all(done):
+    words, totals = _resets._as_words(done)
+    return _resets._find(words, totals, jnp.arange(len(done))), totals[-1]

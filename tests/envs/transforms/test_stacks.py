@@ -8,6 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from jaxroll import collector, envs
+from jaxroll.envs import _env
 from tests.support import assert_trees_close, at
 
 KEY = jax.random.key(0)
@@ -252,6 +253,8 @@ def check(layers, reset):
     steps = jax.device_get(collect(env))
     for i in range(NUM_ENVS):
         assert_as_model(model, at(steps, slice(None), i))
+        gaps = np.diff(np.flatnonzero(steps.truncated[:, i]), prepend=-1)
+        assert (gaps >= _env.shortest_truncation(env)).all()
     return steps
 
 
