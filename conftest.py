@@ -7,6 +7,9 @@ import os
 import jax
 from hypothesis import HealthCheck, settings
 
+# The examples and the README would write into the home folder. Subprocesses inherit this.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

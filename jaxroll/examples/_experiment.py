@@ -4,13 +4,17 @@ Copy this file along with an example. Like the examples, it uses only jaxroll's 
 """
 
 import argparse
+import atexit
 import contextlib
 import dataclasses
+import gc
 import json
+import os
 import re
 from collections.abc import Callable
 from datetime import timedelta
 from math import inf
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -27,6 +31,7 @@ MAY_BE_ZERO = {"seed", "process_id", "eval_every"}
 # The flags that say where and how a run goes on, and so are not part of its config.
 MAY_CHANGE = {"out", "resume", "checkpoint_seconds", "eval_every"}
 MAY_CHANGE |= {"devices", "coordinator_address", "num_processes", "process_id"}
+CACHE = {"jax_persistent_cache_min_compile_time_secs": 0, "jax_compilation_cache_max_size": 2**27}
 
 
 def flag(default: Any, help: str) -> Any:
@@ -91,10 +96,14 @@ C = TypeVar("C", bound=Config)
 
 def main(config_type: type[C], build: Callable[[C, envs.Env], Agent], doc: str | None) -> None:
     """Reads the flags, trains, and prints the evaluation."""
+    # Python would spend a second searching JAX's many objects for garbage, half of it at exit.
+    gc.set_threshold(50_000, 20, 100)
+    atexit.register(gc.freeze)
     parser = _parser(config_type, doc)
     try:
         config = config_type(**vars(parser.parse_args()))
         _check_flags(config)
+        _use_cache(config)
         mesh = _connect(config)
         env = config.make_env()
         agent = build(config, env)
@@ -188,6 +197,27 @@ def _check_flags(config: Config) -> None:
             raise ValueError("--coordinator-address must be HOST:PORT or 'auto'.")
         if config.process_id >= config.num_processes:
             raise ValueError("--process-id must be less than --num-processes.")
+
+
+def _use_cache(config: Config) -> None:
+    """Keeps compiled programs for later runs, unless JAX's cache has a folder or is off."""
+    now = jax.config.values
+    if now["jax_compilation_cache_dir"] is not None or not now["jax_enable_compilation_cache"]:
+        return
+    if config.coordinator_address:  # GPUs compile together, and wait for one that read a cache.
+        return
+    with contextlib.suppress(OSError, RuntimeError):  # no home, or none that can be written
+        folder = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxroll").resolve()
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()  # Whoever can write here can run code in this process.
+        if status.st_mode & 0o077 or status.st_uid != os.getuid() or not os.access(folder, os.W_OK):
+            return
+        for entry in folder.glob("*-cache"):  # JAX writes an entry's time last: a kill leaves none.
+            if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
+                entry.unlink(missing_ok=True)
+        for name, value in (CACHE | {"jax_compilation_cache_dir": str(folder)}).items():
+            if name.upper() not in os.environ:
+                jax.config.update(name, value)
 
 
 def _connect(config: Config) -> Mesh | None:

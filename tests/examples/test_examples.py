@@ -19,6 +19,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import matplotlib
 import pandas as pd
 import pytest
 
@@ -85,14 +86,25 @@ def train(command, platform=None):
     return score(out.getvalue().splitlines())
 
 
+def caching_in(folder):
+    """The variables with which another process caches as it does for users, but in `folder`."""
+    variables = {"JAX_ENABLE_COMPILATION_CACHE": "true", "XDG_CACHE_HOME": str(folder)}
+    return variables | {"MPLCONFIGDIR": matplotlib.get_cachedir()}  # keeps its list of fonts
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_cache(tmp_path_factory):
+    """Runs of one example on one task share programs, and a resumed run nearly all."""
+    variables = caching_in(tmp_path_factory.mktemp("cache"))
+    with mock.patch.dict(os.environ, variables), mock.patch.dict(OPTIMIZED, variables):
+        yield
+
+
 @pytest.fixture(scope="module")
-def train_optimized(tmp_path_factory):
+def train_optimized():
     """`train`, in one other process, which has the default settings of JAX and XLA."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.delenv("XLA_FLAGS", raising=False)
-        # Runs of one example on one task have the same programs for starting and evaluating.
-        monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
-        monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         pool = multiprocessing.get_context("spawn").Pool(1)
     with pool:
         yield lambda *args: pool.apply_async(train, args).get(timeout=900)
