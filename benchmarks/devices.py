@@ -13,7 +13,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import ppo
+from benchmarks import _harness, ppo
 from benchmarks._harness import Comparison, Row, Side
 from jaxroll import sharding
 
@@ -60,6 +60,7 @@ def rows():
 
 
 if __name__ == "__main__":
+    _harness.COMPILE_ROUNDS = 1  # More would take most of the time.
     settings = json.loads(sys.argv[1])
     sides = on_two_devices(*settings), ppo.side(ppo.with_jaxroll, *settings)
     print(json.dumps(dataclasses.asdict(Comparison(*sides, peer="one device").timed())))

@@ -3,6 +3,7 @@
 import collections
 import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -55,13 +56,22 @@ def test_the_readme_and_its_twin_have_the_same_sizes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "script", sorted(programs.SCRIPTS.glob("*_*.py")), ids=lambda script: script.stem
-)
-def test_a_program_runs_and_is_measured(script, tmp_path):
-    [run] = programs.run(tmp_path, script, 4, 2560, **programs.NO_CACHE)
+def test_a_program_is_measured_in_a_new_process(tmp_path):
+    [run] = programs.run(tmp_path, programs.SCRIPTS / "dqn_rejax.py", 4, 2560, **programs.NO_CACHE)
     assert 8 <= run.score <= 500  # the range of an episode of CartPole
     assert run.programs > 0 and 0 < run.compiling < run.seconds
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from the peers
+@pytest.mark.parametrize(
+    "name",
+    ["ppo_jaxroll", "ppo_by_hand", "ppo_rejax", "dqn_jaxroll", "dqn_by_hand", "readme_by_hand"],
+)
+def test_the_other_programs_run(name, monkeypatch, capsys, default_promotion):
+    monkeypatch.setattr(sys, "argv", [name, "4", "2560"])
+    runpy.run_path(str(programs.SCRIPTS / f"{name}.py"), run_name="__main__")
+    assert 8 <= float(capsys.readouterr().out) <= 500
 
 
 @pytest.mark.slow

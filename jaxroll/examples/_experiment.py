@@ -204,7 +204,7 @@ def _use_cache(config: Config) -> None:
     now = jax.config.values
     if now["jax_compilation_cache_dir"] is not None or not now["jax_enable_compilation_cache"]:
         return
-    if config.coordinator_address:  # GPUs compile together, and wait for one that read a cache.
+    if config.coordinator_address:  # GPUs tune together, and may wait for one that read a cache.
         return
     with contextlib.suppress(OSError, RuntimeError):  # no home, or none that can be written
         folder = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxroll").resolve()
