@@ -10,6 +10,7 @@ from flax import struct
 from jaxroll._core import count, trees
 from jaxroll._core.count import Count
 from jaxroll._core.trees import AxisName, PyTree
+from jaxroll._math import reductions
 
 
 class Moments(NamedTuple):
@@ -31,24 +32,31 @@ def of_batch(
     """Weighted moments with the reduced axes kept. A known `total_weight` saves a pass."""
     chex.assert_trees_all_equal_shapes_and_dtypes(x, weight)
 
-    def total(y: jax.Array) -> jax.Array:
-        local = y.sum(axis, keepdims=True)
+    def totals(*terms: jax.Array) -> list[jax.Array]:
+        local = reductions.together(axis, *(("sum", y) for y in terms))
         return local if axis_name is None else jax.lax.psum(local, axis_name)
+
+    def means(y: jax.Array, *others: jax.Array) -> list[jax.Array]:
+        """The mean of `y`, and the sums of the others."""
+        if total_weight is None or reductions.is_small(x.shape, axis):
+            weighted, total, *sums = totals(weight * y, weight, *others)
+        else:
+            total, (weighted, *sums) = total_weight, totals(weight * y, *others)
+        return [weighted / jnp.where(total > 0, total, 1), *sums]
 
     used = weight > 0
     x = jnp.where(used, x, 0)
     weight = jnp.where(used, weight, 0)
-    total_weight = total(weight) if total_weight is None else total_weight
-    total_weight = jnp.where(total_weight > 0, total_weight, 1)
     # Deviations from a rough mean are small, so their sums lose little.
-    rough = jax.lax.stop_gradient(total(weight * x) / total_weight)
+    rough = jax.lax.stop_gradient(means(x)[0])
     finite = jnp.isfinite(rough)
     deviation = jnp.where(used, x - rough, 0)
-    offset = total(weight * deviation) / total_weight
-    variance = total(weight * jnp.where(used, deviation - offset, 0) ** 2) / total_weight
+    (offset,) = means(deviation)
     mean, error = _two_sum(rough, offset)
     # Rounding in `offset` would leave constant data a tiny variance, to be divided by.
-    varies = total((used & ~(x - mean == 0)).astype(x.dtype)) > 0
+    differs = (used & ~(x - mean == 0)).astype(x.dtype)
+    variance, differing = means(jnp.where(used, deviation - offset, 0) ** 2, differs)
+    varies = differing > 0
     variance = jnp.where(varies, variance, 0)
     error = jnp.where(varies, error, 0)
     return Moments(jnp.where(finite, mean, rough), error, variance, jnp.zeros_like(variance))

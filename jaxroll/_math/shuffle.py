@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroll._core import loops, platforms
+from jaxroll._math import bits
 
 _EXACT_UP_TO = 256
 _MIN_SIDE = 16
@@ -33,26 +34,38 @@ def permute(
         return _ranks(key, size).at[index].get(mode="clip") if size else index
     rows, columns = _grid(size)
     wide = isinstance(rows, int) and rows >= 64
-    # A plain hash of the key would compile sooner, and give weaker round keys.
-    round_keys = jax.random.bits(key, (8 if wide else 12,), jnp.uint32)
+    round_keys = _hashed(key, 8 if wide else 12).reshape(-1, 2)
     original = index.astype(jnp.uint32)
     limit = jnp.asarray(size).astype(jnp.uint32)
     inside = original < limit
 
-    def move(x: jax.Array) -> jax.Array:
-        return _feistel(round_keys, x, jnp.uint32(rows), jnp.uint32(columns))
+    def move(x: jax.Array, unroll: bool) -> jax.Array:
+        """As a loop, it compiles far sooner, and XLA cannot repeat it in every gather."""
+        sides = jnp.uint32(rows), jnp.uint32(columns)
+        row = jax.lax.div(x, sides[1])
+        cell = (row << 16) | (x - row * sides[1])
+        cell, _ = loops.scan(
+            lambda cell, keys: (_two_rounds(cell, keys, *sides), None),
+            cell,
+            round_keys,
+            unroll=unroll,
+        )
+        return (cell >> 16) * sides[1] + (cell & 0xFFFF)
 
     def walk() -> jax.Array:
-        def moving(first: jax.Array, x: jax.Array) -> jax.Array:
-            return inside & (first | (x >= limit))
+        def outside(x: jax.Array) -> jax.Array:
+            return inside & (x >= limit)
 
-        # The loop stays even if the grid fits: XLA would otherwise recompute the network inside
-        # every gather that reads the result.
-        return loops.while_loop(
-            lambda carry: loops.largest(moving(*carry).any()),
-            lambda carry: (jnp.bool_(False), jnp.where(moving(*carry), move(carry[1]), carry[1])),
-            (jnp.bool_(True), original),
-        )[1]
+        def again(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            first, x = carry
+            return jnp.bool_(False), jnp.where((inside & first) | outside(x), move(x, False), x)
+
+        def goes_on(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
+            return loops.largest(carry[0] | outside(carry[1]).any())
+
+        start = jnp.bool_(True), original
+        fits = isinstance(size, int) and rows * columns == size
+        return (again(start) if fits else loops.while_loop(goes_on, again, start))[1]
 
     def look_up() -> jax.Array:
         """Needs no loop: a table holds where the walk from each cell outside the range ends."""
@@ -60,13 +73,13 @@ def permute(
         def follow(table: jax.Array, x: jax.Array) -> jax.Array:
             return jnp.where(x < limit, x, table.at[x - limit].get(mode="clip"))
 
-        end = move(original)
+        end = move(original, True)
         if isinstance(size, int):
             spare = rows * columns - size
         else:
             spare = max(math.isqrt(at_most) + 1, _MIN_SIDE**2)
         if spare:
-            table = move(limit + jnp.arange(spare, dtype=jnp.uint32))
+            table = move(limit + jnp.arange(spare, dtype=jnp.uint32), True)
             for _ in range((spare - 1).bit_length()):  # each pass doubles the moves covered
                 table = jax.lax.optimization_barrier(table)
                 table = follow(table, table)
@@ -76,12 +89,22 @@ def permute(
     return platforms.choose(cpu=walk, default=look_up).astype(jnp.int32)
 
 
+def _hashed(key: chex.PRNGKey, size: int) -> jax.Array:
+    """Returns random words. On a CPU, `jax.random.bits` would be a loop of eight kernels.
+
+    Each word of the key goes in twice, so that keys that differ in a few bits share no pattern.
+    """
+    seed = jax.random.key_data(key)
+    words = bits.mix(seed, bits.words(seed, 0, size))
+    return jax.lax.optimization_barrier(words ^ (words >> 16))
+
+
 def _ranks(key: chex.PRNGKey, size: int) -> jax.Array:
     """Ranks random words by comparing all pairs. Ties go to the earlier one."""
-    bits = jax.random.bits(key, (size,), jnp.uint32)
+    words = jax.random.bits(key, (size,), jnp.uint32)
     order = jnp.arange(size)
-    a = bits[:, None]
-    b = bits[None, :]
+    a = words[:, None]
+    b = words[None, :]
     return jnp.sum((b < a) | ((b == a) & (order[None, :] < order[:, None])), 1, dtype=jnp.int32)
 
 
@@ -97,16 +120,15 @@ def _grid(size: int | jax.Array) -> tuple[Any, Any]:
 
 
 @jax.jit  # traced once for both platforms
-def _feistel(keys: jax.Array, x: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+def _two_rounds(cell: jax.Array, keys: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    """Moves cells, which have their row in the upper 16 bits and their column in the lower."""
+
     def shift(value: jax.Array, by: jax.Array, key: jax.Array, modulus: jax.Array) -> jax.Array:
         mixed = (by ^ key) * np.uint32(0x9E3779B1)
         mixed = (mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)
         moved = value + (((mixed >> 16) * modulus) >> 16)
         return jnp.minimum(moved, moved - modulus)  # unsigned, so this is moved % modulus
 
-    row = jax.lax.div(x, columns)
-    column = x - row * columns
-    for i in range(0, len(keys), 2):
-        row = shift(row, column, keys[i], rows)
-        column = shift(column, row, keys[i + 1], columns)
-    return row * columns + column
+    column = cell & 0xFFFF
+    row = shift(cell >> 16, column, keys[0], rows)
+    return (row << 16) | shift(column, row, keys[1], columns)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll._core import trees
+from jaxroll._math import flags, reductions
 from jaxroll.monitor._records import Records
 
 EPISODES = 100  # over all environments, rounded up to an equal number for each
@@ -38,27 +39,35 @@ def push(old: Latest, values: Latest, done: jax.Array) -> Latest:
     """Adds the episodes that end at `done` `[T, N]`, whose `values` are `[T, N, ...]`."""
     size = old.length.shape[1]
     place = jnp.arange(size, dtype=jnp.int32)[None]
-    time = _last_times(done, size)
-    ended = (time >= 0).sum(1, keepdims=True, dtype=jnp.int32)
+    time, ended = _last_times(done, size)
     new = jax.vmap(trees.take, (1, 0))(values, jnp.maximum(time, 0))
     if size > 1:
-        old = jax.vmap(trees.take)(old, jnp.maximum(place - ended, 0))
+        old = jax.vmap(trees.take)(old, jnp.maximum(place - ended[:, None], 0))
     return trees.select(time >= 0, new, old)
 
 
-def _last_times(done: jax.Array, size: int) -> jax.Array:
-    """Returns the `[N, size]` times of each environment's last ends, newest first, and then -1."""
+def _last_times(done: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the `[N, size]` times of each environment's last ends, newest first, and then -1.
+
+    Also counts the ends, up to `size` at least.
+    """
     if size > 2 or len(done) > 2**24:  # float32 holds no later time exactly
-        ended = jnp.cumsum(done, 0, dtype=jnp.int32)
-        wanted = ended[-1][:, None] - jnp.arange(size, dtype=jnp.int32)[None]
-        time = jnp.sum(ended[..., None] < wanted[None], 0, dtype=jnp.int32)
-        return jnp.where(wanted > 0, time, -1)
+        total, ended = flags.counts(done)
+        wanted = total[:, None] - jnp.arange(size, dtype=jnp.int32)[None]
+        earlier = (ended[..., None] < wanted[None]).astype(jnp.int32)
+        reached = (ended[..., None] == wanted[None]) & done[..., None]
+        time, found = reductions.in_one_kernel(
+            (0,), ("sum", earlier), ("sum", reached.astype(jnp.int32))
+        )
+        return time + found - 1, total
     # On a CPU, a maximum of floats is far faster than one of integers, or than a cumulative sum.
     times = jnp.where(done, jnp.arange(len(done), dtype=jnp.float32)[:, None], -1)
     found = [times.max(0)]
     if size == 2:
         found.append(jnp.where(times < found[0][None], times, -1).max(0))
-    return jnp.stack(found, 1).astype(jnp.int32)
+    return jnp.stack(found, 1).astype(jnp.int32), (found[0] >= 0).astype(jnp.int32) + (
+        found[-1] >= 0
+    ).astype(jnp.int32)
 
 
 def from_records(like: Latest, records: Records) -> Latest:

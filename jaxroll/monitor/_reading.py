@@ -10,6 +10,7 @@ from jaxroll._core import checks, count, shards, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
+from jaxroll._math import reductions
 from jaxroll.monitor import _latest, _rings
 from jaxroll.monitor._monitor import Monitor, env_shape
 from jaxroll.monitor._records import Records, single_return
@@ -53,7 +54,7 @@ def summary(mon: Monitor, *, last: int | None = None, axis_name: AxisName = AUTO
     bests = {"return_best": mon._best}
     if mon._best_sum is not None:
         bests = {"return_best": mon._best_sum, "return_best_by_agent": mon._best}
-    bests = {name: jnp.nanmax(x, 0, keepdims=True) for name, x in bests.items()}
+    bests = {name: _highest(x)[None] for name, x in bests.items()}
     episodes = mon._episodes
     num_envs = len(mon._length)
     if axis_name is not None:
@@ -61,10 +62,16 @@ def summary(mon: Monitor, *, last: int | None = None, axis_name: AxisName = AUTO
         num_envs *= jax.lax.axis_size(axis_name)
     return {
         **result,
-        **{name: jnp.nanmax(x, 0) for name, x in bests.items()},
+        **{name: _highest(x) for name, x in bests.items()},
         "episodes": count.total(episodes),
         "steps": count.times(mon._time_steps, num_envs),
     }
+
+
+def _highest(bests: jax.Array) -> jax.Array:
+    """`nanmax` in one reduction. No best return is `-inf`."""
+    best = jnp.where(jnp.isnan(bests), -jnp.inf, bests).max(0)
+    return jnp.where(best > -jnp.inf, best, jnp.nan)
 
 
 def _ended_last(mon: Monitor, limit: int, axis_name: AxisName) -> Records:
@@ -94,17 +101,23 @@ def _statistics(
 ) -> dict[str, jax.Array]:
     """Describes `[K]` episodes with these weights, and those of the other shards."""
     logged = single_return(returns, 1, mon._logged_return)
-    values = {"return_mean": logged, "length_mean": lengths}
+    columns = logged[:, None], lengths.astype(logged.dtype)[:, None]
     if mon._best_sum is not None:
-        values["return_mean_by_agent"] = returns
-    means, deviations = stats.moments(values, weight, axis=0, axis_name=axis_name)
+        columns += (returns.reshape(len(returns), -1),)
+    mean, std = stats.moments(jnp.concatenate(columns, 1), weight, axis=0, axis_name=axis_name)
+    means = {"return_mean": mean[0], "length_mean": mean[1].astype(jnp.float32)}
+    if mon._best_sum is not None:
+        means["return_mean_by_agent"] = mean[2:].reshape(returns.shape[1:])
     counted = weight.astype(bool)
-    low = jnp.where(counted, logged, jnp.inf).min()
-    high = jnp.where(counted, logged, -jnp.inf).max()
+    low, high = reductions.together(
+        (0,),
+        ("min", jnp.where(counted, logged, jnp.inf)),
+        ("max", jnp.where(counted, logged, -jnp.inf)),
+    )
     if axis_name is not None:
         low = jax.lax.pmin(low, axis_name)
         high = jax.lax.pmax(high, axis_name)
-    return means | {"return_std": deviations["return_mean"], "return_min": low, "return_max": high}
+    return means | {"return_std": std[0], "return_min": low[0], "return_max": high[0]}
 
 
 def _for_user(mon: Monitor, records: Records) -> Records:

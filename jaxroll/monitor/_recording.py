@@ -139,10 +139,11 @@ def _follow_ids(
     distance = jnp.where(is_near, distance, 0).ravel()
 
     # Within a call, only a jump of at most its length counts as near, which chance hardly gives.
-    within = _step_ids.distance(seen, recurrence.shift(seen))
+    within = _step_ids.distance(seen[:-1], seen[1:])
     misplaced = (within != 0) & (jnp.abs(within) <= len(ids))
     skipped = distance > 0
-    cuts = _step_ids.jumps(seen, recurrence.shift(ids))
+    between = misplaced, _step_ids.jumps(seen[:-1], ids[1:])
+    misplaced, cuts = (jax.lax.pad(x, False, [(0, 1, 0), (0, 0, 0)]) for x in between)
     misplaced |= (distance < 0)[None]
     last_id = _step_ids.last(mon._last_id, seen)
     if not mon._batched:

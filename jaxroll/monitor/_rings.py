@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxroll._core import count, platforms, state, trees
+from jaxroll._core import count, state, trees
 from jaxroll._core.count import Count
 from jaxroll._core.ring import Cursor
 from jaxroll._core.trees import AxisName, PyTree
+from jaxroll._math import flags
 from jaxroll.monitor._records import Records
 
 
@@ -79,23 +81,24 @@ def push(
         values, done = trees.merge_axes((values, done))
 
         def rows(values: tuple, place: jax.Array) -> StoredEpisode:
-            env = place % group_size
-            return StoredEpisode._make((*values, env, time + (place // group_size + 1)))
+            row, env = (f(place, np.int32(group_size)) for f in (jax.lax.div, jax.lax.rem))
+            return StoredEpisode._make((*values, env, time + (row + 1).astype(jnp.uint32)))
 
         if len(done) <= capacity:
-            ended = jnp.cumsum(done, dtype=jnp.int32)
-            total = ended[-1]
-            slots = jnp.where(done, ring.cursor.next_slot(ended), capacity)
+            total, ended = flags.counts(done)
+            slots = jnp.where(done, ring.cursor.slot(1 - ended), capacity)
             new = trees.put(ring.rows, slots, rows(values, jnp.arange(len(done), dtype=jnp.int32)))
         else:  # each slot looks up its episode, which is less work than scattering every step
             rank = capacity - ring.cursor.age(jnp.arange(capacity, dtype=jnp.int32))
-            total, place = _last_true(done, rank)
-            place = jnp.minimum(place, len(done) - 1)
+            total, place = flags.last(done, rank)
             new = trees.select(rank < total, rows(trees.take(values, place), place), ring.rows)
         cursor = ring.cursor.advance(jnp.minimum(total, capacity))
         cursor = cursor.replace(num_slots=rings.cursor.num_slots)
         return EpisodeRings(new, cursor), total.astype(jnp.uint32)
 
+    if groups == 1:  # A `vmap` would add kernels that only transpose and number the groups.
+        pushed = push_group(jax.tree.map(lambda x: x.squeeze(0), rings.whole), values, done)
+        return jax.tree.map(lambda x: jax.lax.expand_dims(x, (0,)), pushed)
     by_group = (len(done), groups, group_size)
     grouped = jax.tree.map(lambda x: x.reshape(by_group + x.shape[2:]), (values, done))
     return jax.vmap(push_group, (0, 1, 1))(rings.whole, *grouped)
@@ -140,31 +143,6 @@ def regrouped(
 
 def _of_age(rings: EpisodeRings, age: jax.Array) -> StoredEpisode:
     return jax.vmap(trees.take)(rings.rows, jax.vmap(Cursor.slot)(rings.whole.cursor, age))
-
-
-def _last_true(flags: jax.Array, rank: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Counts the true flags, and finds those of each rank among the last `len(rank)` of them."""
-
-    def search(counts: jax.Array, method: str) -> tuple[jax.Array, jax.Array, jax.Array]:
-        ended = jnp.cumsum(counts, dtype=jnp.int32)
-        before = jnp.maximum(ended[-1] - len(rank), 0) + rank
-        index = jnp.searchsorted(ended, before, side="right", method=method).astype(jnp.int32)
-        return ended[-1], index, ended.at[index].get(mode="clip") - before
-
-    def by_words() -> tuple[jax.Array, jax.Array]:
-        """A CPU's cumulative sum is slow, so find the right word of 32 flags, then bisect it."""
-        bits = jnp.pad(flags, (0, -len(flags) % 32)).reshape(-1, 32).astype(jnp.uint32)
-        words = (bits << jnp.arange(32, dtype=jnp.uint32)[None]).sum(1, dtype=jnp.uint32)
-        total, index, from_top = search(jnp.bitwise_count(words), "scan")
-        word = words.at[index].get(mode="clip")
-        place = 32 * index
-        for width in (16, 8, 4, 2, 1):
-            higher = jnp.bitwise_count(word >> width).astype(jnp.int32) >= from_top
-            word = jnp.where(higher, word >> width, word)
-            place = jnp.where(higher, place + width, place)
-        return total, place
-
-    return platforms.choose(cpu=by_words, default=lambda: search(flags, "scan_unrolled")[:2])
 
 
 def newest(
