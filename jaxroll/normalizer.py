@@ -14,7 +14,7 @@ from jaxroll._core.jit import jit
 from jaxroll._core.shards import AUTO
 from jaxroll._core.state import State, check_single
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll._math import moments
+from jaxroll._math import moments, reductions
 
 __all__ = ["Normalizer", "apply", "init", "invert", "merge", "update"]
 
@@ -70,7 +70,7 @@ def init(example: PyTree) -> Normalizer:
     spec = checks.spec(example)
     if not jax.tree.leaves(spec) or any(map(trees.is_key, jax.tree.leaves(spec))):
         raise TypeError(f"example must be a pytree of numbers, got {spec}.")
-    return Normalizer(moments.empty(spec))
+    return Normalizer(trees.made(moments.empty, spec))
 
 
 @jit("axis_name")
@@ -93,7 +93,7 @@ def update(
     wanted = tuple(1 if m == 1 else n for m, n in zip(jnp.shape(mask), axes, strict=False))
     mask = jnp.broadcast_to(trees.align(checks.flags("mask", mask, wanted), len(axes)), axes)
     batch = moments.summarize(state._statistics, x, mask, axis_name)
-    return Normalizer(moments.merge(state._statistics, batch))
+    return Normalizer(reductions.fused(moments.merge(state._statistics, batch)))
 
 
 @jit()

@@ -12,7 +12,7 @@ from jaxroll._core.jit import jit
 from jaxroll._core.shards import AUTO
 from jaxroll._core.state import State, field, newer
 from jaxroll._core.trees import AxisName
-from jaxroll._math import moments, recurrence
+from jaxroll._math import moments, recurrence, reductions
 from jaxroll.transition import Transition
 
 __all__ = ["RewardScaler", "apply", "init"]
@@ -70,8 +70,12 @@ def init(*, num_envs: int | None = None, example: Transition | None = None) -> R
         example: One step, if rewards have trailing axes. Each element gets its own scale.
     """
     reward = checks.spec(0.0) if example is None else transition.example_spec(example).reward
-    statistics = moments.empty(reward)
     envs = () if num_envs is None else (checks.size("num_envs", num_envs),)
+    return trees.made(_new, reward, envs)
+
+
+def _new(reward: Any, envs: tuple[int, ...]) -> RewardScaler:
+    statistics = moments.empty(reward)
     like = statistics.part("mean")
     return RewardScaler(
         _return=trees.zeros(like, envs),
@@ -79,7 +83,7 @@ def init(*, num_envs: int | None = None, example: Transition | None = None) -> R
         _largest=trees.zeros(like),
         _last_id=jnp.zeros(envs, jnp.uint32),
         _strays=jnp.zeros(envs, jnp.uint32),
-        _batched=num_envs is not None,
+        _batched=bool(envs),
     )
 
 
@@ -167,7 +171,7 @@ def _update(
         largest = jax.lax.pmax(largest, axis_name)
     return state.replace(
         _return=running,
-        _statistics=moments.merge(state._statistics, seen),
+        _statistics=reductions.fused(moments.merge(state._statistics, seen)),
         _largest=jnp.maximum(state._largest, largest),
         _last_id=last_id,
     )

@@ -1,5 +1,6 @@
 """Small operations on arrays and pytrees that also work on typed PRNG keys."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -66,6 +67,20 @@ def select(mask: jax.Array, on_true: PyTree, on_false: PyTree) -> PyTree:
 def zeros(example: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
     """Returns zeros like `example` (arrays or their descriptions), with new leading axes."""
     return jax.tree.map(lambda x: jnp.zeros(leading + x.shape, x.dtype), example)
+
+
+def made(function: Callable[..., PyTree], *settings: PyTree) -> PyTree:
+    """Returns `function(*settings)`, whose leaves are Python values or descriptions of arrays.
+
+    Outside `jit`, this compiles one program, where each new array would otherwise compile its own.
+    """
+    leaves, tree = jax.tree.flatten(settings)
+    return _made(function, tuple(leaves), tree)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _made(function: Callable[..., PyTree], leaves: tuple, tree: Any) -> PyTree:
+    return function(*tree.unflatten(leaves))
 
 
 def keep(mask: jax.Array, tree: PyTree) -> PyTree:

@@ -1,4 +1,4 @@
-"""Counting and finding true flags, 32 to a word: a long cumulative sum is slow, and many kernels."""
+"""Counting and finding true flags. Packed 32 to a word, they need a far shorter cumulative sum."""
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,9 @@ from jaxroll._math import reductions
 
 def counts(flags: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Counts the true flags along the first axis: all, and those up to each, itself included."""
+    if len(flags) <= 16:  # XLA takes one kernel for this.
+        so_far = lax.cumsum(flags.astype(jnp.int32))
+        return so_far[-1], so_far
     words, ended = _packed(flags)
     later = words[:, None] >> _bits(words.ndim + 1) >> 1
     so_far = ended[:, None] - _ones(later)
@@ -31,7 +34,7 @@ def last(flags: jax.Array, rank: jax.Array) -> tuple[jax.Array, jax.Array]:
         earlier = up_to - _ones(word >> (further & 31).astype(jnp.uint32))
         return lax.select(earlier <= before, further, place), None
 
-    def bisect(unroll: bool) -> jax.Array:
+    def bisect(unroll: bool) -> jax.Array:  # Unrolled, a CPU would repeat it for each use.
         widths = np.int32(1) << np.arange(len(flags).bit_length(), dtype=np.int32)[::-1]
         return loops.scan(step, jnp.zeros_like(before), widths, unroll=unroll)[0]
 

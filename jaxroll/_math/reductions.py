@@ -1,7 +1,7 @@
-"""Several reductions of small arrays in one kernel.
+"""Fewer kernels for small arrays, whose kernels take far longer to compile than to run.
 
-On a CPU, XLA makes three kernels of a reduction over more than 32 elements, and each takes far
-longer to compile than to run. It leaves a reduction of several arrays in one piece.
+On a CPU, XLA gives each array a kernel of its own, and three to a reduction over more than 32
+elements. Only a reduction of several arrays at once stays in one piece, and has several results.
 """
 
 import math
@@ -10,11 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+
+from jaxroll._core import loops, platforms
+from jaxroll._core.trees import PyTree
 
 _RULES: dict[str, tuple[Any, Any, float]] = {
-    "sum": (jnp.sum, jax.lax.add, 0),
-    "min": (jnp.min, jax.lax.min, math.inf),
-    "max": (jnp.max, jax.lax.max, -math.inf),
+    "sum": (jnp.sum, lax.add, -0.0),
+    "any": (jnp.any, lax.bitwise_or, False),
+    "min": (jnp.min, lax.min, math.inf),
+    "max": (jnp.max, lax.max, -math.inf),
 }
 # One kernel takes the elements in turn. For more, a tree is faster, and rounds a sum less.
 _MOST_ELEMENTS = 4096
@@ -22,26 +27,52 @@ _MOST_TERMS = 512
 
 
 def is_small(shape: tuple[int, ...], axis: tuple[int, ...]) -> bool:
-    """Tells whether `together` takes one kernel."""
-    return (
-        0 < math.prod(shape) <= _MOST_ELEMENTS and math.prod(shape[i] for i in axis) <= _MOST_TERMS
-    )
+    """Tells whether `together` takes one kernel for arrays of this shape."""
+    terms = math.prod(shape[i] for i in axis)
+    return 0 < math.prod(shape) <= _MOST_ELEMENTS and terms <= _MOST_TERMS
 
 
 def together(axis: tuple[int, ...], *pairs: tuple[str, jax.Array]) -> list[jax.Array]:
-    """Takes the `"sum"`, `"min"` or `"max"` of arrays of floats of one shape, and keeps the reduced axes."""
-    if not is_small(pairs[0][1].shape, axis):
+    """Takes the `"sum"`, `"min"` or `"max"` of each array of floats, and keeps the reduced axes."""
+    shape = pairs[0][1].shape
+    if not is_small(shape, axis) or any(x.shape != shape for _, x in pairs):
         return [_RULES[rule][0](x, axis, keepdims=True) for rule, x in pairs]
-    return [jax.lax.expand_dims(x, axis) for x in in_one_kernel(axis, *pairs)]
+    return [lax.expand_dims(x, axis) for x in in_one_kernel(axis, *pairs)]
 
 
 def in_one_kernel(axis: tuple[int, ...], *pairs: tuple[str, jax.Array]) -> list[jax.Array]:
-    """`together` for arrays of any size, without the axes. It also sums integers."""
-    rules = [_RULES[rule] for rule, _ in pairs]
-    arrays = [x for _, x in pairs]
-    first = [np.array(rule[2], x.dtype) for rule, x in zip(rules, arrays, strict=True)]
+    """`together` for arrays of one shape, however large, without the axes. It sums integers too."""
 
     def combine(left: list[jax.Array], right: list[jax.Array]) -> list[jax.Array]:
-        return [rule[1](a, b) for rule, a, b in zip(rules, left, right, strict=True)]
+        return [_RULES[rule][1](a, b) for (rule, _), a, b in zip(pairs, left, right, strict=True)]
 
-    return jax.lax.reduce(arrays, first, combine, axis)
+    return lax.reduce([x for _, x in pairs], [_neutral(*pair) for pair in pairs], combine, axis)
+
+
+def fused(tree: PyTree) -> PyTree:
+    """Returns `tree` with no gradient, and has a CPU compute leaves of one shape in one kernel.
+
+    Under `vmap` or `shard_map`, those leaves all vary if one does.
+    """
+    leaves, structure = jax.tree.flatten(lax.stop_gradient(tree))
+    for shape in dict.fromkeys(x.shape for x in leaves):
+        group = {i: x for i, x in enumerate(leaves) if x.shape == shape}
+        if len(group) > 1:
+            group = loops.vary_like(group, group)
+            group = platforms.choose(group, cpu=_plus_nothing, default=lambda same: same)
+            leaves = [group.get(i, x) for i, x in enumerate(leaves)]
+    return structure.unflatten(leaves)
+
+
+def _plus_nothing(arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
+    """Sums each element with a zero, along a new axis."""
+    pairs = []
+    for x in arrays.values():
+        rule = "any" if x.dtype == bool else "sum"
+        edges = [(0, 1, 0)] + [(0, 0, 0)] * x.ndim
+        pairs.append((rule, lax.pad(lax.expand_dims(x, (0,)), _neutral(rule, x), edges)))
+    return dict(zip(arrays, in_one_kernel((0,), *pairs), strict=True))
+
+
+def _neutral(rule: str, like: jax.Array) -> np.ndarray:
+    return np.array(_RULES[rule][2], like.dtype)

@@ -3,6 +3,7 @@
 Taking the latest episodes overall would favour the environments, or outcomes, that end together.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -43,7 +44,7 @@ def push(old: Latest, values: Latest, done: jax.Array) -> Latest:
     new = jax.vmap(trees.take, (1, 0))(values, jnp.maximum(time, 0))
     if size > 1:
         old = jax.vmap(trees.take)(old, jnp.maximum(place - ended[:, None], 0))
-    return trees.select(time >= 0, new, old)
+    return reductions.fused(trees.select(time >= 0, new, old))
 
 
 def _last_times(done: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
@@ -65,9 +66,8 @@ def _last_times(done: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     found = [times.max(0)]
     if size == 2:
         found.append(jnp.where(times < found[0][None], times, -1).max(0))
-    return jnp.stack(found, 1).astype(jnp.int32), (found[0] >= 0).astype(jnp.int32) + (
-        found[-1] >= 0
-    ).astype(jnp.int32)
+    time = [x.astype(jnp.int32) for x in found]
+    return jnp.stack(time, 1), functools.reduce(jnp.add, (jnp.minimum(x + 1, 1) for x in time))
 
 
 def from_records(like: Latest, records: Records) -> Latest:

@@ -254,27 +254,40 @@ def init(
         >>> float(summary["return_mean"]), int(summary["episodes"])
         (10.0, 2)
     """
-    size = 1 if num_envs is None else checks.size("num_envs", num_envs)
-    if size % checks.size("shards", shards):
+    num_envs = None if num_envs is None else checks.size("num_envs", num_envs)
+    shards = checks.size("shards", shards)
+    if (num_envs or 1) % shards:
         raise ValueError(f"shards={shards} does not divide num_envs={num_envs}.")
-    reward = jnp.zeros(())
+    reward = checks.spec(0.0)
     info = None
     if example is not None:
         spec = transition.example_spec(example)
         checks.instance("example.reward", spec.reward, jax.ShapeDtypeStruct, ONE_ARRAY)
-        reward = trees.zeros(spec.reward)
-        reward = reward.astype(trees.wide_float(reward))
+        reward = jax.ShapeDtypeStruct(spec.reward.shape, trees.wide_float(spec.reward))
         info = spec.info
-    per_env = checks.size("per_env", per_env, minimum=0)
-    running_info, info = _reduce.init(reduce, info, size)
+    sizes = checks.size("capacity", capacity), checks.size("per_env", per_env, minimum=0), shards
     logged_return = _records.check_logged_return(logged_return, reward.shape)
+    return trees.made(_new, num_envs, *sizes, reward, *_reduce.checked(reduce, info), logged_return)
+
+
+def _new(
+    num_envs: int | None,
+    capacity: int,
+    per_env: int,
+    shards: int,
+    reward: Any,
+    rules: PyTree,
+    info: PyTree,
+    logged_return: str | int | None,
+) -> Monitor:
+    size = num_envs or 1
     best_shape = reward.shape if logged_return is None else ()
     return Monitor(
         _return=trees.zeros(reward, (size,)),
         _length=jnp.zeros(size, jnp.int32),
         _best=jnp.full((size, *best_shape), jnp.nan, reward.dtype),
         _per_env=_rings.empty(reward, info, size, per_env) if per_env else None,
-        _recent=_rings.empty(reward, info, shards, checks.size("capacity", capacity)),
+        _recent=_rings.empty(reward, info, shards, capacity),
         _episodes=count.zeros((shards,)),
         _undrained=count.zeros((shards,)),
         _lost=count.zeros((shards,)),
@@ -287,7 +300,7 @@ def init(
         _bad_rewards=jnp.zeros(size, jnp.uint32),
         _run=jnp.zeros((), jnp.int32),
         _batched=num_envs is not None,
-        _info=running_info,
+        _info=None if rules is None else _reduce.init(rules, info, size),
         _logged_return=logged_return,
     )
 

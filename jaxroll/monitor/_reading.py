@@ -61,10 +61,9 @@ def summary(mon: Monitor, *, last: int | None = None, axis_name: AxisName = AUTO
         episodes, bests = _from_all_shards((episodes, bests), axis_name)
         num_envs *= jax.lax.axis_size(axis_name)
     return {
-        **result,
-        **{name: _highest(x) for name, x in bests.items()},
-        "episodes": count.total(episodes),
-        "steps": count.times(mon._time_steps, num_envs),
+        **reductions.fused(result | {name: _highest(x) for name, x in bests.items()}),
+        "episodes": reductions.fused(count.total(episodes)),
+        "steps": reductions.fused(count.times(mon._time_steps, num_envs)),
     }
 
 

@@ -11,7 +11,7 @@ from jaxroll import _step_ids, transition
 from jaxroll._core import checks, count, trees
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
-from jaxroll._math import recurrence
+from jaxroll._math import recurrence, reductions
 from jaxroll.monitor import _draining, _latest, _records, _rings
 from jaxroll.monitor._monitor import BROKEN, ONE_ARRAY, Monitor, env_shape, restart
 from jaxroll.transition import Transition
@@ -20,6 +20,7 @@ from jaxroll.transition import Transition
 # a neighbouring environment makes the same one. A lone environment needs a narrower window.
 _NEAR = 2**16
 _NEAR_ALONE = 2**10
+_SMALL = ("_best", "_last_id", "_repeated", "_bad_rewards", "_episodes", "_undrained")
 
 
 def _stored_dtypes(mon: Monitor) -> Transition:
@@ -93,9 +94,9 @@ def _extend(
         mask = real if mask is None else mask & real
     if mask is not None:
         done &= mask
-    mon = _count_faults(mon, reward, mask, misplaced)
-    ends = done | cuts
-    first = (mon._return, mon._length)
+    first, ends, done, mask = reductions.fused(
+        ((mon._return, mon._length), done | cuts, done, mask)
+    )
     gains = (reward, jnp.ones_like(done, jnp.int32))
     running, (returns, lengths) = recurrence.running(first, gains, ends, mask=mask)
     running_info, info = mon._info.extend(info, ends, mask) if mon._info else (None, info)
@@ -105,14 +106,10 @@ def _extend(
     chex.assert_tree_shape_prefix(values, done.shape)
     time = mon._time_steps
     recent, ended = _rings.push(mon._recent, values, done, time)
-    logged = _records.single_return(returns, 2, mon._logged_return)
-    by_agent = mon._best_sum is not None
-    return mon.replace(
+    mon = _take_totals(mon, transition.nan_if_bad(reward, mask), misplaced, returns, done).replace(
         _return=running[0],
         _length=running[1],
         _info=running_info,
-        _best=_best(mon._best, returns if by_agent else logged, done),
-        _best_sum=_best(mon._best_sum, logged, done) if by_agent else None,
         _latest=_latest.push(mon._latest, _latest.Latest(returns, lengths), done),
         _per_env=_rings.push(mon._per_env, values, done, time)[0] if mon._per_env else None,
         _recent=recent,
@@ -120,6 +117,9 @@ def _extend(
         _undrained=mon._undrained + ended,
         _time_steps=_draining.advance(time, len(done)),
     )
+    small = {name: getattr(mon, name) for name in _SMALL}
+    cursor, small = reductions.fused((recent.cursor, small))
+    return mon.replace(_recent=recent._replace(cursor=cursor), **small)
 
 
 def _follow_ids(
@@ -154,22 +154,29 @@ def _follow_ids(
     return mon, cuts, misplaced
 
 
-def _count_faults(mon: Monitor, reward: jax.Array, mask: Any, misplaced: jax.Array) -> Monitor:
-    """Finds both faults in one sum: NaN after a bad reward, or else the misplaced steps' count."""
-    marks = transition.nan_if_bad(reward, mask)
-    total = (marks + jnp.where(misplaced, jnp.ones_like(marks), 0)).sum(0)
+def _take_totals(
+    mon: Monitor, marks: jax.Array, misplaced: jax.Array, returns: jax.Array, done: jax.Array
+) -> Monitor:
+    """Counts the faults, and updates the best returns.
+
+    One sum finds both faults: it is NaN after a bad reward, or else the misplaced steps' count.
+    """
+    logged = _records.single_return(returns, 2, mon._logged_return)
+    scores = {"_best": logged} if mon._best_sum is None else {"_best": returns, "_best_sum": logged}
+    pairs = [("sum", marks + jnp.where(misplaced, jnp.ones_like(marks), 0))]
+    for x in scores.values():
+        pairs.append(("max", jnp.where(trees.align(done, x.ndim) & ~jnp.isnan(x), x, -jnp.inf)))
+    total, *found = (x.squeeze(0) for x in reductions.together((0,), *pairs))
     return mon.replace(
         _bad_rewards=count.saturating_add(mon._bad_rewards, jnp.isnan(total)),
         _repeated=count.saturating_add(mon._repeated, total > 0),
         # Never true. Depending on `total` makes XLA fuse this with the sum, which saves a copy.
         _last_id=jnp.where(total < 0, 0, mon._last_id),
+        **{
+            name: jnp.fmax(getattr(mon, name), jnp.where(best > -jnp.inf, best, jnp.nan))
+            for name, best in zip(scores, found, strict=True)
+        },
     )
-
-
-def _best(before: Any, returns: jax.Array, done: jax.Array) -> jax.Array:
-    counted = trees.align(done, returns.ndim) & ~jnp.isnan(returns)
-    best = jnp.where(counted, returns, -jnp.inf).max(0)
-    return jnp.where(best > -jnp.inf, jnp.fmax(before, best), before)
 
 
 def _select_info(info: PyTree, kept: PyTree) -> PyTree:

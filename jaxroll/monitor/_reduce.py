@@ -66,8 +66,8 @@ class RunningInfo(struct.PyTreeNode):
         return self.replace(values=values, wrapped=wrapped), trees.structure(info).unflatten(kept)
 
 
-def init(reduce: Any, info: PyTree, num_envs: int) -> tuple[RunningInfo | None, PyTree]:
-    """Returns the running values, or None if there are none, and `info` in the dtypes to keep."""
+def checked(reduce: Any, info: PyTree) -> tuple[PyTree, PyTree]:
+    """Returns each leaf's rule, or None if all are "last", and `info` in the dtypes to keep."""
     if reduce is None:
         return None, info
     if not jax.tree.leaves(info):
@@ -75,13 +75,17 @@ def init(reduce: Any, info: PyTree, num_envs: int) -> tuple[RunningInfo | None, 
     rules = _rules("", reduce, info)
     if set(jax.tree.leaves(rules)) == {"last"}:
         return None, info
-    info = jax.tree.map_with_path(_kept_type, rules, info)
+    return rules, jax.tree.map_with_path(_kept_type, rules, info)
+
+
+def init(rules: PyTree, info: PyTree, num_envs: int) -> RunningInfo:
+    """Returns the running values of episodes with no steps."""
 
     def start(rule: str, x: jax.ShapeDtypeStruct) -> jax.Array | None:
         return None if rule == "last" else _blank(rule, trees.zeros(x, (num_envs,)))
 
     values = jax.tree.map(start, rules, info)
-    return RunningInfo(values, jnp.zeros(num_envs, bool), tuple(jax.tree.leaves(rules))), info
+    return RunningInfo(values, jnp.zeros(num_envs, bool), tuple(jax.tree.leaves(rules)))
 
 
 def _rules(path: str, reduce: Any, info: PyTree) -> PyTree:

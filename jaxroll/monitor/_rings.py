@@ -10,7 +10,7 @@ from jaxroll._core import count, state, trees
 from jaxroll._core.count import Count
 from jaxroll._core.ring import Cursor
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll._math import flags
+from jaxroll._math import flags, reductions
 from jaxroll.monitor._records import Records
 
 
@@ -87,11 +87,14 @@ def push(
         if len(done) <= capacity:
             total, ended = flags.counts(done)
             slots = jnp.where(done, ring.cursor.slot(1 - ended), capacity)
-            new = trees.put(ring.rows, slots, rows(values, jnp.arange(len(done), dtype=jnp.int32)))
+            new = rows(values, jnp.arange(len(done), dtype=jnp.int32))
+            slots, known = reductions.fused((slots, new._replace(info=None)))
+            new = trees.put(ring.rows, slots, known._replace(info=new.info))
         else:  # each slot looks up its episode, which is less work than scattering every step
             rank = capacity - ring.cursor.age(jnp.arange(capacity, dtype=jnp.int32))
             total, place = flags.last(done, rank)
             new = trees.select(rank < total, rows(trees.take(values, place), place), ring.rows)
+            new = reductions.fused(new._replace(info=None))._replace(info=new.info)
         cursor = ring.cursor.advance(jnp.minimum(total, capacity))
         cursor = cursor.replace(num_slots=rings.cursor.num_slots)
         return EpisodeRings(new, cursor), total.astype(jnp.uint32)

@@ -30,10 +30,14 @@ def init(
     shape: tuple[int, ...] = (checks.size("num_steps", num_steps),)
     if num_envs is not None:
         shape += (checks.size("num_envs", num_envs),)
-    steps = trees.zeros(transition.example_spec(example), shape)
+    spec = transition.example_spec(example)
     agents = () if num_agents is None else (checks.size("num_agents", num_agents),)
     checks.leading("with num_agents, example.reward", example.reward, agents)
-    return new_rollout(steps, jnp.zeros(shape + agents, bool), 0)
+    return trees.made(_empty, spec, shape, agents)
+
+
+def _empty(spec: Transition, shape: tuple[int, ...], agents: tuple[int, ...]) -> Rollout:
+    return new_rollout(trees.zeros(spec, shape), jnp.zeros(shape + agents, bool), 0)
 
 
 def from_steps(steps: Transition, *, mask: jax.Array | None = None) -> Rollout:
