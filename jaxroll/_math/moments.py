@@ -29,11 +29,11 @@ def of_batch(
     axis_name: AxisName,
     total_weight: jax.Array | None = None,
 ) -> Moments:
-    """Weighted moments with the reduced axes kept. A known `total_weight` saves a pass."""
+    """Weighted moments with the reduced axes kept. A known `total_weight` can save a pass."""
     chex.assert_trees_all_equal_shapes_and_dtypes(x, weight)
 
     def totals(*terms: jax.Array) -> list[jax.Array]:
-        local = reductions.together(axis, *(("sum", y) for y in terms))
+        local = reductions.sums(axis, list(terms))
         return local if axis_name is None else jax.lax.psum(local, axis_name)
 
     def means(y: jax.Array, *others: jax.Array) -> list[jax.Array]:

@@ -4,6 +4,7 @@ On a CPU, XLA gives each array a kernel of its own, and three to a reduction ove
 elements. Only a reduction of several arrays at once stays in one piece, and has several results.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -33,11 +34,28 @@ def is_small(shape: tuple[int, ...], axis: tuple[int, ...]) -> bool:
 
 
 def together(axis: tuple[int, ...], *pairs: tuple[str, jax.Array]) -> list[jax.Array]:
-    """Takes the `"sum"`, `"min"` or `"max"` of each array of floats, and keeps the reduced axes."""
+    """Takes the `"sum"`, `"min"` or `"max"` of each array of floats, with no gradient.
+
+    It keeps the reduced axes.
+    """
+    pairs = tuple((rule, lax.stop_gradient(x)) for rule, x in pairs)
     shape = pairs[0][1].shape
     if not is_small(shape, axis) or any(x.shape != shape for _, x in pairs):
         return [_RULES[rule][0](x, axis, keepdims=True) for rule, x in pairs]
     return [lax.expand_dims(x, axis) for x in in_one_kernel(axis, *pairs)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def sums(axis: tuple[int, ...], arrays: list[jax.Array]) -> list[jax.Array]:
+    """`together`, for sums. They have a gradient, which JAX cannot take for only some by itself."""
+    return together(axis, *(("sum", x) for x in arrays))
+
+
+@sums.defjvp
+def _sums_jvp(axis: tuple[int, ...], primals: tuple, tangents: tuple) -> tuple[list, list]:
+    results = sums(axis, *primals)
+    slopes = [x.sum(axis, keepdims=True) for x in tangents[0]]
+    return results, list(map(loops.vary_like, slopes, results))
 
 
 def in_one_kernel(axis: tuple[int, ...], *pairs: tuple[str, jax.Array]) -> list[jax.Array]:
