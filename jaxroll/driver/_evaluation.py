@@ -9,7 +9,7 @@ import chex
 import jax
 import numpy as np
 
-from jaxroll.driver import _inputs
+from jaxroll.driver import _inputs, _programs
 from jaxroll.driver._chunks import _chunk
 from jaxroll.driver._schedule import Schedule
 from jaxroll.driver._team import Team
@@ -38,10 +38,14 @@ class Evaluations:
         team: Team,
         *,
         compile: bool,
+        options: _programs.CompilerOptions,
     ) -> None:
         if evaluate is None and schedule.evaluate_every is not None:
             raise ValueError("evaluate_every needs a function, evaluate=")
         self._evaluate = None if evaluate is None else _checked(evaluate, compile=compile)
+        self._run = self._evaluate
+        if self._evaluate is not None and compile:
+            self._run = _compiled(self._evaluate, options)
         self._key = key
         self._schedule = schedule
         self._team = team
@@ -54,7 +58,7 @@ class Evaluations:
         """Traces a compiled `evaluate`, so that its mistakes show early. Returns its shapes."""
         if self._evaluate is None or not self._compile:
             return {}
-        return jax.eval_shape(self._evaluate, state, self._key_at(0))
+        return jax.eval_shape(self._evaluate, state, self._key)
 
     def add_if_due(self, rows: dict[int, Any], state: Any, done: int) -> None:
         """Evaluates at the end of a chunk."""
@@ -68,11 +72,11 @@ class Evaluations:
 
     def add(self, rows: dict[int, Any], state: Any, done: int, cells: dict[str, Any]) -> None:
         """Evaluates, and puts the result and `cells` into the row for `done`."""
-        if self._evaluate is None:
+        if self._run is None:
             return
         try:
             with self._team.signals.workers_interrupt_as_error():
-                self.last = _inputs.fetch(self._evaluate(state, self._key_at(done)))
+                self.last = _inputs.fetch(self._run(state, self._key_at(done)))
         except Exception:
             if not self._team.may_blame_signal():
                 raise
@@ -100,6 +104,16 @@ def _checked(evaluate: Evaluate, *, compile: bool) -> Callable[..., dict[str, An
         return dict(metrics)
 
     return jax.jit(call) if compile else call
+
+
+def _compiled(
+    jitted: Callable[..., dict[str, Any]], options: _programs.CompilerOptions
+) -> Callable[..., dict[str, Any]]:
+    def evaluate(state: Any, key: chex.PRNGKey) -> tuple[dict[str, Any]]:
+        return (jitted(state, key),)
+
+    program = _programs.Program(evaluate, options)
+    return lambda state, key: program(state, key)[0]
 
 
 def _check(metrics: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import chex
 
 from jaxroll._core import checks, faults
-from jaxroll.driver import _bar, _divergence, _inputs
+from jaxroll.driver import _bar, _divergence, _inputs, _programs
 from jaxroll.driver._chunks import _compiled, _eager
 from jaxroll.driver._chunks._chunk import Chunk, Needs
 from jaxroll.driver._evaluation import Evaluate, Evaluations
@@ -44,6 +44,7 @@ def run(
     overwrite: bool = False,
     save_in_background: bool | None = None,
     config: Any = None,
+    compiler_options: Mapping[str, bool | int | float | str] | None = None,
 ) -> Result:
     """Repeats `update` in compiled chunks, and reports between them.
 
@@ -51,6 +52,8 @@ def run(
     program, so the result depends neither on their lengths nor on where a run was stopped and
     continued. Ctrl-C returns the state at the end of the current chunk; a second one raises.
     Whatever is raised between chunks has the latest `Result` as its `result`.
+
+    Every call traces `update` anew, and compiles it only if no recent call traced the same.
 
     A run whose state turns NaN stops, and its checkpoint stays. Among several seeds, the others go
     on, and that one is held at its last finite state.
@@ -100,6 +103,7 @@ def run(
             count on finding the new checkpoint's files.
         config: The run's settings, as a mapping or a dataclass. They are written to `out`, and
             compared on resuming. Plots and summaries can group runs by them.
+        compiler_options: XLA's flags for `update` and `evaluate`, as for `jax.jit`.
 
     Raises:
         FaultError: If the state turns NaN in every run, or has counted a fault.
@@ -108,8 +112,8 @@ def run(
         OSError: If `out` cannot be written, or is in a bucket that this machine may not use.
         SystemExit: With status 143, after SIGTERM and the checkpoint that it asks for.
         TypeError: If `update` changes the structure, a shape or a dtype of the state.
-        ValueError: If an integer in the state or the metrics does not fit in its dtype; or if a
-            resumed run has changed.
+        ValueError: If an integer in the state or the metrics does not fit in its dtype; if a
+            resumed run has changed; or if XLA refuses `compiler_options`.
 
     Examples:
         >>> import jax
@@ -125,14 +129,17 @@ def run(
         save_in_background = callback is None
     team = Team(state)
     schedule = Schedule(start, num_updates, log_every, chunk_size, checkpoint_every, evaluate_every)
-    evaluations = Evaluations(evaluate, key, schedule, team, compile=compile)
+    flags = _programs.checked_options(compiler_options, key, compile=compile)
+    evaluations = Evaluations(evaluate, key, schedule, team, compile=compile, options=flags)
     diverged = DivergedRuns(_inputs.key_shape(key))
     options = Options(out, env_id, outputs, labels, config, resume, overwrite, save_in_background)
     owner = Run(options, key, schedule, team, evaluations, diverged)
     latest = ResultTracker(evaluations, diverged)
     [has_outputs] = team.agree(bool(outputs))  # Only the first process may have a tracker.
     needs = Needs(schedule.log_every, drain=out is not None, env_steps=bool(has_outputs))
-    prepare = _compiled.prepare if compile else functools.partial(_eager.prepare, team=team)
+    prepare: Callable[..., Any] = functools.partial(_eager.prepare, team=team)
+    if compile:
+        prepare = functools.partial(_compiled.prepare, options=flags)
 
     with latest.on_errors(team.signals), team.signals.deferred(owner.saves), owner.opened(state):
         state, run_chunk, trace = prepare(update, state, key, needs)

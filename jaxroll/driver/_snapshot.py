@@ -18,6 +18,7 @@ from jaxroll.driver import _inputs
 _LEARNED_BYTES = 512 * 2**20
 _LEAF_BYTES = 16 * 2**20  # for each run on a CPU, where copying a user's own buffer would show
 _DATA_BYTES = 16 * 2**20
+_NUMPY_BYTES = 16 * 2**20  # NumPy searches this much in a few milliseconds.
 
 Leaves = dict[int, jax.Array]  # by their place in the flattened state
 Found = dict[int, np.ndarray]  # For each leaf that has new NaN, the runs in which it has.
@@ -74,10 +75,19 @@ class Snapshots:
         found: Found = {}
         for group in groups.values():
             allowed = {i: self._allowed.get(i) for i in group if i in self._watched}
-            new, flags, is_any = _scan(group, allowed, self._shape, copy)
-            copies |= new
-            if _inputs.on_host(is_any):
-                found |= {i: runs for i, runs in _inputs.fetch(flags).items() if runs.any()}
+            if copy and _is_quick_to_read([group[i] for i in allowed]):
+                # Compiling the search takes as long as NumPy does over hundreds of chunks. It reads
+                # the copy, because an array that NumPy has seen on a CPU is no longer donated.
+                copies |= _copied(group)
+                flags = {
+                    i: _new_nan(np.asarray(copies[i]), jax.device_get(before), self._shape)
+                    for i, before in allowed.items()
+                }
+            else:
+                new, flags, is_any = _scan(group, allowed, self._shape, copy)
+                copies |= new
+                flags = _inputs.fetch(flags) if _inputs.on_host(is_any) else {}
+            found |= {i: np.asarray(runs) for i, runs in flags.items() if runs.any()}
         return copies, found
 
 
@@ -104,17 +114,30 @@ def put_back(leaves: Leaves, copy: Leaves, runs: np.ndarray) -> Leaves:
 def _scan(
     leaves: Leaves, allowed: dict[int, Any], runs_shape: tuple[int, ...], copy: bool
 ) -> tuple[Leaves, Leaves, Any]:
-    flags = {}
-    for i, before in allowed.items():
-        bad = _is_bad(leaves[i]) if before is None else _is_bad(leaves[i]) & ~before
-        own_axes = len(runs_shape) if bad.shape[: len(runs_shape)] == runs_shape else 0
-        flags[i] = bad.any(range(own_axes, bad.ndim))
+    flags = {i: _new_nan(leaves[i], before, runs_shape) for i, before in allowed.items()}
     is_any = jnp.array([x.any() for x in flags.values()], bool).any()
-    return jax.tree.map(jnp.copy, leaves) if copy else {}, flags, is_any
+    return _copied(leaves) if copy else {}, flags, is_any
 
 
-def _is_bad(x: jax.Array) -> jax.Array:
-    return jnp.isnan(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x > 0
+@jax.jit
+def _copied(leaves: Leaves) -> Leaves:
+    return jax.tree.map(jnp.copy, leaves)
+
+
+def _is_quick_to_read(arrays: list[jax.Array]) -> bool:
+    is_local = all(meshes.on_cpu(x) and x.is_fully_addressable for x in arrays)
+    return is_local and trees.nbytes(arrays) <= _NUMPY_BYTES
+
+
+def _new_nan(x: Any, before: Any, runs_shape: tuple[int, ...]) -> Any:
+    """Tells for each run, or for all if they share `x`. It takes NumPy's arrays as well."""
+    bad = _is_bad(x) if before is None else _is_bad(x) & ~before
+    own_axes = len(runs_shape) if bad.shape[: len(runs_shape)] == runs_shape else 0
+    return bad.any(tuple(range(own_axes, bad.ndim)))
+
+
+def _is_bad(x: Any) -> Any:
+    return x != x if jnp.issubdtype(x.dtype, jnp.inexact) else x > 0
 
 
 @jax.jit

@@ -19,6 +19,7 @@ from jaxroll.monitor._records import Records
 
 # A chunk holds at most this many rows of metrics.
 MAX_ROWS = 64
+_SUMMARY = ("steps", "return_mean")  # all that the host reads. The rest would only be compiled.
 
 
 class Needs(NamedTuple):
@@ -47,7 +48,8 @@ class Drained(NamedTuple):
     records: Records
     overflowed: chex.Array  # It had lost undrained episodes before the chunk.
     drained_by_update: chex.Array
-    has_moved: chex.Array  # The update has given a run the monitor of another.
+    # If an update has given a run the monitor of another, the updates from that one on. Or else 0.
+    since_move: chex.Array
 
 
 Report = tuple[dict[str, Any], Drained | None]  # of one monitor
@@ -144,16 +146,46 @@ def can_wait(mon: Monitor, before: jax.Array) -> tuple[jax.Array, jax.Array]:
     return _draining.can_wait(mon, before, after) & ~_draining.has_moved(mon), after
 
 
-def end(mon: Monitor, start: Start | None) -> tuple[Monitor, Report]:
-    """Summarizes a monitor and, with a `start`, drains it and undoes `begin`."""
-    summary = _each_run(monitor.summary, mon)
+def end(mon: Monitor, start: Start | None, since_move: Any) -> tuple[Monitor, Report]:
+    """Summarizes a monitor and, with a `start`, drains it and undoes `begin`.
+
+    `since_move` may be None if the chunk ended as soon as the monitor could not wait.
+    """
+    whole = _each_run(monitor.summary, mon)
+    summary = {name: whole[name] for name in _SUMMARY}
     if start is None:
         return mon, (summary, None)
     drained_by_update = jnp.any(start.taken != _draining.taken(mon))
     new, records = _each_run(monitor.drain, _draining.whole(mon))
     new = _draining.numbered(_draining.with_capacity(new, mon.capacity), False)
-    drained = Drained(records, start.overflowed, drained_by_update, _draining.has_moved(mon))
-    return new, (summary, drained)
+    if since_move is None:
+        since_move = _draining.has_moved(mon).astype("int32")
+    return new, (summary, Drained(records, start.overflowed, drained_by_update, since_move))
+
+
+class MonitorPrograms:
+    """`begin` and `end`, compiled apart for each monitor, since it may have its own devices."""
+
+    def __init__(self, state: Any, *, drain: bool) -> None:
+        self.begins: list[Any] = []
+        self._ends: list[Any] = []
+        for mon in monitors(state).values():
+            # On a mesh, the monitor keeps its sharding. The rest is replicated for the leader.
+            kept, rest = _inputs.out_shardings(mon) or (None, None)
+            start = Start(rest, rest, rest) if drain else None
+            compiled = jax.jit(begin, static_argnums=1, out_shardings=(kept, start))
+            self.begins.append(compiled if drain else begin)
+            self._ends.append(jax.jit(end, out_shardings=(kept, rest)))
+
+    def begin(self, state: Any, rows: list[int | None]) -> tuple[Any, list[Start | None]]:
+        """Prepares the monitors of a state."""
+        return on_monitors(lambda i, mon: self.begins[i](mon, rows[i]), state)
+
+    def end(
+        self, state: Any, starts: list[Start | None], since_move: Callable[[int], Any]
+    ) -> tuple[Any, list[Report]]:
+        """Reports on them. `since_move` takes the number of a monitor."""
+        return on_monitors(lambda i, mon: self._ends[i](mon, starts[i], since_move(i)), state)
 
 
 def _is_monitor(node: object) -> bool:

@@ -46,17 +46,9 @@ class _Runner:
         self._needs = needs
         self._team = team
         self._errors: list[Exception] = []  # at most one, for the next call
-        # Each monitor has its own programs, since it may have its own devices.
-        self._begins: list[Any] = []
-        self._ends: list[Any] = []
+        self._monitors = _chunk.MonitorPrograms(state, drain=needs.drain)
         self._rows: list[int | None] = []
         for mon in _chunk.monitors(state).values():
-            # On a mesh, the monitor keeps its sharding. The rest is replicated for the leader.
-            kept, rest = _inputs.out_shardings(mon) or (None, None)
-            start = _chunk.Start(None, rest, rest) if needs.drain else None
-            begin = jax.jit(_chunk.begin, static_argnums=1, out_shardings=(kept, start))
-            self._begins.append(begin)
-            self._ends.append(jax.jit(_chunk.end, out_shardings=(kept, rest)))
             rows = max(_draining.rows_for(mon, _FIRST_STEPS), _FEW_ROWS)
             self._rows.append(rows if needs.drain else None)
 
@@ -79,7 +71,7 @@ class _Runner:
         done = begin
         can_wait = True
         times = _inputs.fetch(_chunk.clocks(state)) if self._needs.drain else []
-        state, starts = _chunk.on_monitors(lambda i, m: self._begins[i](m, self._rows[i]), state)
+        state, starts = self._monitors.begin(state, self._rows)
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
         backlogs = [start.backlog for start in starts if start]
         while done < stop and can_wait:
@@ -98,7 +90,7 @@ class _Runner:
                 waits, backlogs[i] = _can_wait(mon, backlogs[i])
                 can_wait &= bool(waits)
         rows[done] = _inputs.fetch((metrics, self._needs.clocks(state)))
-        state, reports = _chunk.on_monitors(lambda i, mon: self._ends[i](mon, starts[i]), state)
+        state, reports = self._monitors.end(state, starts, lambda _: None)
         by_path = dict(zip(_chunk.monitors(state), jax.device_get(reports), strict=True))
         jax.block_until_ready(state)
         self._fit_rows(state, times, done - begin)
@@ -131,7 +123,7 @@ class _Runner:
         """Enlarges a new monitor that the update has put in place of the old one."""
         rows = self._rows[number]
         has_room = rows in (None, _draining.whole(mon).capacity)
-        return mon if has_room else self._begins[number](mon, rows)[0], None
+        return mon if has_room else self._monitors.begins[number](mon, rows)[0], None
 
 
 def _conform(path: Any, before: jax.ShapeDtypeStruct, after: Any) -> jax.Array:

@@ -170,9 +170,10 @@ class Logs:
     def refuse_moved_monitors(self, chunk: _chunk.Chunk) -> None:
         """Raises, before a chunk is logged, if its episodes would go to the wrong runs."""
         for path, drained in chunk.drained.items():
-            if drained.has_moved:
+            if drained.since_move:
+                update = chunk.done - int(drained.since_move) + 1
                 raise faults.FaultError(
-                    f"Update {chunk.done} replaced one run's Monitor at state{keystr(path)} with "
+                    f"Update {update} replaced one run's Monitor at state{keystr(path)} with "
                     "another, so episodes would be lost or logged under the wrong run. Copy only "
                     "the learner between runs, and leave each its own Monitor."
                 )
