@@ -6,9 +6,11 @@ from jax.typing import ArrayLike
 
 from jaxroll._core import ring, trees
 from jaxroll._core.jit import jit
+from jaxroll._core.kernels import one_kernel
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import _index
 from jaxroll.replay._samplers._proportional import PrioritizedSampler
+from jaxroll.replay._samplers._sampler import Starts
 from jaxroll.replay._state import Replay, check_buffer
 
 
@@ -44,10 +46,17 @@ def update_priorities(
         raise ValueError(
             f"priority: expected the index's shape {index.shape}, got {priority.shape}."
         )
-    steps, out_of_range = _index.decode(buf, index.ravel())
-    sampler, values, accepted = sampler.accept(priority.ravel(), steps.found, out_of_range)
+    steps, sampler, values, accepted = _accept(buf, sampler, index.ravel(), priority.ravel())
     age = steps.age + ring.zero_after(after)
     return buf.replace(_sampler=sampler.update(buf._cursor, age, steps.env, values, accepted))
+
+
+@one_kernel
+def _accept(
+    buf: Replay, sampler: PrioritizedSampler, index: jax.Array, priority: jax.Array
+) -> tuple[Starts, PrioritizedSampler, jax.Array, jax.Array]:
+    steps, out_of_range = _index.decode(buf, index)
+    return steps, *sampler.accept(priority, steps.found, out_of_range)
 
 
 @jit()

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxroll._core import checks, shards
 from jaxroll._core.jit import jit
+from jaxroll._core.kernels import one_kernel
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName
 from jaxroll.replay import _episodes, _expand, _index
@@ -18,6 +19,7 @@ from jaxroll.transition import Transition
 
 
 @jit("batch_size", "fields", "replace", "axis_name", "stratified")
+@one_kernel
 def sample(
     buf: Replay,
     key: chex.PRNGKey,
@@ -60,6 +62,7 @@ def sample(
 
 
 @jit("batch_size", "fields", "axis_name")
+@one_kernel
 def sample_epoch(
     buf: Replay,
     key: chex.PRNGKey,
@@ -98,6 +101,7 @@ def sample_epoch(
 
 
 @jit("batch_size", "n", "fields", "axis_name", "stratified")
+@one_kernel
 def sample_n_step(
     buf: Replay,
     key: chex.PRNGKey,
@@ -137,6 +141,7 @@ def sample_n_step(
 
 
 @jit("batch_size", "length", "fields", "axis_name", "stratified", "within_episode", "pad")
+@one_kernel
 def sample_sequences(
     buf: Replay,
     key: chex.PRNGKey,
@@ -257,6 +262,7 @@ def contents(buf: Replay, *, fields: Fields = None) -> Sample:
     return _expand.rows(buf, Starts(jnp.maximum(age, 1), env, age > 0), fields)
 
 
+@one_kernel
 def _draw(buf: Replay, key: chex.PRNGKey, request: Request) -> Starts:
     """Checks the arguments that all sample functions have, and asks the sampler for starts."""
     check_buffer(buf)

@@ -49,6 +49,12 @@ class _Row(NamedTuple):
         """The blocks that hold any of the columns from `low` up to `high`."""
         return [(i, start, stop) for i, start, stop in self.blocks if start < high and low < stop]
 
+    def split(self) -> Iterator["_Row"]:
+        """Yields the row with each of its leaves alone. Short neighbours stay together."""
+        for short, run in itertools.groupby(self.leaves, lambda x: x[2] - x[1] < _SUBLANES):
+            for leaves in [tuple(run)] if short else zip(run):
+                yield self._replace(leaves=leaves)
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout(Codec):
@@ -144,24 +150,34 @@ class Layout(Codec):
             yield row, [_to_bits(leaves[i], row.dtype, (*axes, b - a)) for i, a, b in row.leaves]
 
     def unpack(
-        self, blocks: Blocks, at: tuple[jax.Array, ...] = (), only: Collection[int] | None = None
+        self,
+        blocks: Blocks,
+        at: tuple[jax.Array, ...] = (),
+        only: Collection[int] | None = None,
+        by_leaf: bool = False,
     ) -> PyTree:
         """Unpacks `blocks[at]`. Leaves whose numbers are not in `only` may come back as zeros.
 
-        The axes that `at` indexes are never merged, which would move sharded blocks.
+        The axes that `at` indexes are never merged, which would move sharded blocks. `by_leaf`
+        gathers each leaf straight into its result, in place of whole rows that are then cut.
         """
         axes = at[0].shape if at else blocks[0].shape[:-1]
         leaves = [jnp.zeros((*axes, *shape), dtype) for shape, dtype in self.leaves]
         flags = _flags(self.leaves)
         numbers = self._packed_as(range(len(leaves)) if only is None else only)
-        for row in _plan(self.leaves):
+        rows = _plan(self.leaves)
+        for row in [part for row in rows for part in row.split()] if by_leaf else rows:
             wanted = [leaf for leaf in row.leaves if leaf[0] in numbers]
             if not wanted:
                 continue
             touched = row.blocks_within(wanted[0][1], wanted[-1][2])
-            parts = [blocks[i] for i, _, _ in touched]
-            offset = touched[0][1]
-            whole = jnp.concatenate(trees.take(parts, at) if at else parts, axis=-1)
+            offset = max(touched[0][1], row.leaves[0][1])
+            end = row.leaves[-1][2] if by_leaf else touched[-1][2]
+            parts = [
+                trees.take(blocks[i], (*at, ..., slice(max(offset - start, 0), end - start)))
+                for i, start, _ in touched
+            ]
+            whole = jnp.concatenate(parts, axis=-1)
             for i, start, stop in wanted:
                 columns = whole[..., start - offset : stop - offset]
                 if i in flags:

@@ -1,5 +1,6 @@
 """Plain storage, in which each step is packed into a row, with time or the environment first."""
 
+import functools
 from typing import Any, ClassVar, Self
 
 import chex
@@ -130,8 +131,10 @@ class Storage(State):
         """Gathers these fields of the steps at `age` and `env`."""
         chex.assert_equal_shape((age, env))
         only = jax.tree.leaves(only_fields(self.layout.numbered(), fields))
-        steps = self.layout.unpack(self.blocks, self.at(cursor.slot(age), env), only)
-        return only_fields(steps, fields)
+        return only_fields(self._gather(self.at(cursor.slot(age), env), only), fields)
+
+    def _gather(self, at: tuple[jax.Array, jax.Array], only: list[int]) -> PyTree:
+        return self.layout.unpack(self.blocks, at, only)
 
     def read_sequences(
         self, cursor: Cursor, ages: jax.Array, envs: jax.Array, fields: Fields, valid: jax.Array
@@ -191,6 +194,13 @@ class EnvMajorStorage(Storage):
         at = jnp.broadcast_to(slots, (self.num_envs, len(slots)))
         put = jax.vmap(trees.put, (0, 0, 1))
         return self.replace(blocks=put(self.blocks, at, self.layout.pack(steps)))
+
+    def _gather(self, at: tuple[jax.Array, jax.Array], only: list[int]) -> PyTree:
+        whole_rows = functools.partial(self.layout.unpack, self.blocks, at, only)
+        if at[0].ndim != 2:
+            return whole_rows()
+        # Sequences are contiguous, so a CPU's time goes to copying, and whole rows are copied twice.
+        return platforms.choose(cpu=lambda: whole_rows(by_leaf=True), default=whole_rows)
 
     def read(self, cursor: Cursor, age: jax.Array, env: jax.Array, fields: Fields) -> PyTree:
         if age.ndim != 2:
