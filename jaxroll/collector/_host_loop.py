@@ -1,6 +1,9 @@
 """The loop on the host that steps a vector environment with a policy."""
 
+import math
+import time
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import numpy as np
@@ -8,9 +11,11 @@ import numpy as np
 from jaxroll import _step_ids
 from jaxroll._core import trees
 from jaxroll._core.trees import PyTree
+from jaxroll.collector import _host_blocks
 from jaxroll.collector._host_policy import HostPolicy
 from jaxroll.collector._host_rows import HostStep, Stack
 from jaxroll.envs import _spaces
+from jaxroll.envs._host._envpool import EnvPool
 from jaxroll.envs._host._vectors import Progress, Vector, put
 from jaxroll.transition import Transition
 
@@ -46,16 +51,54 @@ class HostLoop:
         flags = out.terminated, out.truncated
         return HostStep(obs, out.next_obs, output, out.reward, *flags, out.info, layout, real)
 
-    def collect(self, num_steps: int, check: Callable[[], None] = lambda: None) -> Transition:
-        """Returns `[T, N]` real steps in NumPy. `check` is called before each step, to raise."""
+    def _block(self, count: int) -> HostStep:
+        """Steps every environment `count` times in one compiled call."""
+        progress = self.progress
+        num_envs = self.vector.num_envs
+        progress.invalidate()
+        self.starting, progress.ended, rows = self.policy.take_block(
+            self.obs, self.starting, progress.ended, count
+        )
+        (output, layout), real, results = jax.tree.map(
+            lambda x: np.asarray(x)[:count].reshape(count * num_envs, *x.shape[2:]), rows
+        )
+        out = cast(EnvPool, self.vector).read(results, real)
+        obs = jax.tree.map(lambda x, y: np.concatenate([x, y[:-num_envs]]), self.obs, out.obs)
+        self.obs = jax.tree.map(lambda x: x[-num_envs:], out.obs)
+        flags = out.terminated, out.truncated
+        return HostStep(obs, out.next_obs, output, out.reward, *flags, out.info, layout, real)
+
+    def _add_blocks(self, stack: Stack, count: int) -> int:
+        """Takes up to `count` steps, in blocks if it can. Returns how many are left."""
+        began = time.perf_counter()
+        stack.add(self.step())  # shows where the policy runs, and how long a step takes
+        size = 1
+        count -= 1
+        while count and self.policy.ran_on_one_cpu():
+            now = time.perf_counter()
+            in_time = math.ceil(size * _host_blocks.SECONDS / (now - began))
+            size = min(in_time, count, _host_blocks.MAX_STEPS)
+            began = now
+            stack.add(self._block(size))
+            count -= size
+        return count
+
+    def collect(
+        self, num_steps: int, check: Callable[[], None] = lambda: None, blocks: bool = False
+    ) -> Transition:
+        """Returns `[T, N]` real steps in NumPy.
+
+        `check` is called before each single step, to raise. `blocks` allows compiled blocks.
+        """
         progress = self.progress
         stack = Stack(self.obs, num_steps, self.vector.num_envs, progress.spare)
         for row in progress.pending:
             stack.add(row)
-        for _ in range(num_steps - len(stack.rows)):
+        count = self._add_blocks(stack, num_steps) if blocks else num_steps - len(stack.rows)
+        for _ in range(count):
             check()
             stack.add(self.step())
-        counts = np.sum([row.real for row in stack.rows], 0)
+        counts = stack.real().sum(0)
         while counts.min() < num_steps:  # dummy steps have left some environments behind
             check()
             moving = (counts < num_steps) | progress.ended if self.vector.catches_up else None

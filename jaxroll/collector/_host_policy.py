@@ -7,7 +7,7 @@ environment, and the key stays on the device as plain words.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import chex
@@ -17,9 +17,9 @@ import numpy as np
 
 from jaxroll._core import closures, fragile, trees
 from jaxroll._core.trees import PyTree
-from jaxroll.collector import _policy
+from jaxroll.collector import _host_blocks, _policy
 from jaxroll.collector._policy import Agent
-from jaxroll.envs import Env, _spaces
+from jaxroll.envs import Env, _env, _spaces
 
 
 @jax.tree_util.register_static
@@ -63,21 +63,52 @@ class HostPolicy:
         # A TPU returns narrow arrays column by column, and only whole rows can be viewed as fields.
         return np.ascontiguousarray(rows), layout
 
+    def take_block(
+        self, obs: PyTree, starting: np.ndarray, ended: np.ndarray, count: int
+    ) -> tuple[np.ndarray, np.ndarray, PyTree]:
+        """Runs `_host_blocks.take`. Returns the new `starting` and `ended`, and its rows."""
+        carry = None if self.carry is None else (self.carry, starting)
+        (_, self._key, carry, ended), rows = self._program(obs, self._key, carry, ended, count)
+        if carry is not None:
+            self.carry, starting = carry
+        return np.asarray(starting), np.asarray(ended), rows
 
-def prepare(env: Env, agent: Agent, key: chex.PRNGKey) -> Callable[..., Any]:
-    """Binds the policy as it is now. Parameters on the host are sent once, not at each step."""
+    def ran_on_one_cpu(self) -> bool:
+        """Tells where the last call ran, which the parameters and the closure also decide."""
+        return [device.platform for device in self._key.sharding.device_set] == ["cpu"]
+
+
+def prepare(env: Env, agent: Agent, key: chex.PRNGKey, name: Hashable = None) -> Callable[..., Any]:
+    """Binds the policy as it is now. Parameters on the host are sent once, not at each step.
+
+    To take blocks, `name` must be the pool's `Progress.identity`: the program serves no other.
+    """
     leaves, structure = jax.tree.flatten((env, agent))
     leaves = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in leaves]
     act = _flat_act(structure, key.dtype if trees.is_key(key) else None)
-    return functools.partial(closures.compiled(act), leaves)
+    return functools.partial(closures.compiled(act, name), leaves)
 
 
 @functools.lru_cache(maxsize=64)
 def _flat_act(structure: Any, key_type: Any) -> Any:
-    """Returns the program of one step. Its leaves are flat, so JAX need not flatten them again."""
+    """Returns the program of one step, or of a block if it is also given `ended` and `count`.
 
-    def act(leaves: list[jax.Array], obs: PyTree, key: jax.Array, carry: PyTree) -> Any:
+    The two are one function, so that a `collect` looks for changes in the policy only once. Its
+    leaves are flat, so JAX need not flatten them again.
+    """
+
+    def act(
+        leaves: list[jax.Array], obs: PyTree, key: jax.Array, carry: PyTree, *block: Any
+    ) -> Any:
         env, agent = structure.unflatten(leaves)
+        policy = functools.partial(choose, env, agent)
+        if block:
+            ended, count = block
+            return _host_blocks.take(policy, _env.vector(env), (obs, key, carry, ended), count)
+        _, (rows, layout), key, carry = policy(obs, key, carry)
+        return fragile.in_calling_thread(rows), layout, key, carry
+
+    def choose(env: Env, agent: Agent, obs: PyTree, key: jax.Array, carry: PyTree) -> Any:
         key, policy_key = jax.random.split(key if key_type is None else _decode(key, key_type))
         if carry is not None:
             carry, starting = carry
@@ -86,8 +117,7 @@ def _flat_act(structure: Any, key_type: Any) -> Any:
         with _policy.blaming_carry(agent, num_envs):
             action, extras, carry = _policy.act(agent, obs, policy_key, carry, num_envs)
             _spaces.check_action(env.action_space, jax.tree.map(lambda x: x[0], action))
-        rows, layout = _pack(action, extras, num_envs)
-        return fragile.in_calling_thread(rows), layout, _encode(key), carry
+        return action, _pack(action, extras, num_envs), _encode(key), carry
 
     return act
 

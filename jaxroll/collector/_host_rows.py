@@ -21,7 +21,7 @@ Spare = dict[Hashable, np.ndarray]
 
 
 class HostStep(NamedTuple):
-    """One step of all environments, `[N, ...]`."""
+    """One step of all environments, `[N, ...]`, or a block of steps, `[T * N, ...]`."""
 
     obs: PyTree
     next_obs: PyTree
@@ -52,13 +52,13 @@ class Stack:
         self._envs = np.arange(num_envs)
         self._time = np.zeros(num_envs, np.intp)  # each environment's real steps so far
         self._placed = None  # `(obs, next_obs)` of all steps, if they are large
-        if trees.nbytes(obs) >= _LARGE:  # One extra time step absorbs dummy and surplus steps.
+        if is_large(obs):  # One extra time step absorbs dummy and surplus steps.
             self._placed = jax.tree.map_with_path(
                 lambda path, x: empty((num_steps + 1, *x.shape), x.dtype, spare, path), (obs, obs)
             )
 
     def add(self, row: HostStep) -> None:
-        """Appends a row."""
+        """Appends a row. It may be a block if it is small, and has no surplus steps."""
         if self._placed is not None:
             time = np.where(row.real, np.minimum(self._time, self._num_steps), self._num_steps)
             for target, x in zip(*map(jax.tree.leaves, (self._placed, row[:2])), strict=True):
@@ -68,6 +68,10 @@ class Stack:
                 row = row._replace(obs=None, next_obs=None)
         self.rows.append(row)
 
+    def real(self) -> np.ndarray:
+        """Tells which of the `[time, N]` steps so far are real."""
+        return np.concatenate([row.real for row in self.rows]).reshape(-1, len(self._envs))
+
     def finish(self) -> tuple[Transition, list[HostStep]]:
         """Returns the `[T, N]` steps, and the rows that hold later ones."""
         rows = self.rows
@@ -76,7 +80,7 @@ class Stack:
                 "Steps left from the last collect have other extras than this policy returns. Keep "
                 "the extras alike, or call collector.init again."
             )
-        real = np.array([row.real for row in rows])
+        real = self.real()
         left = real & (real.cumsum(0) > self._num_steps)
         later = [rows[i]._replace(real=left[i]) for i in left.any(1).nonzero()[0]]
         times = np.argsort(~real, axis=0, kind="stable")[: self._num_steps]
@@ -89,6 +93,11 @@ class Stack:
             return jax.tree.map(gather, *rows).transition(), later
         obs = jax.tree.map(lambda x: x[:-1], self._placed)
         return HostStep(*obs, *jax.tree.map(gather, *(row[2:] for row in rows))).transition(), later
+
+
+def is_large(obs: PyTree) -> bool:
+    """Whether copying one step's observations costs more than the calls around it."""
+    return trees.nbytes(obs) >= _LARGE
 
 
 def empty(shape: tuple[int, ...], dtype: Any, spare: Spare, name: Hashable) -> np.ndarray:

@@ -1,6 +1,7 @@
 """EnvPool, which is seeded only when it is made, and can be stepped in part."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from jaxroll._core.trees import PyTree
+from jaxroll.envs._dynamics import Outcome
 from jaxroll.envs._host import _envpool_limits as limits
 from jaxroll.envs._host import _gymnasium_info as infos
 from jaxroll.envs._host import _gymnasium_spaces as spaces
@@ -93,6 +95,51 @@ class EnvPool(ResetPool):
         done = progress.ended
         progress.ended = np.zeros(self.num_envs, bool)
         return put(obs, done, self._reset_some(done)) if done.any() else obs
+
+    def can_compile(self) -> bool:
+        # EnvPool narrows the declared types without x64, but still reads and writes 64 bits.
+        types = self._compiled_types
+        return bool(types) and all(jax.dtypes.canonicalize_dtype(x) == x for x in types)
+
+    @functools.cached_property
+    def _compiled_types(self) -> set[np.dtype]:
+        """The types that cross EnvPool's XLA interface. It is empty if that cannot be used."""
+        zero = spaces.over_parts(lambda p: np.zeros(p.shape, p.dtype), self.actions)
+        if not isinstance(zero, np.ndarray) or self._write_action(zero).any():
+            return set()  # Only one array of actions, numbered from 0, is sent as it is.
+        try:
+            self.env.xla()
+        except RuntimeError:  # as on macOS and Windows, and for arrays of changing shape
+            return set()
+        specs = self.env.spec.state_array_spec | self.env.spec.action_array_spec
+        return {np.dtype(x.dtype) for x in specs.values()}
+
+    def traced(self) -> tuple[np.ndarray, Callable[..., Any]]:
+        """Returns a handle, and `step(handle, action) -> (handle, obs, done, result)`.
+
+        A program that calls it must not run once the environments have been built anew.
+        """
+        handle, _, _, step_pool = self.env.xla()
+        *_, action_spec = self.env.spec.action_array_spec.values()
+
+        def cast(part: Any, x: jax.Array) -> jax.Array:
+            return x.astype(jax.dtypes.canonicalize_dtype(part.dtype))
+
+        def step(handle: jax.Array, action: jax.Array) -> Any:
+            handle, result = step_pool(handle, action.astype(action_spec.dtype))
+            obs, _, terminated, truncated, _ = result
+            obs = spaces.over_parts(cast, self.observations, obs)
+            return handle, obs, terminated | truncated, result
+
+        return handle, step
+
+    def read(self, results: tuple[Any, ...], real: np.ndarray) -> Outcome:
+        """Reads results of `traced` that have been joined along their first axis."""
+        obs, reward, terminated, truncated, info = self._rule.mend(results)
+        obs = self._read_obs(obs)
+        reward = reward.astype(jax.dtypes.canonicalize_dtype(float))
+        chosen = infos.read(self.info_example, [(info, real)]) if self.info_example else None
+        return Outcome(None, obs, reward, terminated, truncated, chosen, obs)
 
     def _step_some(self, action: PyTree, moving: np.ndarray) -> tuple[Any, ...]:
         ids = np.flatnonzero(moving)

@@ -1,0 +1,54 @@
+"""Taking many steps of an EnvPool in one compiled call, where the policy is on the CPU too.
+
+A quick task's step costs less than the Python around it. But the program holds the address of the
+pool, so it is compiled again whenever the environments are built anew.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxroll._core import fragile
+from jaxroll._core.trees import PyTree
+
+MAX_STEPS = 128  # One program takes any number of steps up to this.
+MIN_STEPS = 4  # Fewer are quicker in Python.
+SECONDS = 0.2  # Python sees Ctrl-C only between blocks, so slow steps make short ones.
+WARM_UP = 1024  # steps in Python, which take about as long as the compilation
+
+
+def take(
+    act: Callable[..., Any], vector: Any, start: tuple[PyTree, ...], count: jax.Array
+) -> tuple[tuple[PyTree, ...], PyTree]:
+    """Traces `count` steps of all environments, as `HostLoop.step` takes them.
+
+    Args:
+        act: Maps `(obs, key, carry)` to `(action, output, key, carry)`.
+        vector: An `EnvPool` that `can_compile`.
+        start: `(obs, key, carry, ended)`. A carry comes with the mask of those yet to be reset.
+        count: At most `MAX_STEPS`.
+
+    Returns:
+        The same four after the steps, and `(output, real, the pool's step)`, `[MAX_STEPS, N]`.
+    """
+    handle, step_pool = vector.traced()
+
+    def step(handle: jax.Array, state: tuple[PyTree, ...]) -> Any:
+        *inputs, ended = state
+        action, output, key, carry = act(*inputs)
+        handle, obs, done, result = step_pool(handle, action)
+        if carry is not None:
+            carry = carry, done | ended
+        return handle, (obs, key, carry, done & ~ended), (output, ~ended, result)
+
+    def store(time: jax.Array, loop: Any) -> Any:
+        handle, state, row = step(*loop[:2])
+        return handle, state, jax.tree.map(lambda rows, x: rows.at[time].set(x), loop[2], row)
+
+    row = jax.eval_shape(step, handle, start)[2]
+    rows = jax.tree.map(lambda x: jnp.zeros((MAX_STEPS, *x.shape), x.dtype), row)
+    _, (obs, key, *rest), rows = jax.lax.fori_loop(0, count, store, (handle, start, rows))
+    # Left to run in the background, the program could outlive its pool after a Ctrl-C.
+    return (obs, fragile.in_calling_thread(key), *rest), rows
