@@ -1,6 +1,6 @@
 """Running environments on the host, with the policy compiled. See `_compiled` for the interface."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -11,10 +11,10 @@ import numpy as np
 from jaxroll import _step_ids
 from jaxroll._core import casts, checks, closures, trees
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll.collector import _host_blocks, _host_policy, _policy
+from jaxroll.collector import _host_policy, _policy
 from jaxroll.collector._host_loop import HostLoop
 from jaxroll.collector._host_policy import HostPolicy
-from jaxroll.collector._host_rows import is_large, to_device
+from jaxroll.collector._host_rows import to_device
 from jaxroll.collector._policy import Agent
 from jaxroll.collector._state import Collector
 from jaxroll.envs import Env, _env
@@ -65,15 +65,8 @@ def collect(
 ) -> tuple[Collector, Transition]:
     """`collector.collect`."""
     check_not_traced(env, key, col, agent)
-    progress = _progress(col, env)
-    suits = _suits_blocks(col, env, num_steps)
-    name = (
-        progress.identity if suits and progress.compilable_steps >= _host_blocks.WARM_UP else None
-    )
-    loop = _resume_loop(col, env, agent, key, name)
-    steps = loop.collect(num_steps, blocks=name is not None)
-    if suits and loop.policy.ran_on_one_cpu():
-        progress.compilable_steps += num_steps
+    loop = _resume_loop(col, env, agent, key)
+    steps = loop.collect(num_steps, blocks=True)
     carry = loop.policy.carry
     if carry is not None:
         carry = _reset_carry(loop.starting, agent.initial_carry, carry)
@@ -148,20 +141,10 @@ def seed_from(key: chex.PRNGKey) -> int:
     return int(jax.random.bits(key, (), jnp.uint32)) >> 2
 
 
-def _suits_blocks(col: Collector, env: Env, num_steps: int) -> bool:
-    # To find a NaN, JAX would run a block a second time.
-    debugging = jax.config.jax_disable_jit or jax.config.jax_debug_nans or jax.config.jax_debug_infs
-    if debugging or num_steps <= _host_blocks.MIN_STEPS:
-        return False
-    return _env.vector(env).can_compile() and not is_large(col._obs)
-
-
-def _resume_loop(
-    col: Collector, env: Env, agent: Agent, key: chex.PRNGKey, name: Hashable = None
-) -> HostLoop:
+def _resume_loop(col: Collector, env: Env, agent: Agent, key: chex.PRNGKey) -> HostLoop:
     policy = HostPolicy(key, col._carry)
     obs = jax.tree.map(np.asarray, col._obs)
-    policy.use(_host_policy.prepare(env, agent, key, name))
+    policy.use(_host_policy.prepare(env, agent, key))
     return HostLoop(_env.vector(env), _progress(col, env), obs, policy, col._step_id)
 
 

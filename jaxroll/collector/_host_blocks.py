@@ -12,11 +12,39 @@ import jax.numpy as jnp
 
 from jaxroll._core import fragile
 from jaxroll._core.trees import PyTree
+from jaxroll.envs._host._envpool import EnvPool
+from jaxroll.envs._host._vectors import Progress, Vector
 
 MAX_STEPS = 128  # One program takes any number of steps up to this.
-MIN_STEPS = 4  # Fewer are quicker in Python.
 SECONDS = 0.2  # Python sees Ctrl-C only between blocks, so slow steps make short ones.
-WARM_UP = 1024  # steps in Python, which take about as long as the compilation
+_MIN_STEPS = 4  # A shorter `collect` is quicker in Python.
+_WARM_UP = 1024  # steps in Python, which take about as long as the compilation
+
+
+@jax.tree_util.register_static
+class Build:
+    """Stands for one set of a pool's environments. As an argument, it gets its own program."""
+
+
+def suit(vector: Vector, num_steps: int) -> bool:
+    """Tells whether blocks can take these steps."""
+    # To find a NaN or an infinity, JAX would run a block a second time.
+    debugging = jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit
+    if debugging or num_steps < _MIN_STEPS:
+        return False
+    return isinstance(vector, EnvPool) and vector.can_compile()
+
+
+def are_due(pool: EnvPool, progress: Progress, num_steps: int) -> bool:
+    """Counts steps that blocks could take, and tells whether the pool has run long enough for them.
+
+    The wait doubles with each compilation, so a pool that is reset often soon stops compiling.
+    """
+    if progress.build is None and progress.compilable_steps >= _WARM_UP << pool.compiled_builds:
+        progress.build = Build()
+        pool.compiled_builds += 1
+    progress.compilable_steps += num_steps
+    return progress.build is not None
 
 
 def take(

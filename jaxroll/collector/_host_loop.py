@@ -13,7 +13,7 @@ from jaxroll._core import trees
 from jaxroll._core.trees import PyTree
 from jaxroll.collector import _host_blocks
 from jaxroll.collector._host_policy import HostPolicy
-from jaxroll.collector._host_rows import HostStep, Stack
+from jaxroll.collector._host_rows import HostStep, Stack, is_large
 from jaxroll.envs import _spaces
 from jaxroll.envs._host._envpool import EnvPool
 from jaxroll.envs._host._vectors import Progress, Vector, put
@@ -51,38 +51,6 @@ class HostLoop:
         flags = out.terminated, out.truncated
         return HostStep(obs, out.next_obs, output, out.reward, *flags, out.info, layout, real)
 
-    def _block(self, count: int) -> HostStep:
-        """Steps every environment `count` times in one compiled call."""
-        progress = self.progress
-        num_envs = self.vector.num_envs
-        progress.invalidate()
-        self.starting, progress.ended, rows = self.policy.take_block(
-            self.obs, self.starting, progress.ended, count
-        )
-        (output, layout), real, results = jax.tree.map(
-            lambda x: np.asarray(x)[:count].reshape(count * num_envs, *x.shape[2:]), rows
-        )
-        out = cast(EnvPool, self.vector).read(results, real)
-        obs = jax.tree.map(lambda x, y: np.concatenate([x, y[:-num_envs]]), self.obs, out.obs)
-        self.obs = jax.tree.map(lambda x: x[-num_envs:], out.obs)
-        flags = out.terminated, out.truncated
-        return HostStep(obs, out.next_obs, output, out.reward, *flags, out.info, layout, real)
-
-    def _add_blocks(self, stack: Stack, count: int) -> int:
-        """Takes up to `count` steps, in blocks if it can. Returns how many are left."""
-        began = time.perf_counter()
-        stack.add(self.step())  # shows where the policy runs, and how long a step takes
-        size = 1
-        count -= 1
-        while count and self.policy.ran_on_one_cpu():
-            now = time.perf_counter()
-            in_time = math.ceil(size * _host_blocks.SECONDS / (now - began))
-            size = min(in_time, count, _host_blocks.MAX_STEPS)
-            began = now
-            stack.add(self._block(size))
-            count -= size
-        return count
-
     def collect(
         self, num_steps: int, check: Callable[[], None] = lambda: None, blocks: bool = False
     ) -> Transition:
@@ -94,7 +62,9 @@ class HostLoop:
         stack = Stack(self.obs, num_steps, self.vector.num_envs, progress.spare)
         for row in progress.pending:
             stack.add(row)
-        count = self._add_blocks(stack, num_steps) if blocks else num_steps - len(stack.rows)
+        count = num_steps - len(stack.rows)
+        if blocks and not is_large(self.obs) and _host_blocks.suit(self.vector, count):
+            count = self._add_blocks(stack, count)
         for _ in range(count):
             check()
             stack.add(self.step())
@@ -116,6 +86,38 @@ class HostLoop:
         space = self.vector.action_space(None)
         if np.any(_spaces.outside(space, actions, rank)):
             raise ValueError(f"The policy chose an action outside {self.vector.name}'s {space}.")
+
+    def _add_blocks(self, stack: Stack, count: int) -> int:
+        """Takes `count` steps in blocks, or else one alone. Returns how many are left."""
+        began = time.perf_counter()
+        stack.add(self.step())  # shows where the policy runs, and how long a step takes
+        pool = cast(EnvPool, self.vector)
+        if not (self.policy.ran_on_one_cpu() and _host_blocks.are_due(pool, self.progress, count)):
+            return count - 1
+        size = 1
+        count -= 1
+        while count:
+            now = time.perf_counter()
+            in_time = math.ceil(size * _host_blocks.SECONDS / (now - began))
+            size = min(in_time, count, _host_blocks.MAX_STEPS)
+            began = now
+            stack.add(self._block(pool, size))
+            count -= size
+        return 0
+
+    def _block(self, pool: EnvPool, count: int) -> HostStep:
+        """Steps every environment `count` times in one compiled call."""
+        num_envs = pool.num_envs
+        self.progress.invalidate()
+        self.starting, rows = self.policy.take_block(self.obs, self.starting, self.progress, count)
+        (output, layout), real, results = jax.tree.map(
+            lambda x: np.asarray(x)[:count].reshape(count * num_envs, *x.shape[2:]), rows
+        )
+        out = pool.read(results, real)
+        obs = jax.tree.map(lambda x, y: np.concatenate([x, y[:-num_envs]]), self.obs, out.obs)
+        self.obs = jax.tree.map(lambda x: x[-num_envs:], out.obs)
+        flags = out.terminated, out.truncated
+        return HostStep(obs, out.next_obs, output, out.reward, *flags, out.info, layout, real)
 
 
 _select = jax.jit(trees.select)

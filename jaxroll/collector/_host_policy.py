@@ -7,7 +7,7 @@ environment, and the key stays on the device as plain words.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -20,6 +20,7 @@ from jaxroll._core.trees import PyTree
 from jaxroll.collector import _host_blocks, _policy
 from jaxroll.collector._policy import Agent
 from jaxroll.envs import Env, _env, _spaces
+from jaxroll.envs._host._vectors import Progress
 
 
 @jax.tree_util.register_static
@@ -64,34 +65,33 @@ class HostPolicy:
         return np.ascontiguousarray(rows), layout
 
     def take_block(
-        self, obs: PyTree, starting: np.ndarray, ended: np.ndarray, count: int
-    ) -> tuple[np.ndarray, np.ndarray, PyTree]:
-        """Runs `_host_blocks.take`. Returns the new `starting` and `ended`, and its rows."""
+        self, obs: PyTree, starting: np.ndarray, progress: Progress, count: int
+    ) -> tuple[np.ndarray, PyTree]:
+        """Runs `_host_blocks.take`. Returns the new `starting`, and the rows."""
         carry = None if self.carry is None else (self.carry, starting)
-        (_, self._key, carry, ended), rows = self._program(obs, self._key, carry, ended, count)
+        block = progress.build, progress.ended, count
+        (_, self._key, carry, ended), rows = self._program(obs, self._key, carry, *block)
+        progress.ended = np.asarray(ended)
         if carry is not None:
             self.carry, starting = carry
-        return np.asarray(starting), np.asarray(ended), rows
+        return np.asarray(starting), rows
 
     def ran_on_one_cpu(self) -> bool:
         """Tells where the last call ran, which the parameters and the closure also decide."""
         return [device.platform for device in self._key.sharding.device_set] == ["cpu"]
 
 
-def prepare(env: Env, agent: Agent, key: chex.PRNGKey, name: Hashable = None) -> Callable[..., Any]:
-    """Binds the policy as it is now. Parameters on the host are sent once, not at each step.
-
-    To take blocks, `name` must be the pool's `Progress.identity`: the program serves no other.
-    """
+def prepare(env: Env, agent: Agent, key: chex.PRNGKey) -> Callable[..., Any]:
+    """Binds the policy as it is now. Parameters on the host are sent once, not at each step."""
     leaves, structure = jax.tree.flatten((env, agent))
     leaves = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in leaves]
     act = _flat_act(structure, key.dtype if trees.is_key(key) else None)
-    return functools.partial(closures.compiled(act, name), leaves)
+    return functools.partial(closures.compiled(act), leaves)
 
 
 @functools.lru_cache(maxsize=64)
 def _flat_act(structure: Any, key_type: Any) -> Any:
-    """Returns the program of one step, or of a block if it is also given `ended` and `count`.
+    """Returns the program of one step, or of a block if it is also given `(build, ended, count)`.
 
     The two are one function, so that a `collect` looks for changes in the policy only once. Its
     leaves are flat, so JAX need not flatten them again.
@@ -103,7 +103,7 @@ def _flat_act(structure: Any, key_type: Any) -> Any:
         env, agent = structure.unflatten(leaves)
         policy = functools.partial(choose, env, agent)
         if block:
-            ended, count = block
+            _, ended, count = block
             return _host_blocks.take(policy, _env.vector(env), (obs, key, carry, ended), count)
         _, (rows, layout), key, carry = policy(obs, key, carry)
         return fragile.in_calling_thread(rows), layout, key, carry

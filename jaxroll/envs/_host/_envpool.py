@@ -90,6 +90,7 @@ class EnvPool(ResetPool):
 
     has_dummy_steps = True
     catches_up = True
+    compiled_builds = 0  # how many sets of its environments have been compiled into a program
 
     def pause(self, progress: Progress, obs: PyTree) -> PyTree:
         done = progress.ended
@@ -97,6 +98,7 @@ class EnvPool(ResetPool):
         return put(obs, done, self._reset_some(done)) if done.any() else obs
 
     def can_compile(self) -> bool:
+        """Whether `traced` can be used."""
         # EnvPool narrows the declared types without x64, but still reads and writes 64 bits.
         types = self._compiled_types
         return bool(types) and all(jax.dtypes.canonicalize_dtype(x) == x for x in types)

@@ -38,8 +38,8 @@ class Progress:
     games: Any = None  # for ALE: the lives and frame counters of the running games
     on_end: Callable[[np.ndarray], None] | None = None  # is given `ended`, before any reset
     spare: dict[Any, np.ndarray] = dataclasses.field(default_factory=dict)  # memory for steps
-    identity: object = dataclasses.field(default_factory=object)  # stands for it in caches
-    compilable_steps: int = 0  # how many could have been taken in compiled blocks
+    compilable_steps: int = 0  # for EnvPool: how many could have been taken in compiled blocks
+    build: Any = None  # for EnvPool: the `_host_blocks.Build`, once it takes such blocks
 
     def invalidate(self) -> None:
         """Makes every existing Collector out of date."""
@@ -100,10 +100,6 @@ class Vector(Dynamics):
 
     def _training_options(self) -> list[str]:
         return []
-
-    def can_compile(self) -> bool:
-        """Whether a compiled program can step it, as only a bare EnvPool allows."""
-        return False
 
     @classmethod
     def runs_ahead(cls) -> bool:
