@@ -13,6 +13,7 @@ from benchmarks._nets import init_mlp, mlp
 from jaxroll import collector, envs
 
 NUM_STEPS = 128
+WARM_UP = 9  # calls. After 1,024 steps, jaxroll compiles a small EnvPool into its loop.
 
 
 def policy(params, obs, key):
@@ -59,10 +60,15 @@ def collection(make):
             rows.append((action, reward, terminated, truncated, np.asarray(extras["log_prob"])))
         return obs, key, jax.device_put([np.stack(x) for x in (seen, *zip(*rows, strict=True))])
 
-    col = collector.init(env, key, num_envs=vector.num_envs)
+    def warmed_up(step, start):
+        state = start, key, None
+        for _ in range(WARM_UP):
+            state = step(state)
+        return Side(step, state, compiled=False)
+
     return Comparison(
-        Side(ours, (col, key, None), compiled=False),
-        Side(theirs, (vector.reset()[0], key, None), compiled=False),
+        warmed_up(ours, collector.init(env, key, num_envs=vector.num_envs)),
+        warmed_up(theirs, vector.reset()[0]),
         peer="a Python loop",
         per_call=NUM_STEPS,
         rounds=31,

@@ -4,6 +4,7 @@ A quick task's step costs less than the Python around it. But the program holds 
 pool, so it is compiled again whenever the environments are built anew.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from jaxroll.envs._host._vectors import Progress, Vector
 
 MAX_STEPS = 128  # One program takes any number of steps up to this.
 SECONDS = 0.2  # Python sees Ctrl-C only between blocks, so slow steps make short ones.
-_MIN_STEPS = 4  # A shorter `collect` is quicker in Python.
+_MIN_STEPS = 16  # A shorter `collect` gains too little to make up for a block's fixed cost.
 _WARM_UP = 1024  # steps in Python, which take about as long as the compilation
 
 
@@ -27,12 +28,10 @@ class Build:
 
 
 def suit(vector: Vector, num_steps: int) -> bool:
-    """Tells whether blocks can take these steps."""
+    """Tells whether blocks may be of use for these steps."""
     # To find a NaN or an infinity, JAX would run a block a second time.
     debugging = jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit
-    if debugging or num_steps < _MIN_STEPS:
-        return False
-    return isinstance(vector, EnvPool) and vector.can_compile()
+    return isinstance(vector, EnvPool) and num_steps >= _MIN_STEPS and not debugging
 
 
 def are_due(pool: EnvPool, progress: Progress, num_steps: int) -> bool:
@@ -40,6 +39,8 @@ def are_due(pool: EnvPool, progress: Progress, num_steps: int) -> bool:
 
     The wait doubles with each compilation, so a pool that is reset often soon stops compiling.
     """
+    if not pool.can_compile():
+        return False
     if progress.build is None and progress.compilable_steps >= _WARM_UP << pool.compiled_builds:
         progress.build = Build()
         pool.compiled_builds += 1
@@ -48,20 +49,20 @@ def are_due(pool: EnvPool, progress: Progress, num_steps: int) -> bool:
 
 
 def take(
-    act: Callable[..., Any], vector: Any, start: tuple[PyTree, ...], count: jax.Array
+    act: Callable[..., Any], pool: EnvPool, start: tuple[PyTree, ...], count: jax.Array
 ) -> tuple[tuple[PyTree, ...], PyTree]:
     """Traces `count` steps of all environments, as `HostLoop.step` takes them.
 
     Args:
         act: Maps `(obs, key, carry)` to `(action, output, key, carry)`.
-        vector: An `EnvPool` that `can_compile`.
+        pool: One that `can_compile`.
         start: `(obs, key, carry, ended)`. A carry comes with the mask of those yet to be reset.
         count: At most `MAX_STEPS`.
 
     Returns:
         The same four after the steps, and `(output, real, the pool's step)`, `[MAX_STEPS, N]`.
     """
-    handle, step_pool = vector.traced()
+    handle, step_pool = pool.traced()
 
     def step(handle: jax.Array, state: tuple[PyTree, ...]) -> Any:
         *inputs, ended = state
@@ -73,7 +74,8 @@ def take(
 
     def store(time: jax.Array, loop: Any) -> Any:
         handle, state, row = step(*loop[:2])
-        return handle, state, jax.tree.map(lambda rows, x: rows.at[time].set(x), loop[2], row)
+        write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=time, axis=0)
+        return handle, state, jax.tree.map(write, loop[2], row)
 
     row = jax.eval_shape(step, handle, start)[2]
     rows = jax.tree.map(lambda x: jnp.zeros((MAX_STEPS, *x.shape), x.dtype), row)

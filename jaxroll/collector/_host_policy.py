@@ -8,7 +8,7 @@ environment, and the key stays on the device as plain words.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import chex
 import jax
@@ -20,6 +20,7 @@ from jaxroll._core.trees import PyTree
 from jaxroll.collector import _host_blocks, _policy
 from jaxroll.collector._policy import Agent
 from jaxroll.envs import Env, _env, _spaces
+from jaxroll.envs._host._envpool import EnvPool
 from jaxroll.envs._host._vectors import Progress
 
 
@@ -35,7 +36,7 @@ class OutputLayout:
 
     def action(self, rows: np.ndarray) -> PyTree:
         """Views the actions in `[N, bytes]` rows."""
-        fields = rows.view(self.row)[:, 0]
+        fields = np.frombuffer(rows, self.row)  # quicker than `view`
         return self.actions.unflatten([fields[str(i)] for i in range(self.actions.num_leaves)])
 
     def unpack(self, rows: np.ndarray) -> tuple[PyTree, PyTree]:
@@ -104,7 +105,8 @@ def _flat_act(structure: Any, key_type: Any) -> Any:
         policy = functools.partial(choose, env, agent)
         if block:
             _, ended, count = block
-            return _host_blocks.take(policy, _env.vector(env), (obs, key, carry, ended), count)
+            pool = cast(EnvPool, _env.vector(env))
+            return _host_blocks.take(policy, pool, (obs, key, carry, ended), count)
         _, (rows, layout), key, carry = policy(obs, key, carry)
         return fragile.in_calling_thread(rows), layout, key, carry
 

@@ -127,7 +127,8 @@ class CartPole(Masked):
 
     def _reset_some(self, done: np.ndarray) -> PyTree:
         env = self.env
-        env.state[:, done] = env.np_random.uniform(env.low, env.high, (4, done.sum()))
+        starts = env.np_random.uniform(env.low, env.high, (4, np.count_nonzero(done)))
+        env.state[:, done] = starts
         env.steps[done] = 0
         env.prev_done[done] = False
-        return self._read_obs(env.state.T[done])
+        return self._read_obs(starts.T.astype(np.float32))  # as its `step` returns them

@@ -1,10 +1,15 @@
+import functools
+import signal
+
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxroll import Transition, actors, collector, envs
-from jaxroll.collector import _host
+from jaxroll.collector import _host, _host_blocks
+from jaxroll.collector._host_policy import HostPolicy
 from tests.envs.support import SUITE_MARKS, always, assert_as_alone, run
 
 pytestmark = SUITE_MARKS
@@ -16,6 +21,16 @@ def make(name="CartPole-v1", **options):
     import envpool
 
     return envpool.make_gymnasium(name, **{"num_envs": 3, "seed": 5} | options)
+
+
+@pytest.fixture
+def blocks(monkeypatch):
+    """Allows compiled blocks of up to 8 steps from the start. Returns the sizes of those taken."""
+    sizes, take = [], HostPolicy.take_block
+    for name, value in {"_WARM_UP": 0, "_MIN_STEPS": 2, "MAX_STEPS": 8, "SECONDS": 1e6}.items():
+        monkeypatch.setattr(_host_blocks, name, value)
+    monkeypatch.setattr(HostPolicy, "take_block", lambda *x: sizes.append(x[-1]) or take(*x))
+    return sizes
 
 
 @pytest.mark.parametrize(
@@ -58,14 +73,14 @@ def assert_joined(parts, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "lengths"),
+    ("name", "options", "lengths", "sizes"),
     [
-        ("CartPole-v1", {"num_envs": 8}, [9, 1, 1, 8, 25, 3, 10]),
-        ("Breakout-v5", {"episodic_life": True, **STICKY}, [27, 3, 1, 30]),
+        ("CartPole-v1", {"num_envs": 8}, [9, 1, 1, 8, 25, 3, 10], [8, 7, 8, 8, 8, 2, 8, 1]),
+        ("Breakout-v5", {"episodic_life": True, **STICKY}, [27, 3, 1, 30], []),
     ],
     ids=["small", "large"],
 )
-def test_environments_catch_up_with_their_carries(name, options, lengths, own_seeds):
+def test_environments_catch_up_with_their_carries(name, options, lengths, sizes, own_seeds, blocks):
     pool = make(name, **options)
     expected = alone(make(name, **options), sum(lengths) + 1)
     env = envs.from_gymnasium(pool)
@@ -76,7 +91,106 @@ def test_environments_catch_up_with_their_carries(name, options, lengths, own_se
         np.testing.assert_array_equal(col.obs, expected.obs[now])
         np.testing.assert_array_equal(col.carry, expected.extras[now])
     assert_joined(parts, jax.tree.map(lambda x: x[:-1], expected))
-    assert (expected.done != expected.done[:, :1]).any()
+    assert (expected.done != expected.done[:, :1]).any() and blocks == sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "x64", "is_compiled"),
+    [
+        ("Pendulum-v1", {"max_episode_steps": 5}, False, True),
+        ("RubiksCube-partly-scrambled-v0", {}, False, True),  # a dict, and flags that are mended
+        ("FrozenLake-v1", {}, True, True),  # whose space has a wider type than the pool
+        ("Hopper-v4", {"max_episode_steps": 5}, True, True),
+        ("Hopper-v4", {"max_episode_steps": 5}, False, False),
+    ],
+)
+def test_blocks_take_the_steps_that_python_takes(
+    name, options, x64, is_compiled, blocks, monkeypatch
+):
+    with jax.enable_x64(x64):
+        env = envs.from_gymnasium(make(name, **options), info_keys=["elapsed_step"])
+        col, steps = run(env, num_steps=22)
+        assert blocks == [8, 8, 5] * is_compiled and steps.done.any()
+        monkeypatch.setattr(_host_blocks, "suit", lambda *_: False)
+        expected_col, expected = run(env, num_steps=22)
+    same = functools.partial(np.testing.assert_array_equal, strict=True)
+    jax.tree.map(same, (col.obs, steps), (expected_col.obs, expected))
+
+
+def test_a_pool_that_is_built_anew_is_compiled_anew_and_ever_later(own_seeds, blocks, monkeypatch):
+    monkeypatch.setattr(_host_blocks, "_WARM_UP", 9)
+    env, expected = envs.from_gymnasium(make()), alone(make(), 27)
+    for num_blocks in (2, 1, 0):  # after 9, 18 and 36 steps
+        blocks.clear()
+        col, parts = collector.init(env, KEY, num_envs=3, carry=0), []
+        for _ in range(3):
+            col, steps = collector.collect(col, env, counting, None, KEY, num_steps=9)
+            parts.append(steps)
+        assert_joined(parts, expected)
+        assert blocks == [8] * num_blocks
+
+
+def test_blocks_run_only_where_the_policy_is_on_one_cpu(own_seeds, blocks):
+    def policy(params, obs, key, carry):
+        return counting(None, obs, key, carry + params)
+
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "device"), jax.P())
+    env, expected = envs.from_gymnasium(make()), alone(make(), 9)
+    for place, sizes in ((everywhere, []), (jax.devices("cpu")[1], [8])):
+        col = collector.init(env, KEY, num_envs=3, carry=0)
+        params = jax.device_put(np.int32(0), place)
+        _, steps = collector.collect(col, env, policy, params, KEY, num_steps=9)
+        assert_joined([steps], expected)
+        assert blocks == sizes
+
+
+def test_blocks_see_what_the_policy_closes_over_and_check_its_actions(blocks):
+    def policy(params, obs, key, carry):
+        return jnp.where(carry == 0, 0, action), None, carry + 1
+
+    env = envs.from_gymnasium(make("MountainCar-v0"))
+    col = collector.init(env, KEY, num_envs=3, carry=0)
+    for value in (0, 2, 1):
+        action = jnp.full(3, value)
+        col, steps = collector.collect(col, env, policy, None, KEY, num_steps=3)
+        assert (steps.action[1:] == value).all()
+    action = jnp.full(3, 3)
+    with pytest.raises(ValueError, match="outside"):
+        collector.collect(col, env, policy, None, KEY, num_steps=3)
+    assert blocks == [2] * 4
+
+
+def test_ctrl_c_stops_slow_steps_after_a_short_block(own_seeds, blocks, monkeypatch):
+    def interrupted(*args, take=HostPolicy.take_block):
+        result = take(*args)
+        signal.raise_signal(signal.SIGINT)
+        return result
+
+    env = envs.from_gymnasium(make())
+    col = collector.init(env, KEY, num_envs=3, carry=0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_host_blocks, "SECONDS", 1e-9)
+        patch.setattr(HostPolicy, "take_block", interrupted)
+        collector.collect(col, env, counting, None, KEY, num_steps=9)
+    with pytest.raises(ValueError, match="out of date"):
+        collector.collect(col, env, counting, None, KEY, num_steps=9)
+    col = collector.init(env, KEY, num_envs=3, carry=0)
+    _, steps = collector.collect(col, env, counting, None, KEY, num_steps=9)
+    assert_joined([steps], alone(make(), 9))
+    assert blocks == [1, 8]
+
+
+def test_python_takes_the_steps_where_envpool_has_no_xla(own_seeds, blocks, monkeypatch):
+    def refuse():
+        raise RuntimeError("EnvPool XLA is currently unavailable on macOS.")
+
+    pool = make()
+    monkeypatch.setattr(pool, "xla", refuse)
+    env = envs.from_gymnasium(pool)
+    col = collector.init(env, KEY, num_envs=3, carry=0)
+    _, steps = collector.collect(col, env, counting, None, KEY, num_steps=9)
+    assert_joined([steps], alone(make(), 9))
+    assert not blocks
 
 
 def test_actors_give_the_steps_that_their_pools_give_alone(own_seeds):
