@@ -66,7 +66,7 @@ def collect(
     """`collector.collect`."""
     check_not_traced(env, key, col, agent)
     loop = _resume_loop(col, env, agent, key)
-    steps = loop.collect(num_steps)
+    steps = loop.collect(num_steps, blocks=True)
     carry = loop.policy.carry
     if carry is not None:
         carry = _reset_carry(loop.starting, agent.initial_carry, carry)

@@ -38,6 +38,8 @@ class Progress:
     games: Any = None  # for ALE: the lives and frame counters of the running games
     on_end: Callable[[np.ndarray], None] | None = None  # is given `ended`, before any reset
     spare: dict[Any, np.ndarray] = dataclasses.field(default_factory=dict)  # memory for steps
+    compilable_steps: int = 0  # for EnvPool: how many could have been taken in compiled blocks
+    build: Any = None  # for EnvPool: the `_host_blocks.Build`, once it takes such blocks
 
     def invalidate(self) -> None:
         """Makes every existing Collector out of date."""
