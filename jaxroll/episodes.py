@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxroll import _step_ids, transition
 from jaxroll._core import checks, count, fragile, ring, state, trees
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, scoped
 from jaxroll._core.trees import PyTree
 from jaxroll._math import recurrence
 from jaxroll.transition import Transition
@@ -138,6 +138,7 @@ def _init(example: Transition, *, max_steps: int, envs: tuple[int, ...]) -> Epis
     )
 
 
+@scoped
 def init(example: Transition, *, max_steps: int, num_envs: int | None = None) -> Episodes:
     """Returns an empty batch.
 

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxroll import _step_ids, replay
 from jaxroll._core import checks, count, ring, state, trees
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, scoped
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import _queue
 from jaxroll.transition import Transition
@@ -68,6 +68,7 @@ class Fifo(state.State):
         return {"buffer": self._buffer}
 
 
+@scoped
 def init(example: PyTree, *, capacity: int, num_envs: int | None = None) -> Fifo:
     """Returns an empty queue.
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxroll._core import checks, shards, trees
 from jaxroll._core.count import Count
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.state import State, check_single
 from jaxroll._core.trees import AxisName, PyTree
@@ -54,6 +54,7 @@ class Normalizer(State):
         return self._statistics.contents()
 
 
+@scoped
 def init(example: PyTree) -> Normalizer:
     """Returns a normalizer for values shaped like `example`, which has no batch axis.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxroll import _step_ids, transition
 from jaxroll._core import checks, count, shards, trees
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.state import State, field, newer
 from jaxroll._core.trees import AxisName
@@ -62,6 +62,7 @@ class RewardScaler(State):
         return {"return": self._return, **self._statistics.contents()}
 
 
+@scoped
 def init(*, num_envs: int | None = None, example: Transition | None = None) -> RewardScaler:
     """Returns a scaler that has seen nothing.
 

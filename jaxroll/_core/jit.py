@@ -1,4 +1,4 @@
-"""The decorator on public pure functions."""
+"""The decorators on public pure functions."""
 
 import functools
 import inspect
@@ -13,6 +13,20 @@ from jaxroll._core.trees import PyTree
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+def scoped(function: Callable[P, R]) -> Callable[P, R]:
+    """Names a public function's operations in profiles, as in `jaxroll.monitor.extend`."""
+    name = ".".join([*function.__module__.split(".")[:2], function.__name__])
+    if "._" in name:
+        return function
+
+    @functools.wraps(function)
+    def call_in_scope(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.named_scope(name):
+            return function(*args, **kwargs)
+
+    return call_in_scope
 
 
 def jit(
@@ -31,7 +45,8 @@ def jit(
     allowed = ranges.RANGES | (limits or {})
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        compiled = jax.jit(explicit_axes.with_auto_axes(function, static), static_argnames=static)
+        body = explicit_axes.with_auto_axes(scoped(function), static)
+        compiled = jax.jit(body, static_argnames=static)
         names = list(inspect.signature(function).parameters)
         stored = names[1] if stores else None
 
@@ -79,4 +94,5 @@ def _move_to(device: Any, args: Any, kwargs: dict[str, Any], static: tuple[str, 
 
 def unwrap(function: Any) -> Callable[..., Any]:
     """Returns the `jax.jit` behind one of the library's functions, and any other as it is."""
-    return function.__wrapped__ if getattr(function, "__globals__", None) is globals() else function
+    is_ours = getattr(function, "__globals__", None) is globals()
+    return function.__wrapped__ if is_ours and hasattr(function.__wrapped__, "lower") else function

@@ -25,15 +25,46 @@ R = TypeVar("R")
 _HINTS = "mhlo.frontend_attributes"
 _ONE_KERNEL = {"xla_cpu_small_call": "true", "inlineable": "false"}
 _MAX_SIZE = 4095  # numbers in one array. XLA may give larger ones to a library, or to several cores
-_PASSING = "call case while return".split()  # these hand on arrays of any size
-_READING = "gather slice dynamic_slice".split()  # and these touch only a part of one
+_PASSING = ["call", "case", "while", "return"]  # these hand on arrays of any size
+_READING = ["gather", "slice", "dynamic_slice"]  # and these touch only a part of one
 # Writes are left out: one that is not made in place would copy the buffer, with no copy to be seen.
-_PLAIN = """
-    abs add and bitcast_convert broadcast_in_dim clamp compare concatenate constant convert divide
-    iota is_finite maximum minimum multiply negate not or pad popcnt power reduce remainder reshape
-    reverse select shift_left shift_right_arithmetic shift_right_logical sign sqrt subtract
-    transpose xor
-""".split()
+_PLAIN = [
+    "abs",
+    "add",
+    "and",
+    "bitcast_convert",
+    "broadcast_in_dim",
+    "clamp",
+    "compare",
+    "concatenate",
+    "constant",
+    "convert",
+    "divide",
+    "iota",
+    "is_finite",
+    "maximum",
+    "minimum",
+    "multiply",
+    "negate",
+    "not",
+    "or",
+    "pad",
+    "popcnt",
+    "power",
+    "reduce",
+    "remainder",
+    "reshape",
+    "reverse",
+    "select",
+    "shift_left",
+    "shift_right_arithmetic",
+    "shift_right_logical",
+    "sign",
+    "sqrt",
+    "subtract",
+    "transpose",
+    "xor",
+]
 
 
 @jax.tree_util.register_static

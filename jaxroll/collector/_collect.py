@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxroll._core import checks, shards, state
+from jaxroll._core.jit import scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.collector import _compiled, _host, _host_values, _policy, _resets, _values
@@ -37,6 +38,7 @@ def _runner_to_continue(col: Collector, env: Env) -> ModuleType:
     return runner
 
 
+@scoped
 def init(
     env: Env, key: chex.PRNGKey, *, num_envs: int, carry: PyTree = None, axis_name: AxisName = AUTO
 ) -> Collector:
@@ -64,6 +66,7 @@ def init(
     )
 
 
+@scoped
 def collect(
     col: Collector,
     env: Env,
@@ -107,6 +110,7 @@ def collect(
     return runner.collect(col, env, agent, key, num_steps, reset)
 
 
+@scoped
 def collect_with_values(
     col: Collector,
     env: Env,
@@ -167,6 +171,7 @@ def _checked_length(key: chex.PRNGKey, num_steps: int, reset: str) -> int:
     return checks.size("num_steps", num_steps)
 
 
+@scoped
 def reset(
     col: Collector, env: Env, key: chex.PRNGKey, *, mask: ArrayLike | None = None
 ) -> Collector:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxroll import episodes
 from jaxroll._core import checks, closures, count, shards, trees
+from jaxroll._core.jit import scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.collector import _host, _policy
@@ -20,6 +21,7 @@ from jaxroll.monitor._records import Records
 from jaxroll.transition import Transition
 
 
+@scoped
 def collect_episodes(
     env: Env,
     policy: Policy,
@@ -88,6 +90,7 @@ def _add_step(batch: episodes.Episodes, step: Transition, *faults: Any) -> episo
     return episodes.add(episodes.count_faults(batch, *faults), step)
 
 
+@scoped
 def evaluate(
     env: Env,
     policy: Policy,

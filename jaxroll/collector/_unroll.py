@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll._core import checks, loops, trees
+from jaxroll._core.jit import scoped
 from jaxroll._core.trees import PyTree
 from jaxroll.collector._policy import reset_carry
 
 
+@scoped
 def unroll(
     cell: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]],
     params: PyTree,

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll._core import checks, closures, count, loops, shards, state, trees
+from jaxroll._core.jit import scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.state import check_single
 from jaxroll._core.trees import AxisName, PyTree
@@ -80,6 +81,7 @@ class EnvState(state.State):
         return {MISMATCH: self._mismatches, BAD_ACTIONS: self._bad_actions}
 
 
+@scoped
 def reset(
     env: Env, key: chex.PRNGKey, *, num_envs: int | None = None, axis_name: AxisName = AUTO
 ) -> EnvState:
@@ -104,6 +106,7 @@ def reset(
     return _reset(env, shards.own_key(key, axis_name), num_envs)
 
 
+@scoped
 def step(
     state: EnvState, env: Env, action: PyTree, key: chex.PRNGKey
 ) -> tuple[EnvState, Transition]:

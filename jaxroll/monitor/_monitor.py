@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxroll import _step_ids, transition
 from jaxroll._core import checks, count, state, trees
 from jaxroll._core.count import Count
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, scoped
 from jaxroll._core.trees import PyTree
 from jaxroll.monitor import _latest, _records, _reduce, _rings
 from jaxroll.monitor._latest import Latest
@@ -220,6 +220,7 @@ class Monitor(state.State):
         }
 
 
+@scoped
 def init(
     *,
     num_envs: int | None = None,

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxroll import transition
 from jaxroll._core import casts, checks, ring, trees
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, scoped
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import _index
 from jaxroll.replay._state import Replay, check_buffer
@@ -14,6 +14,7 @@ from jaxroll.replay._storage._fields import FLAGS, as_dicts, merge, part_like
 from jaxroll.replay._storage._layout import Layout
 
 
+@scoped
 def overwrite(
     buf: Replay,
     index: ArrayLike,
@@ -91,6 +92,7 @@ def _is_last(keys: jax.Array) -> jax.Array:
     return trees.put(jnp.zeros_like(last), place, last)
 
 
+@scoped
 def add_fields(buf: Replay, example: PyTree) -> Replay:
     """Returns a buffer that also stores the new fields of `example`, as zeros for old steps.
 

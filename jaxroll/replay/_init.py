@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll._core import checks
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, scoped
 from jaxroll._core.ring import Cursor
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._intake import Intake
@@ -22,6 +22,7 @@ from jaxroll.transition import Transition, example_spec, without_ids
 _MAX_CAPACITY = 2**30  # an int32 index must tell a step from the one that overwrites it
 
 
+@scoped
 def init(
     example: PyTree,
     *,

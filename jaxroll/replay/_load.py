@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 
 from jaxroll import _step_ids, transition
 from jaxroll._core import casts, checks, faults, fragile, meshes, trees
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, scoped
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._init import init
 from jaxroll.replay._state import Replay
@@ -26,6 +26,7 @@ _extend = jax.jit(extend, donate_argnums=0)
 _sizes = jit()(lambda buf: (buf.size, buf.num_added))
 
 
+@scoped
 def from_steps(
     steps: PyTree,
     *,

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 
 from jaxroll import _step_ids, transition
 from jaxroll._core import casts, checks, count, ring, trees
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, scoped
 from jaxroll.rollout._state import Rollout, any_agent, checked_shape, new_rollout, per_agent_flags
 from jaxroll.transition import Transition
 
 
+@scoped
 def init(
     example: Transition,
     *,
@@ -40,6 +41,7 @@ def _empty(spec: Transition, shape: tuple[int, ...], agents: tuple[int, ...]) ->
     return new_rollout(trees.zeros(spec, shape), jnp.zeros(shape + agents, bool), 0)
 
 
+@scoped
 def from_steps(steps: Transition, *, mask: jax.Array | None = None) -> Rollout:
     """Returns a full rollout of `[T, N, ...]` or `[T, ...]` steps.
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 
 from jaxroll import returns
 from jaxroll._core import checks, explicit_axes, fragile, loops, trees
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, scoped
 from jaxroll._core.trees import PyTree
 from jaxroll.rollout._state import Rollout, any_agent, checked_shape, per_agent_flags
 from jaxroll.transition import Transition
 
 
+@scoped
 def finish(
     buf: Rollout,
     value: jax.Array,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxroll._core import checks, platforms, shards, trees
-from jaxroll._core.jit import jit
+from jaxroll._core.jit import jit, scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll._math import shuffle
@@ -112,6 +112,7 @@ def minibatches(
     return _gather(buf, order, sequence_length)
 
 
+@scoped
 def scan(
     buf: Rollout,
     key: chex.PRNGKey,

@@ -149,7 +149,7 @@ def test_gymnax_truncates_no_sooner_than_its_limit(name):
     raw, params = env._dynamics.env, env.params
 
     def times(key):
-        obs, state = raw.reset_env(key, params)
+        _, state = raw.reset_env(key, params)
         later = state.replace(time=state.time + 1)
         after = raw.step_env(key, later, raw.action_space(params).sample(key), params)[1]
         cut = [raw.is_truncated(state.replace(time=t), params) for t in (2, 3)]
