@@ -43,6 +43,7 @@ nav:
   - extending.md
   - sharp-edges.md
   - examples.md
+  - speed.md
   - performance.md
   - api.md
 validation: # Strict mode fails on warnings, and these are only notes by default.

@@ -33,7 +33,7 @@ def init(
     index = jnp.arange(num_envs, dtype=jnp.uint32)
     if axis_name is not None:
         index += jax.lax.axis_index(axis_name).astype(jnp.uint32) * num_envs
-    env_state, obs = _resets.draw(env, jax.random.fold_in(key, 0), index)
+    env_state, obs = _resets.draw(env, _first_key(key), index)
     per_env = {
         "_obs": obs,
         "_env_state": env_state,
@@ -135,7 +135,7 @@ def collect_with_values(
 def reset(col: Collector, env: Env, key: chex.PRNGKey, mask: jax.Array) -> Collector:
     """`collector.reset`."""
     now = (col._env_state, col._obs)
-    env_state, obs = _resets.always(env, jax.random.fold_in(key, 0), col._index, mask, now)
+    env_state, obs = _resets.always(env, _first_key(key), col._index, mask, now)
     carry = _policy.reset_carry(mask, col._initial_carry, col._carry)
     ids = jnp.where(mask, _step_ids.after_reset(col._step_id, key), col._step_id)
     return col.replace(_env_state=env_state, _obs=obs, _carry=carry, _step_id=ids)
@@ -169,8 +169,13 @@ def run_episodes(
     Each step goes to `add(result, step, mismatched, bad_action)`, whose last two may be None.
     """
     _env.check_num_envs(env, len(index))
-    reset_key, env_key, policy_key = jax.random.split(key, 3)
-    policy_key = jax.random.fold_in(policy_key, index[0])
+
+    @threefry.unrolled
+    def derive(key: chex.PRNGKey) -> tuple[jax.Array, ...]:
+        reset_key, env_key, policy_key = jax.random.split(key, 3)
+        return reset_key, env_key, jax.random.fold_in(policy_key, index[0])
+
+    reset_key, env_key, policy_key = derive(key)
     group = index if group_size == 1 else index // group_size
     first = (*_resets.draw(env, reset_key, group), trees.repeat(agent.initial_carry, len(index)))
 
@@ -178,6 +183,7 @@ def run_episodes(
         time, _, result = loop
         return (time < jnp.asarray(limit).astype(jnp.int32)) & ~result.complete.all()
 
+    @threefry.unrolled
     def step(loop: tuple[jax.Array, Loop, PyTree]) -> tuple[jax.Array, Loop, PyTree]:
         time, now, result = loop
         keys = [jax.random.fold_in(k, time) for k in (policy_key, env_key)]
@@ -188,6 +194,11 @@ def run_episodes(
         return time + 1, now, add(result, transition, mismatched(out), bad_action)
 
     return loops.while_loop(more, step, (jnp.int32(0), first, result))[2]
+
+
+@threefry.unrolled
+def _first_key(key: chex.PRNGKey) -> jax.Array:
+    return jax.random.fold_in(key, 0)
 
 
 def _step(
