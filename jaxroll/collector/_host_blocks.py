@@ -30,7 +30,7 @@ class Build:
 def suit(vector: Vector, num_steps: int) -> bool:
     """Tells whether blocks may be of use for these steps."""
     # To find a NaN or an infinity, JAX would run a block a second time.
-    debugging = jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit
+    debugging = jax.debug_nans.value or jax.debug_infs.value or jax.config.values["jax_disable_jit"]
     return isinstance(vector, EnvPool) and num_steps >= _MIN_STEPS and not debugging
 
 

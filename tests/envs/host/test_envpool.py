@@ -257,3 +257,12 @@ def test_an_unknown_info_key_is_named():
 def test_an_asynchronous_pool_is_refused():
     with pytest.raises(ValueError, match=r"batch_size == num_envs.*actors\.Pool"):
         envs.from_gymnasium(make(batch_size=2))
+
+
+@pytest.mark.parametrize("debugging", [jax.disable_jit, jax.debug_nans, jax.debug_infs])
+def test_python_takes_the_steps_while_debugging(debugging, blocks):
+    env = envs.from_gymnasium(make())
+    col = collector.init(env, KEY, num_envs=3, carry=0)
+    with debugging(True):
+        collector.collect(col, env, counting, None, KEY, num_steps=2)
+    assert not blocks
