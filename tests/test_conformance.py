@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import pickle
 import subprocess
 import sys
@@ -259,10 +260,24 @@ def test_importing_is_light():
     program = """
 import sys, jaxroll, jax._src.xla_bridge as bridge
 for name in jaxroll.__all__:
-    if name not in ("plot", "logs", "driver"):
+    if name != "plot":
         getattr(jaxroll, name)
 heavy = {"gymnax", "pandas", "matplotlib", "orbax.checkpoint"}
 print(sorted(heavy & set(sys.modules)), bridge.backends_are_initialized())
 """
     out = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert out.stdout == "[] False\n", out.stderr
+
+
+def test_gymnax_comes_without_seaborn_and_still_draws():
+    program = """
+import sys, jax, jaxroll
+env = jaxroll.envs.make("Pong-misc")
+print("seaborn" in sys.modules)
+pong, params = sys.modules["gymnax"].make("Pong-misc")
+image = pong.render(pong.reset(jax.random.key(0), params)[1], params)
+print(len(image.axes.images), sys.modules["seaborn"].__file__.endswith("__init__.py"))
+"""
+    variables = os.environ | {"MPLBACKEND": "Agg"}
+    out = subprocess.run([sys.executable, "-c", program], capture_output=True, env=variables)
+    assert out.stdout.split() == [b"False", b"1", b"True"], out.stderr

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from jaxroll._io import files, stores
 from jaxroll.logs import _cells, _flatten
+from jaxroll.logs._pandas import pd
 
 FILE = "labels.json"
 LOCK = ".lock"  # which `driver.run` leaves in its folder

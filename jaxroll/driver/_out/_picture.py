@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import pandas as pd
-
 from jaxroll import logs
+from jaxroll.logs._pandas import pd
 from jaxroll.logs._read._table import is_text
 
 _MAX_EVALUATIONS = 5

@@ -16,7 +16,7 @@ from jaxroll.envs import _env, _params
 from jaxroll.envs._dynamics import Outcome, conform, known, mismatched
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Box, Discrete
-from jaxroll.envs._suites import _adapter, _five_values
+from jaxroll.envs._suites import _adapter, _five_values, _gymnax_import
 
 _EXACT_INFO = ("terminated", "truncated", "final_observation")
 _UNUSED = _params.Unread("gymnax never reads it. Leave it out")
@@ -204,8 +204,7 @@ def make(name: str, *, info_keys: Iterable[str] = (), **params: Any) -> Env:
         >>> envs.make("CartPole-v1", max_steps_in_episode=200).max_steps
         200
     """
-    import gymnax
-
+    gymnax = _gymnax_import.load()
     checks.instance("name", name, str, "For an environment object, use envs.from_gymnax.")
     _adapter.require_id("gymnax", name, gymnax.registered_envs)
     arguments = inspect.signature(gymnax.registration._registry[name]).parameters.values()

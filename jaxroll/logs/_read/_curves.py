@@ -1,11 +1,13 @@
 """Averages the rows of runs within bins of x."""
 
+from __future__ import annotations
+
 import warnings
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from jaxroll.logs._pandas import pd
 from jaxroll.logs._read import _progress, _sample
 from jaxroll.logs._read._runs import numbers
 

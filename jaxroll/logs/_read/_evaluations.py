@@ -1,13 +1,15 @@
 """Reads the `evaluations.npz` of Stable-Baselines3's `EvalCallback`, as a progress table."""
 
+from __future__ import annotations
+
 import io
 import zipfile
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from jaxroll._io import stores
+from jaxroll.logs._pandas import pd
 
 NAME = "evaluations.npz"
 STEPS = "time/total_timesteps"

@@ -1,5 +1,7 @@
 """Finds the runs that have a column, in whichever of their logs."""
 
+from __future__ import annotations
+
 import os
 import warnings
 from collections.abc import Sequence
@@ -7,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from jaxroll._io import paths, stores
 from jaxroll.logs import _labels
+from jaxroll.logs._pandas import pd
 from jaxroll.logs._read import _evaluations, _progress, _results, _runs
 from jaxroll.logs._read._runs import Run
 

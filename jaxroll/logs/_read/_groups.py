@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
+from jaxroll.logs._pandas import pd
 from jaxroll.logs._read import _sample
 from jaxroll.logs._read._runs import Run
 

@@ -1,12 +1,13 @@
 """Reads progress tables."""
 
+from __future__ import annotations
+
 import errno
 import os
 from pathlib import Path
 
-import pandas as pd
-
 from jaxroll._io import paths, stores
+from jaxroll.logs._pandas import pd
 from jaxroll.logs._read import _evaluations, _runs, _table
 from jaxroll.logs._read._source import Source, mention_events
 

@@ -1,5 +1,7 @@
 """Finds and reads monitor logs."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import json
@@ -11,10 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from jaxroll._io import paths, stores
 from jaxroll.logs._labels import Labels
+from jaxroll.logs._pandas import pd
 from jaxroll.logs._read import _runs, _table
 from jaxroll.logs._read._source import Source, mention_events
 

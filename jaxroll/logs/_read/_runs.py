@@ -3,6 +3,8 @@
 The readers note these in a table's `attrs`, so that a table is drawn as its folder would be.
 """
 
+from __future__ import annotations
+
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,10 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from jaxroll._core import checks
 from jaxroll.logs import _description, _labels
+from jaxroll.logs._pandas import pd
 
 DIVERGED = "diverged"
 _LABELS = "jaxroll_labels"
@@ -45,7 +47,7 @@ class _Origin(dict):
     def __eq__(self, other: object) -> bool:
         return True
 
-    def __deepcopy__(self, memo: object) -> "_Origin":
+    def __deepcopy__(self, memo: object) -> _Origin:
         return self  # pandas copies attrs at every operation.
 
 

@@ -4,12 +4,14 @@ Short episodes end first, so those that ended together are no fair sample. Those
 together are one, if all of them are in the log.
 """
 
+from __future__ import annotations
+
 import warnings
 
 import numpy as np
-import pandas as pd
 from pandas.api.types import is_integer_dtype
 
+from jaxroll.logs._pandas import pd
 from jaxroll.logs._read import _progress
 from jaxroll.logs._read._runs import DIVERGED, Run, numbers
 

@@ -4,6 +4,8 @@ A clean CSV file goes straight through pandas. Any other is checked line by line
 a clean one first, so both get the same dtypes.
 """
 
+from __future__ import annotations
+
 import csv
 import functools
 import io
@@ -14,10 +16,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from jaxroll.logs import _cells
 from jaxroll.logs._labels import Labels
+from jaxroll.logs._pandas import pd
 from jaxroll.logs._read._source import Source
 
 _MISSING = ["", "nan", "NaN", "-nan"]

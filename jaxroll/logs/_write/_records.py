@@ -1,12 +1,14 @@
 """Turns episode records into the columns of a monitor log."""
 
+from __future__ import annotations
+
 import math
 
 import numpy as np
-import pandas as pd
 
 from jaxroll.logs import _flatten
 from jaxroll.logs._flatten import RESERVED
+from jaxroll.logs._pandas import pd
 from jaxroll.monitor._records import Records, single_return
 
 
