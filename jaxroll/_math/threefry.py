@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend import random as extend
 from jax.extend.core import primitives
 
-from jaxroll._core import fragile, jaxprs, loops, platforms, trees
+from jaxroll._core import fragile, jaxprs, platforms, trees
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -47,8 +47,11 @@ def _is_draw(equation: Any) -> bool:
 
 
 def _draw(equation: Any, key: jax.Array, *others: jax.Array) -> jax.Array:
-    out = equation.primitive.bind(_as_kind(key, _UNROLLED), *others, **equation.params)
-    return _as_kind(out, "threefry2x32") if trees.is_key(out) else out
+    def with_kind(kind: Any) -> jax.Array:
+        out = equation.primitive.bind(_as_kind(key, kind), *others, **equation.params)
+        return _as_kind(out, "threefry2x32") if trees.is_key(out) else out
+
+    return platforms.choose(cpu=lambda: with_kind(_UNROLLED), default=lambda: with_kind(_PLAIN))
 
 
 def _as_kind(key: jax.Array, kind: Any) -> jax.Array:
@@ -60,16 +63,8 @@ def _with_own_cipher(function: Callable[..., jax.Array]) -> Callable[..., jax.Ar
 
     def run(key: jax.Array, *args: Any) -> jax.Array:
         closed = jax.make_jaxpr(lambda: function(key, *args))()
-
-        def on_cpu() -> jax.Array:
-            jaxpr = jaxprs.substitute(closed.jaxpr, _is_cipher, lambda _, *words: _cipher(*words))
-            [words] = jax.core.eval_jaxpr(jaxpr, closed.consts)
-            return loops.vary_like(fragile.computed_once(words), key, args)
-
-        def elsewhere() -> jax.Array:
-            return loops.vary_like(function(key, *args), key, args)
-
-        return platforms.choose(cpu=on_cpu, default=elsewhere)
+        jaxpr = jaxprs.substitute(closed.jaxpr, _is_cipher, lambda _, *words: _cipher(*words))
+        return fragile.computed_once(jax.core.eval_jaxpr(jaxpr, closed.consts)[0])
 
     return run
 
@@ -96,12 +91,13 @@ def _cipher(*words: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x.reshape(shape), y.reshape(shape)
 
 
-_UNROLLED = extend.define_prng_impl(
-    key_shape=(2,),
-    seed=extend.threefry_prng_impl.seed,
-    split=_with_own_cipher(extend.threefry_prng_impl.split),
-    random_bits=_with_own_cipher(extend.threefry_prng_impl.random_bits),
-    fold_in=_with_own_cipher(extend.threefry_prng_impl.fold_in),
-    name="unrolled threefry2x32",
-    tag="unrolled",
-)
+def _kind_of_key(name: str, change: Callable[..., Any]) -> Any:
+    usual = extend.threefry_prng_impl
+    functions = {x: change(getattr(usual, x)) for x in ("split", "random_bits", "fold_in")}
+    return extend.define_prng_impl(
+        key_shape=(2,), seed=usual.seed, name=name, tag=name, **functions
+    )
+
+
+_UNROLLED = _kind_of_key("unrolled", _with_own_cipher)
+_PLAIN = _kind_of_key("plain", lambda same: same)  # so that no draw is replaced twice

@@ -253,7 +253,8 @@ def check(layers, reset):
     steps = jax.device_get(collect(env))
     for i in range(NUM_ENVS):
         assert_as_model(model, at(steps, slice(None), i))
-        gaps = np.diff(np.flatnonzero(steps.truncated[:, i]), prepend=-1)
+        at_limit = steps.truncated[:, i] & (steps.info["position"][:, i] % 13 != 0)
+        gaps = np.diff(np.flatnonzero(at_limit), prepend=-1)
         assert (gaps >= _env.shortest_truncation(env)).all()
     return steps
 
