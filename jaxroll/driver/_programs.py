@@ -156,6 +156,8 @@ def _slot(key: Hashable, signature: Signature) -> list[Any]:
     arrays = list(signature.arrays.values())
     if trees.nbytes(arrays) <= _LARGE_BYTES:
         return _small(key)
+    if jax.process_count() > 1:  # Each frees arrays in its own time, but GPUs compile together.
+        return []
     largest = max(arrays, key=trees.nbytes)
     while isinstance(getattr(largest, "base", None), np.ndarray):  # A trace has only a view.
         largest = largest.base

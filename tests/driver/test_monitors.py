@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from jaxroll import FaultError, Transition, checkpoint, collector, logs, monitor, sharding
+from jaxroll._core import platforms
+from jaxroll.driver._chunks import _ahead, _summary
 from jaxroll.monitor import _draining
 from tests.driver.test_divergence import run
 from tests.driver.test_resume import KEY, no_plots
@@ -65,6 +67,51 @@ def test_every_episode_is_logged_however_the_steps_are_given(tmp_path, feed, com
     result = run(feeding(FEEDS[feed]), first(), out=tmp_path, num_updates=5, compile=compile)
     assert_all_logged(tmp_path, 5)
     chex.assert_trees_all_equal_shapes_and_dtypes(result.state, first())
+
+
+@pytest.mark.parametrize("max_bytes", [2**27, 12_000], ids=["ahead", "waiting"])
+def test_no_episode_is_lost_while_a_gpu_has_updates_queued(tmp_path, monkeypatch, max_bytes):
+    """The worst case: no episode for a while, and then one at every step."""
+
+    def update(state, key):
+        n, mon = state
+        steps = steps_of(n - 5, mon)
+        return (
+            n + 1,
+            monitor.extend(mon, steps.replace(terminated=steps.terminated & (n >= 5))),
+        ), {}
+
+    monkeypatch.setattr(_ahead, "MAX_BATCH", 2)
+    monkeypatch.setattr(_draining, "_MAX_BYTES", max_bytes)
+    ends = []
+    options = {"chunk_size": 99, "callback": lambda result: ends.append(result.num_updates)}
+    with platforms.forced("cuda"):
+        run(update, first(), out=tmp_path, num_updates=30, **options)
+    assert ends[:2] == ([12, 20] if max_bytes == 2**27 else [6, 7])
+    log = logs.load_results(tmp_path)
+    # The first returns include the steps from before.
+    assert list(zip(log["r"], log["env"], strict=True))[N:] == list(np.ndindex(25 * T, N))[N:]
+
+
+@pytest.mark.parametrize(
+    ("num_envs", "agents", "choice"), [(None, (), None), (5, (2,), None), (5, (2,), "mean")]
+)
+def test_the_hosts_figures_are_those_of_summary(num_envs, agents, choice):
+    def figures(key, rate):
+        shape = (40, num_envs) if num_envs else (40,)
+        done = jax.random.uniform(key, shape) < rate
+        reward = jax.random.normal(key, shape + agents)
+        options = {"example": ending(jnp.zeros(())).replace(reward=jnp.zeros(agents))}
+        mon = monitor.init(num_envs=num_envs, capacity=12, logged_return=choice, **options)
+        mon = monitor.extend(mon, Transition(None, None, reward, done, done & False, None))
+        return mon, monitor.summary(mon)
+
+    rates = jnp.array([0, 0.02, 0.1, 0.9])
+    mon, expected = jax.jit(jax.vmap(figures))(jax.random.split(KEY, 4), rates)
+    found = _summary.on_host(mon, jax.device_get(_summary.inputs(mon)))
+    assert np.isnan(found["return_mean"][0])
+    for name, value in found.items():
+        np.testing.assert_allclose(value, np.asarray(expected[name]), rtol=1e-5, atol=1e-6)
 
 
 def test_an_uncompiled_update_that_is_longer_than_expected_gets_more_room(tmp_path):
@@ -133,6 +180,12 @@ def population(copy):
 
     state = jnp.arange(3.0), jax.vmap(lambda _: first()[1])(jnp.arange(3))
     return update, state, jax.random.split(KEY, 3)
+
+
+def test_a_move_is_found_though_the_next_queued_update_undoes_it(tmp_path):
+    swap = population(lambda state, source: jax.tree.map(lambda x: x[source], state))
+    with platforms.forced("cuda"), pytest.raises(FaultError, match="Update 1 replaced"):
+        run(*swap, out=tmp_path, chunk_size=4)
 
 
 @pytest.mark.parametrize("compile", [True, False])

@@ -48,7 +48,7 @@ def returns_by_hand(key, num_updates):
     return finished
 
 
-def test_result_and_log_depend_on_neither_chunks_nor_restarts(tmp_path):
+def test_result_and_log_depend_on_neither_chunks_nor_restarts(tmp_path, both_sides):
     x, xs = jnp.float32(0), []
     for i in range(600):
         x, _ = jax.jit(walk)(x, jax.random.fold_in(jax.random.key(0), i))
@@ -67,7 +67,7 @@ def test_result_and_log_depend_on_neither_chunks_nor_restarts(tmp_path):
     np.testing.assert_allclose(frame["x"], np.array(xs)[frame["step"] - 1], atol=1e-5)
 
 
-def test_metrics_of_one_type_are_kept_apart():
+def test_metrics_of_one_type_are_kept_apart(both_sides):
     def update(n, key):
         x = n.astype("float32")
         return n + 1, {
@@ -105,7 +105,7 @@ def test_one_compilation_despite_weak_types_and_a_remainder(caplog):
 
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
-def test_donation_with_one_buffer_twice(donate, make_key):
+def test_donation_with_one_buffer_twice(donate, make_key, both_sides):
     def update(state, key):
         online, target, host, kept = state
         return (online + 1, target + 2, host + 3, kept), None

@@ -7,9 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import _compilers
-from jaxroll import collector, envs, monitor, replay, returns, reward_scaler, rollout
-from jaxroll.driver._chunks import _chunk, _compiled
+from jaxroll import (
+    Transition,
+    collector,
+    driver,
+    envs,
+    monitor,
+    replay,
+    returns,
+    reward_scaler,
+    rollout,
+)
+from jaxroll._core import platforms
+from jaxroll.driver import _programs
 from tests.counting import cost, example_cost, row_cost
 from tests.support import at, random_steps, stop_with_chance, walk
 
@@ -55,39 +65,42 @@ def test_the_counter_sees_cuda_graphs():
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "launches"),
+    ("module", "name", "launches", "submissions"),
     [
-        ("collection", "CartPole-v1, 1024 envs x 128", 917),
-        ("collection", "CartPole-v1, 1024 envs x 100", 721),
-        ("collection", "32 seeds", 913),
-        ("collection", "Breakout", 3478),
-        ("transforms", "Pendulum", 1682),
-        ("returns", "GAE", 4),
-        ("returns", "discounted", 4),
-        ("returns", "lambda", 4),
-        ("returns", "5-step", 1),
-        ("returns", "V-trace", 4),
-        ("returns", "Retrace", 4),
-        ("episode_statistics", "monitor.extend, 128 x 1024", 26),
-        ("episode_statistics", "reward_scaler", 22),
-        ("shuffling", "16,384", 6),
+        ("collection", "CartPole-v1, 1024 envs x 128", 917, 130),
+        ("collection", "CartPole-v1, 1024 envs x 100", 721, 102),
+        ("collection", "32 seeds", 913, 130),
+        ("collection", "Breakout", 3478, 386),
+        ("transforms", "Pendulum", 1682, 130),
+        ("returns", "GAE", 4, 4),
+        ("returns", "discounted", 4, 4),
+        ("returns", "lambda", 4, 4),
+        ("returns", "5-step", 1, 1),
+        ("returns", "V-trace", 4, 4),
+        ("returns", "Retrace", 4, 4),
+        ("episode_statistics", "monitor.extend, 128 x 1024", 26, 1),
+        ("episode_statistics", "reward_scaler", 22, 1),
+        ("shuffling", "16,384", 6, 1),
         # These hold 100 operations.
-        ("replay", "add + sample 256: 128 envs", 949),
-        ("replay", "prioritized sample", 3349),
-        ("replay", "whole DQN step", 7349),
+        ("replay", "add + sample 256: 128 envs", 949, 104),
+        ("replay", "prioritized sample", 3349, 104),
+        ("replay", "whole DQN step", 7349, 104),
     ],
 )
-def test_launches_with_no_wait(module, name, launches):
+def test_launches_with_no_wait(module, name, launches, submissions):
     found = row_cost("h100", module, name)
+    assert found.submissions <= submissions
     assert found.launches <= launches
     assert found.waits == 0
 
 
 @pytest.mark.parametrize(
-    ("name", "launches"), [("64 envs x 128", 2248), ("64 envs x 100", 1959), ("8 seeds", 2197)]
+    ("name", "launches", "submissions"),
+    [("64 envs x 128", 2248, 56), ("64 envs x 100", 1959, 0), ("8 seeds", 2197, 0)],
 )
-def test_a_ppo_update(name, launches):
+def test_a_ppo_update(name, launches, submissions):
     found = row_cost("h100", "ppo", name)
+    assert found.submissions <= submissions
     assert found.launches <= launches
     assert found.waits <= 2
 
@@ -191,14 +204,51 @@ def test_a_large_field_that_nothing_reads_is_not_kept():
     assert h100(program, col).temporary_bytes < 0.1 * 128 * col.obs.size * col.obs.dtype.itemsize
 
 
-def test_the_driver_writes_many_metrics_in_one_kernel():
-    def writes(names):
+@pytest.fixture
+def driver_cost(monkeypatch):
+    """Runs the driver as on a GPU, and gives the cost of the program that each update calls."""
+    calls = []
+
+    class Spy(_programs.Program):
+        def __init__(self, function, *args, **options):
+            super().__init__(function, *args, **options)
+            self.function = function
+
+        def __call__(self, *args):
+            calls.append((self.function, *jax.eval_shape(lambda: args)))
+            return super().__call__(*args)
+
+    def cost_of(update, state, **options):
+        calls.clear()
+        with platforms.forced("cuda"):
+            driver.run(update, state, KEY, num_updates=3, chunk_size=3, progress=False, **options)
+            assert len(calls) == 3
+            return h100(*calls[0])
+
+    monkeypatch.setattr(_programs, "Program", Spy)
+    monkeypatch.setattr("jaxroll.driver._out._logs.Logs.plot", lambda self: None)
+    return cost_of
+
+
+def test_the_driver_adds_no_wait_to_an_update(driver_cost, tmp_path):
+    def update(mon, key):
+        done = jax.random.bernoulli(key, 0.1, (64,))
+        mon = monitor.add(mon, Transition(None, None, jnp.ones(64), done, done, None))
+        return mon, {"ended": done.sum()}
+
+    mon = monitor.init(num_envs=64)
+    alone = h100(update, mon, KEY)
+    for options in ({}, {"out": tmp_path, "checkpoint_every": False}):
+        found = driver_cost(update, mon, **options)
+        assert (found.waits, found.submissions) == (0, 1)
+        assert found.launches <= alone.launches + 3
+
+
+def test_the_driver_writes_many_metrics_in_one_kernel(driver_cost):
+    def launches(names):
         def update(x, key):
             return x + 1, {name: x[i] for i, name in enumerate(names)}
 
-        metrics = jax.eval_shape(update, jnp.ones(9), KEY)[1]
-        chunk = _compiled.build(update, jnp.ones(9), metrics, _chunk.Needs(3, False, False), None)
-        compiled = _compilers.compile_for("h100", chunk, jnp.ones(9), KEY, np.int32(0), np.int32(1))
-        return compiled.as_text().count(" dynamic-update-slice(")
+        return driver_cost(update, jnp.ones(9)).launches
 
-    assert writes("abcdefgh") == writes("a") == 1
+    assert launches("abcdefgh") == launches("ab")

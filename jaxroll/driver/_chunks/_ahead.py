@@ -83,6 +83,5 @@ class Runner:
             self._structure[0].unflatten(leaves), starts, progress.since_move
         )
         rows = _inputs.fetch(rows)
-        reports = jax.device_get(reports)
         jax.block_until_ready(progress)
         return state, self._step.chunk(state, begin, time.perf_counter() - clock, rows, reports)

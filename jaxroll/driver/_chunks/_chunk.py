@@ -14,12 +14,12 @@ from jaxroll import monitor
 from jaxroll._core import trees
 from jaxroll._core.count import Count
 from jaxroll.driver import _inputs
+from jaxroll.driver._chunks import _summary
 from jaxroll.monitor import Monitor, _draining
 from jaxroll.monitor._records import Records
 
 # A chunk holds at most this many rows of metrics.
 MAX_ROWS = 64
-_SUMMARY = ("steps", "return_mean")  # all that the host reads. The rest would only be compiled.
 
 
 class Needs(NamedTuple):
@@ -147,12 +147,11 @@ def can_wait(mon: Monitor, before: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def end(mon: Monitor, start: Start | None, since_move: Any) -> tuple[Monitor, Report]:
-    """Summarizes a monitor and, with a `start`, drains it and undoes `begin`.
+    """Reports on a monitor, for `read`, and, with a `start`, drains it and undoes `begin`.
 
     `since_move` may be None if the chunk ended as soon as the monitor could not wait.
     """
-    whole = _each_run(monitor.summary, mon)
-    summary = {name: whole[name] for name in _SUMMARY}
+    summary = _summary.inputs(mon)
     if start is None:
         return mon, (summary, None)
     drained_by_update = jnp.any(start.taken != _draining.taken(mon))
@@ -161,6 +160,12 @@ def end(mon: Monitor, start: Start | None, since_move: Any) -> tuple[Monitor, Re
     if since_move is None:
         since_move = _draining.has_moved(mon).astype("int32")
     return new, (summary, Drained(records, start.overflowed, drained_by_update, since_move))
+
+
+def read(state: Any, reports: list[Report]) -> dict[KeyPath, Report]:
+    """Brings the reports of `end` to the host, and completes their summaries."""
+    pairs = zip(monitors(state).items(), jax.device_get(reports), strict=True)
+    return {path: (_summary.on_host(mon, x), drained) for (path, mon), (x, drained) in pairs}
 
 
 class MonitorPrograms:

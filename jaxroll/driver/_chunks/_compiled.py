@@ -52,9 +52,8 @@ def prepare(
 
 def _is_on_gpu(state: Any) -> bool:
     # `platforms.choose` picks within a program, but this decides what the host does.
-    if platforms.forced.value is not None:
-        return platforms.forced.value not in ("cpu", "tpu")
-    return any(x.platform == "gpu" for leaf in jax.tree.leaves(state) for x in leaf.devices())
+    found = {device.platform for x in jax.tree.leaves(state) for device in x.sharding.device_set}
+    return bool(({platforms.forced.value} if platforms.forced.value else found) - {"cpu", "tpu"})
 
 
 def _room(state: Any, trace: Trace, *, is_ahead: bool) -> tuple[list[int], int]:

@@ -91,7 +91,7 @@ class _Runner:
                 can_wait &= bool(waits)
         rows[done] = _inputs.fetch((metrics, self._needs.clocks(state)))
         state, reports = self._monitors.end(state, starts, lambda _: None)
-        by_path = dict(zip(_chunk.monitors(state), jax.device_get(reports), strict=True))
+        by_path = _chunk.read(state, reports)
         jax.block_until_ready(state)
         self._fit_rows(state, times, done - begin)
         seconds = time.perf_counter() - clock

@@ -86,5 +86,5 @@ class Step:
             pairs = zip(self.kinds.values(), row, strict=True)
             cells = {i: array[j] for places, array in pairs for j, i in enumerate(places)}
             metrics[done], clocks[done] = self._structure.unflatten(map(cells.get, sorted(cells)))
-        by_path = dict(zip(_chunk.monitors(state), reports, strict=True))
+        by_path = _chunk.read(state, reports)
         return _chunk.Chunk(begin, max(rows), seconds, metrics, by_path, clocks)
