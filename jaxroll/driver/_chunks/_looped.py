@@ -18,7 +18,7 @@ from jaxroll.driver._chunks._step import Progress, Step
 # Keys are derived this many at a time. One by one, they are a visible part of a small update.
 _KEY_BLOCK = 256
 
-_Carry = tuple[Any, Progress, list[jax.Array]]  # the state, and last the table of metrics
+_Carry = tuple[Progress, Any, list[jax.Array]]  # with the state, and the table of metrics
 
 
 def runner(
@@ -51,21 +51,21 @@ def _chunk_function(step: Step, monitor_rows: list[int | None]) -> Callable[...,
     # The numbers are traced, so every length shares one compilation and one arithmetic.
     def chunk(state: Any, key: chex.PRNGKey, begin: Any, stop: Any, log_every: Any) -> Any:
         def block(carry: _Carry) -> _Carry:
-            first = carry[1].done
+            first = carry[0].done
             key_of = _block_keys(key, first)
 
             def one(carry: _Carry) -> _Carry:
-                state, before, table = carry
+                before, state, table = carry
                 state, progress, row = step(state, before, key_of(before.done))
                 place = jax.lax.div(before.done, log_every) - jax.lax.div(begin, log_every)
-                return state, progress, [_put(*x, place) for x in zip(table, row, strict=True)]
+                return progress, state, [_put(*x, place) for x in zip(table, row, strict=True)]
 
             return _loop(one, carry, first + jnp.minimum(stop - first, _KEY_BLOCK))
 
         state, starts = _chunk.on_monitors(lambda i, m: _chunk.begin(m, monitor_rows[i]), state)
         table = [_zeros((_chunk.MAX_ROWS, len(x)), kind) for kind, x in step.kinds.items()]
-        carry = (state, Progress.first(state, begin, starts), table)
-        state, progress, table = _loop(block, carry, stop)
+        carry = (Progress.first(state, begin, starts), state, table)
+        progress, state, table = _loop(block, carry, stop)
         state, reports = _chunk.on_monitors(
             lambda i, mon: _chunk.end(mon, starts[i], progress.since_move(i)), state
         )
@@ -75,7 +75,7 @@ def _chunk_function(step: Step, monitor_rows: list[int | None]) -> Callable[...,
 
 
 def _loop(body: Callable[[_Carry], _Carry], carry: _Carry, stop: jax.Array) -> _Carry:
-    return jax.lax.while_loop(lambda c: (c[1].done < stop) & c[1].can_wait, body, carry)
+    return jax.lax.while_loop(lambda c: (c[0].done < stop) & c[0].can_wait, body, carry)
 
 
 def _block_keys(key: chex.PRNGKey, first: jax.Array) -> Callable[[jax.Array], chex.PRNGKey]:
