@@ -25,8 +25,8 @@ CompilerOptions = Mapping[str, bool | int | float | str]
 # An executable has its own copy of the arrays that its function closed over. Beyond this size, it
 # is kept only as long as they are, and only for the latest run's update and evaluation.
 _LARGE_BYTES = 32 * 2**20
-_small = functools.lru_cache(maxsize=16)(lambda key: [])
-_large = functools.lru_cache(maxsize=2)(lambda key: [])
+_small: Any = functools.lru_cache(maxsize=16)(lambda key: [])
+_large: Any = functools.lru_cache(maxsize=2)(lambda key: [])
 jax.extend.backend.register_backend_cache(_small, "jaxroll's programs")  # for `jax.clear_caches`
 jax.extend.backend.register_backend_cache(_large, "jaxroll's large programs")
 

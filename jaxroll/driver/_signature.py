@@ -80,7 +80,7 @@ class Signature:
         return tuple((key, self._value(x)) for key, x in params.items())
 
     def _value(self, x: Any) -> Hashable:
-        kind = type(x)
+        kind: Any = type(x)
         if kind in _COMMON:
             return kind, x  # since 1 == True
         if isinstance(x, tuple | list):
@@ -107,7 +107,8 @@ class Signature:
             raise Opaque
         if id(x) not in self._seen:
             self.arrays[id(x)] = x
-            values = np.asarray(fragile.alias(jax.random.key_data(x) if trees.is_key(x) else x))
+            array: Any = x
+            values = np.asarray(fragile.alias(jax.random.key_data(array) if trees.is_key(x) else x))
             bits = hashlib.sha256(values.ravel().view(np.uint8).data).digest()
             self._seen[id(x)] = (x.shape, x.dtype, getattr(x, "sharding", None), bits)
         return self._seen[id(x)]
