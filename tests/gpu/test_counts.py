@@ -96,7 +96,7 @@ def test_launches_with_no_wait(module, name, launches, submissions):
 
 @pytest.mark.parametrize(
     ("name", "launches", "submissions"),
-    [("64 envs x 128", 2248, 56), ("64 envs x 100", 1959, 0), ("8 seeds", 2197, 0)],
+    [("64 envs x 128", 2248, 56), ("64 envs x 100", 1959, 49), ("8 seeds", 2197, 54)],
 )
 def test_a_ppo_update(name, launches, submissions):
     found = row_cost("h100", "ppo", name)
