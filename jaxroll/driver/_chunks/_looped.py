@@ -15,7 +15,7 @@ from jaxroll.driver import _inputs, _programs
 from jaxroll.driver._chunks import _chunk
 from jaxroll.driver._chunks._step import Progress, Step
 
-# Keys are derived this many at a time. One by one, they are a visible part of a small update.
+# Keys and rows are derived this many at a time. One by one, they show in a small update's time.
 _KEY_BLOCK = 256
 
 _Carry = tuple[Progress, Any, list[jax.Array]]  # with the state, and the table of metrics
@@ -37,7 +37,8 @@ def runner(
 
     def run_chunk(state: Any, begin: int, stop: int) -> tuple[Any, _chunk.Chunk]:
         clock = time.perf_counter()
-        state, output = program(state, key, *map(np.int32, (begin, stop, log_every)))
+        numbers = (begin, stop, log_every, begin // log_every)
+        state, output = program(state, key, list(map(np.int32, numbers)))
         done, table, reports = jax.device_get(output)
         seconds = time.perf_counter() - clock
         ends = [*range((begin // log_every + 1) * log_every, done, log_every), int(done)]
@@ -49,15 +50,18 @@ def runner(
 
 def _chunk_function(step: Step, monitor_rows: list[int | None]) -> Callable[..., Any]:
     # The numbers are traced, so every length shares one compilation and one arithmetic.
-    def chunk(state: Any, key: chex.PRNGKey, begin: Any, stop: Any, log_every: Any) -> Any:
+    def chunk(state: Any, key: chex.PRNGKey, numbers: list[jax.Array]) -> Any:
+        begin, stop, log_every, first_row = numbers
+
         def block(carry: _Carry) -> _Carry:
             first = carry[0].done
             key_of = _block_keys(key, first)
+            places = jax.lax.div(_indices(first), log_every) - first_row
 
             def one(carry: _Carry) -> _Carry:
                 before, state, table = carry
                 state, progress, row = step(state, before, key_of(before.done))
-                place = jax.lax.div(before.done, log_every) - jax.lax.div(begin, log_every)
+                place = _get(places, before.done - first)
                 return progress, state, [_put(*x, place) for x in zip(table, row, strict=True)]
 
             return _loop(one, carry, first + jnp.minimum(stop - first, _KEY_BLOCK))
@@ -84,10 +88,16 @@ def _block_keys(key: chex.PRNGKey, first: jax.Array) -> Callable[[jax.Array], ch
     typed = key if is_key(key) else jax.random.wrap_key_data(key)
     if typed.dtype == jax.random.key_dtype("unsafe_rbg"):
         return fold_in  # Under vmap, it would derive every key from the first index.
-    keys = jax.vmap(fold_in)(first + jnp.arange(_KEY_BLOCK, dtype="int32"))
-    return lambda i: jax.lax.dynamic_index_in_dim(
-        keys, i - first, keepdims=False, allow_negative_indices=False
-    )
+    keys = jax.vmap(fold_in)(_indices(first))
+    return lambda i: _get(keys, i - first)
+
+
+def _indices(first: jax.Array) -> jax.Array:
+    return first + jnp.arange(_KEY_BLOCK, dtype="int32")
+
+
+def _get(array: jax.Array, place: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(array, place, keepdims=False, allow_negative_indices=False)
 
 
 def _put(array: jax.Array, row: jax.Array, place: jax.Array) -> jax.Array:
