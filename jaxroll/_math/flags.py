@@ -27,18 +27,26 @@ def last(flags: jax.Array, rank: jax.Array) -> tuple[jax.Array, jax.Array]:
     """
     words, ended = _packed(flags)
     before = lax.max(ended[-1] - len(rank), np.int32(0)) + rank
+    end = np.int32(len(flags) - 1)
 
     def step(place: jax.Array, width: jax.Array) -> tuple[jax.Array, None]:
-        further = lax.min(place + width, np.int32(len(flags) - 1))
+        further = lax.min(place + width, end)
         word, up_to = trees.take((words, ended), further >> 5)
         earlier = up_to - _ones(word >> (further & 31).astype(jnp.uint32))
         return lax.select(earlier <= before, further, place), None
 
-    def bisect(unroll: bool) -> jax.Array:  # Unrolled, a CPU would repeat it for each use.
+    def in_a_loop() -> jax.Array:
         widths = np.int32(1) << np.arange(len(flags).bit_length(), dtype=np.int32)[::-1]
-        return loops.scan(step, jnp.zeros_like(before), widths, unroll=unroll)[0]
+        return loops.scan(step, jnp.zeros_like(before), widths)[0]
 
-    return ended[-1], platforms.choose(cpu=lambda: bisect(False), default=lambda: bisect(True))
+    def by_words() -> jax.Array:
+        index = jnp.searchsorted(ended, before, side="right", method="scan_unrolled")
+        index = lax.min(index.astype(jnp.int32), end >> 5)
+        word, up_to = trees.take((words, ended), index)
+        is_reached = _ones(word[:, None] >> _bits(2) >> 1) >= (up_to - before)[:, None]
+        return lax.min(32 * index + is_reached.sum(1, dtype=jnp.int32), end)
+
+    return ended[-1], platforms.choose(cpu=in_a_loop, default=by_words)
 
 
 def _packed(flags: jax.Array) -> tuple[jax.Array, jax.Array]:

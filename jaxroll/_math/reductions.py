@@ -28,7 +28,7 @@ _MOST_TERMS = 512
 
 
 def is_small(shape: tuple[int, ...], axis: tuple[int, ...]) -> bool:
-    """Tells whether `together` takes one kernel for arrays of this shape."""
+    """Tells whether `together` takes one kernel, on a CPU, for arrays of this shape."""
     terms = math.prod(shape[i] for i in axis)
     return 0 < math.prod(shape) <= _MOST_ELEMENTS and terms <= _MOST_TERMS
 
@@ -38,11 +38,19 @@ def together(axis: tuple[int, ...], *pairs: tuple[str, jax.Array]) -> list[jax.A
 
     It keeps the reduced axes.
     """
-    pairs = tuple((rule, lax.stop_gradient(x)) for rule, x in pairs)
-    shape = pairs[0][1].shape
-    if not is_small(shape, axis) or any(x.shape != shape for _, x in pairs):
-        return [_RULES[rule][0](x, axis, keepdims=True) for rule, x in pairs]
-    return [lax.expand_dims(x, axis) for x in in_one_kernel(axis, *pairs)]
+    rules, arrays = zip(*pairs, strict=True)
+    arrays = lax.stop_gradient(arrays)
+
+    def apart(*arrays: jax.Array) -> list[jax.Array]:
+        return [_RULES[r][0](x, axis, keepdims=True) for r, x in zip(rules, arrays, strict=True)]
+
+    def joined(*arrays: jax.Array) -> list[jax.Array]:
+        results = in_one_kernel(axis, *zip(rules, arrays, strict=True))
+        return [lax.expand_dims(x, axis) for x in results]
+
+    if not is_small(arrays[0].shape, axis) or len({x.shape for x in arrays}) > 1:
+        return apart(*arrays)
+    return platforms.choose(*loops.vary_like(arrays, arrays), cpu=joined, default=apart)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

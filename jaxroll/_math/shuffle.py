@@ -39,18 +39,8 @@ def permute(
     limit = jnp.asarray(size).astype(jnp.uint32)
     inside = original < limit
 
-    def move(x: jax.Array, unroll: bool) -> jax.Array:
-        """As a loop, it compiles far sooner, and XLA cannot repeat it in every gather."""
-        sides = jnp.uint32(rows), jnp.uint32(columns)
-        row = jax.lax.div(x, sides[1])
-        cell = (row << 16) | (x - row * sides[1])
-        cell, _ = loops.scan(
-            lambda cell, keys: (_two_rounds(cell, keys, *sides), None),
-            cell,
-            round_keys,
-            unroll=unroll,
-        )
-        return (cell >> 16) * sides[1] + (cell & 0xFFFF)
+    def move(x: jax.Array, chosen: Any, *, unroll: bool) -> jax.Array:
+        return _feistel(round_keys, x, chosen, jnp.uint32(rows), jnp.uint32(columns), unroll)
 
     def walk() -> jax.Array:
         def outside(x: jax.Array) -> jax.Array:
@@ -58,14 +48,16 @@ def permute(
 
         def again(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             first, x = carry
-            return jnp.bool_(False), jnp.where((inside & first) | outside(x), move(x, False), x)
+            return jnp.bool_(False), move(x, (inside & first) | outside(x), unroll=False)
 
         def goes_on(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
             return loops.largest(carry[0] | outside(carry[1]).any())
 
         start = jnp.bool_(True), original
         fits = isinstance(size, int) and rows * columns == size
-        return (again(start) if fits else loops.while_loop(goes_on, again, start))[1]
+        return (again(start) if fits else loops.while_loop(goes_on, again, start))[1].astype(
+            jnp.int32
+        )
 
     def look_up() -> jax.Array:
         """Needs no loop: a table holds where the walk from each cell outside the range ends."""
@@ -73,20 +65,20 @@ def permute(
         def follow(table: jax.Array, x: jax.Array) -> jax.Array:
             return jnp.where(x < limit, x, table.at[x - limit].get(mode="clip"))
 
-        end = move(original, True)
+        end = move(original, inside, unroll=True)
         if isinstance(size, int):
             spare = rows * columns - size
         else:
             spare = max(math.isqrt(at_most) + 1, _MIN_SIDE**2)
         if spare:
-            table = move(limit + jnp.arange(spare, dtype=jnp.uint32), True)
+            table = move(limit + jnp.arange(spare, dtype=jnp.uint32), True, unroll=True)
             for _ in range((spare - 1).bit_length()):  # each pass doubles the moves covered
                 table = jax.lax.optimization_barrier(table)
                 table = follow(table, table)
-            end = follow(table, end)
-        return jax.lax.optimization_barrier(jnp.where(inside, end, original))
+            end = jnp.where(inside, follow(table, end), original)
+        return jax.lax.optimization_barrier(end.astype(jnp.int32))
 
-    return platforms.choose(cpu=walk, default=look_up).astype(jnp.int32)
+    return platforms.choose(cpu=walk, default=look_up)
 
 
 def _hashed(key: chex.PRNGKey, size: int) -> jax.Array:
@@ -119,10 +111,26 @@ def _grid(size: int | jax.Array) -> tuple[Any, Any]:
     return side, jnp.maximum((cells + side - 1) // side, _MIN_SIDE)
 
 
-@jax.jit  # traced once for both platforms
-def _two_rounds(cell: jax.Array, keys: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
-    """Moves cells, which have their row in the upper 16 bits and their column in the lower."""
+def _feistel(
+    keys: jax.Array, x: jax.Array, chosen: Any, rows: jax.Array, columns: jax.Array, unroll: bool
+) -> jax.Array:
+    """Moves the chosen cells. A loop compiles far sooner, and is not repeated in every gather.
 
+    Between rounds, a cell has its row in the upper 16 bits and its column in the lower.
+    """
+
+    def step(cell: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        return jnp.where(chosen, _two_rounds(cell, *row, rows, columns), x), None
+
+    row = jax.lax.div(x, columns)
+    strides = jnp.where(np.arange(len(keys)) == len(keys) - 1, columns, np.uint32(2**16))
+    return loops.scan(step, (row << 16) | (x - row * columns), (keys, strides), unroll=unroll)[0]
+
+
+@jax.jit  # traced once for both platforms
+def _two_rounds(
+    cell: jax.Array, keys: jax.Array, stride: jax.Array, rows: jax.Array, columns: jax.Array
+) -> jax.Array:
     def shift(value: jax.Array, by: jax.Array, key: jax.Array, modulus: jax.Array) -> jax.Array:
         mixed = (by ^ key) * np.uint32(0x9E3779B1)
         mixed = (mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)
@@ -131,4 +139,4 @@ def _two_rounds(cell: jax.Array, keys: jax.Array, rows: jax.Array, columns: jax.
 
     column = cell & 0xFFFF
     row = shift(cell >> 16, column, keys[0], rows)
-    return (row << 16) | shift(column, row, keys[1], columns)
+    return row * stride + shift(column, row, keys[1], columns)
