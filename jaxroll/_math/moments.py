@@ -38,7 +38,7 @@ def of_batch(
 
     def means(y: jax.Array, *others: jax.Array) -> list[jax.Array]:
         """The mean of `y`, and the sums of the others."""
-        if total_weight is None or reductions.is_small(x.shape, axis):
+        if total_weight is None or reductions.is_small(x):
             weighted, total, *sums = totals(weight * y, weight, *others)
         else:
             total, (weighted, *sums) = total_weight, totals(weight * y, *others)

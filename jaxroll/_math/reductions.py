@@ -23,14 +23,12 @@ _RULES: dict[str, tuple[Any, Any, float]] = {
     "max": (jnp.max, lax.max, -math.inf),
 }
 # One kernel takes the elements in turn. For more, a tree is faster, and rounds a sum less.
-_MOST_ELEMENTS = 4096
-_MOST_TERMS = 512
+_SMALL = 512
 
 
-def is_small(shape: tuple[int, ...], axis: tuple[int, ...]) -> bool:
-    """Tells whether `together` takes one kernel, on a CPU, for arrays of this shape."""
-    terms = math.prod(shape[i] for i in axis)
-    return 0 < math.prod(shape) <= _MOST_ELEMENTS and terms <= _MOST_TERMS
+def is_small(x: jax.Array) -> bool:
+    """Tells whether `together` takes one kernel, on a CPU, for arrays of this size."""
+    return 0 < x.size <= _SMALL
 
 
 def together(axis: tuple[int, ...], *pairs: tuple[str, jax.Array]) -> list[jax.Array]:
@@ -48,7 +46,7 @@ def together(axis: tuple[int, ...], *pairs: tuple[str, jax.Array]) -> list[jax.A
         results = in_one_kernel(axis, *zip(rules, arrays, strict=True))
         return [lax.expand_dims(x, axis) for x in results]
 
-    if not is_small(arrays[0].shape, axis) or len({x.shape for x in arrays}) > 1:
+    if not is_small(arrays[0]) or len({x.shape for x in arrays}) > 1:
         return apart(*arrays)
     return platforms.choose(*loops.vary_like(arrays, arrays), cpu=joined, default=apart)
 

@@ -23,13 +23,15 @@ _MIN_SIDE = 16
 
 
 def permute(
-    key: chex.PRNGKey, index: jax.Array, size: int | jax.Array, *, at_most: int = 2**31 - 1
+    key: chex.PRNGKey, index: jax.Array | None, size: int | jax.Array, *, at_most: int = 2**31 - 1
 ) -> jax.Array:
     """Maps int32 indices through the permutation of `range(size)` that `key` chooses.
 
     `size` may be traced, and then `at_most` bounds it. Indices outside the range come back as they
-    are. Every platform gives the same permutation.
+    are, and None stands for the whole range. Every platform gives the same permutation.
     """
+    is_whole = index is None
+    index = jnp.arange(size, dtype=jnp.int32) if index is None else index
     if isinstance(size, int) and size <= _EXACT_UP_TO:
         return _ranks(key, size).at[index].get(mode="clip") if size else index
     rows, columns = _grid(size)
@@ -37,7 +39,7 @@ def permute(
     round_keys = _hashed(key, 8 if wide else 12).reshape(-1, 2)
     original = index.astype(jnp.uint32)
     limit = jnp.asarray(size).astype(jnp.uint32)
-    inside = original < limit
+    inside: Any = is_whole or original < limit
 
     def move(x: jax.Array, chosen: Any, *, unroll: bool) -> jax.Array:
         return _feistel(round_keys, x, chosen, jnp.uint32(rows), jnp.uint32(columns), unroll)
@@ -53,11 +55,9 @@ def permute(
         def goes_on(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
             return loops.largest(carry[0] | outside(carry[1]).any())
 
-        start = jnp.bool_(True), original
-        fits = isinstance(size, int) and rows * columns == size
-        return (again(start) if fits else loops.while_loop(goes_on, again, start))[1].astype(
-            jnp.int32
-        )
+        if isinstance(size, int) and rows * columns == size:
+            return move(original, inside, unroll=False).astype(jnp.int32)
+        return loops.while_loop(goes_on, again, (jnp.bool_(True), original))[1].astype(jnp.int32)
 
     def look_up() -> jax.Array:
         """Needs no loop: a table holds where the walk from each cell outside the range ends."""
@@ -120,7 +120,8 @@ def _feistel(
     """
 
     def step(cell: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        return jnp.where(chosen, _two_rounds(cell, *row, rows, columns), x), None
+        moved = _two_rounds(cell, *row, rows, columns)
+        return moved if chosen is True else jnp.where(chosen, moved, x), None
 
     row = jax.lax.div(x, columns)
     strides = jnp.where(np.arange(len(keys)) == len(keys) - 1, columns, np.uint32(2**16))

@@ -56,10 +56,8 @@ def _last_times(done: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
         total, ended = flags.counts(done)
         wanted = total[:, None] - jnp.arange(size, dtype=jnp.int32)[None]
         earlier = (ended[..., None] < wanted[None]).astype(jnp.int32)
-        reached = (ended[..., None] == wanted[None]) & done[..., None]
-        time, found = reductions.in_one_kernel(
-            (0,), ("sum", earlier), ("sum", reached.astype(jnp.int32))
-        )
+        reached = ((ended[..., None] == wanted[None]) & done[..., None]).astype(jnp.int32)
+        time, found = reductions.in_one_kernel((0,), ("sum", earlier), ("sum", reached))
         return time + found - 1, total
     # On a CPU, a maximum of floats is far faster than one of integers, or than a cumulative sum.
     times = jnp.where(done, jnp.arange(len(done), dtype=jnp.float32)[:, None], -1)

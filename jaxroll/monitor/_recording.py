@@ -20,6 +20,7 @@ from jaxroll.transition import Transition
 # a neighbouring environment makes the same one. A lone environment needs a narrower window.
 _NEAR = 2**16
 _NEAR_ALONE = 2**10
+# What `_extend` has a CPU compute in one kernel for each shape.
 _SMALL = ("_best", "_last_id", "_repeated", "_bad_rewards", "_episodes", "_undrained")
 
 
@@ -94,9 +95,8 @@ def _extend(
         mask = real if mask is None else mask & real
     if mask is not None:
         done &= mask
-    first, ends, done, mask = reductions.fused(
-        ((mon._return, mon._length), done | cuts, done, mask)
-    )
+    first = mon._return, mon._length
+    first, ends, done, mask = reductions.fused((first, done | cuts, done, mask))
     gains = (reward, jnp.ones_like(done, jnp.int32))
     running, (returns, lengths) = recurrence.running(first, gains, ends, mask=mask)
     running_info, info = mon._info.extend(info, ends, mask) if mon._info else (None, info)
@@ -163,7 +163,7 @@ def _take_totals(
     """
     logged = _records.single_return(returns, 2, mon._logged_return)
     scores = {"_best": logged} if mon._best_sum is None else {"_best": returns, "_best_sum": logged}
-    pairs = [("sum", marks + jnp.where(misplaced, jnp.ones_like(marks), 0))]
+    pairs = [("sum", jnp.where(misplaced, marks + 1, marks))]
     for x in scores.values():
         pairs.append(("max", jnp.where(trees.align(done, x.ndim) & ~jnp.isnan(x), x, -jnp.inf)))
     total, *found = (x.squeeze(0) for x in reductions.together((0,), *pairs))

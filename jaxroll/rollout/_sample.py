@@ -222,8 +222,7 @@ def _order(
     num_epochs = checks.size("num_epochs", num_epochs)
     checks.key(key)
     keys = key[None] if num_epochs == 1 else jax.random.split(key, num_epochs)
-    positions = jnp.arange(total, dtype=jnp.int32)
-    permute = jax.vmap(lambda k: shuffle.permute(shards.own_key(k, axis_name), positions, total))
+    permute = jax.vmap(lambda k: shuffle.permute(shards.own_key(k, axis_name), None, total))
     return permute(keys).reshape(-1, size)
 
 

@@ -61,6 +61,15 @@ def test_positions_and_pairs_are_uniform(size, traced):
         assert stats.chisquare(pairs[~np.eye(size, dtype=bool)]).pvalue > 1e-4
 
 
+def test_neighbouring_seeds_give_unrelated_orders():
+    first = jax.vmap(lambda seed: shuffle.permute(jax.random.key(seed), np.int32([0]), 288)[0])
+    places = np.asarray(jax.jit(first)(np.arange(2**18)))
+    for bit in (0, 5, 6, 17):
+        pairs = places.reshape(-1, 2, 2**bit)
+        distances = np.bincount(((pairs[:, 1] - pairs[:, 0]) % 288).ravel())
+        assert stats.chisquare(distances).pvalue > 1e-4
+
+
 @pytest.mark.parametrize("size", [8192, 10_007])
 def test_neighbours_land_at_uniform_distances(size):
     order = draws(size, [0, 1, 64, 128], 100_000)
