@@ -85,7 +85,7 @@ def fused(tree: PyTree) -> PyTree:
             group = loops.vary_like(group, group)
             group = platforms.choose(group, cpu=_plus_nothing, default=lambda same: same)
             leaves = [group.get(i, x) for i, x in enumerate(leaves)]
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _plus_nothing(arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:

@@ -57,15 +57,15 @@ def _last_times(done: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
         wanted = total[:, None] - jnp.arange(size, dtype=jnp.int32)[None]
         earlier = (ended[..., None] < wanted[None]).astype(jnp.int32)
         reached = ((ended[..., None] == wanted[None]) & done[..., None]).astype(jnp.int32)
-        time, found = reductions.in_one_kernel((0,), ("sum", earlier), ("sum", reached))
-        return time + found - 1, total
+        time, exists = reductions.in_one_kernel((0,), ("sum", earlier), ("sum", reached))
+        return time + exists - 1, total
     # On a CPU, a maximum of floats is far faster than one of integers, or than a cumulative sum.
     times = jnp.where(done, jnp.arange(len(done), dtype=jnp.float32)[:, None], -1)
     found = [times.max(0)]
     if size == 2:
         found.append(jnp.where(times < found[0][None], times, -1).max(0))
-    time = [x.astype(jnp.int32) for x in found]
-    return jnp.stack(time, 1), functools.reduce(jnp.add, (jnp.minimum(x + 1, 1) for x in time))
+    last = [x.astype(jnp.int32) for x in found]
+    return jnp.stack(last, 1), functools.reduce(jnp.add, (jnp.minimum(x + 1, 1) for x in last))
 
 
 def from_records(like: Latest, records: Records) -> Latest:

@@ -100,9 +100,9 @@ def _statistics(
 ) -> dict[str, jax.Array]:
     """Describes `[K]` episodes with these weights, and those of the other shards."""
     logged = single_return(returns, 1, mon._logged_return)
-    columns = logged[:, None], lengths.astype(logged.dtype)[:, None]
+    columns = [logged[:, None], lengths.astype(logged.dtype)[:, None]]
     if mon._best_sum is not None:
-        columns += (returns.reshape(len(returns), -1),)
+        columns.append(returns.reshape(len(returns), -1))
     mean, std = stats.moments(jnp.concatenate(columns, 1), weight, axis=0, axis_name=axis_name)
     means = {"return_mean": mean[0], "length_mean": mean[1].astype(jnp.float32)}
     if mon._best_sum is not None:
