@@ -23,14 +23,12 @@ _RULES: dict[str, tuple[Any, Any, float]] = {
     "max": (jnp.max, lax.max, -math.inf),
 }
 # One kernel takes the elements in turn. For more, a tree is faster, and rounds a sum less.
-_MOST_ELEMENTS = 4096
-_MOST_TERMS = 512
+_SMALL = 512
 
 
-def is_small(shape: tuple[int, ...], axis: tuple[int, ...]) -> bool:
-    """Tells whether `together` takes one kernel for arrays of this shape."""
-    terms = math.prod(shape[i] for i in axis)
-    return 0 < math.prod(shape) <= _MOST_ELEMENTS and terms <= _MOST_TERMS
+def is_small(x: jax.Array) -> bool:
+    """Tells whether `together` takes one kernel, on a CPU, for arrays of this size."""
+    return 0 < x.size <= _SMALL
 
 
 def together(axis: tuple[int, ...], *pairs: tuple[str, jax.Array]) -> list[jax.Array]:
@@ -38,11 +36,19 @@ def together(axis: tuple[int, ...], *pairs: tuple[str, jax.Array]) -> list[jax.A
 
     It keeps the reduced axes.
     """
-    pairs = tuple((rule, lax.stop_gradient(x)) for rule, x in pairs)
-    shape = pairs[0][1].shape
-    if not is_small(shape, axis) or any(x.shape != shape for _, x in pairs):
-        return [_RULES[rule][0](x, axis, keepdims=True) for rule, x in pairs]
-    return [lax.expand_dims(x, axis) for x in in_one_kernel(axis, *pairs)]
+    rules, arrays = zip(*pairs, strict=True)
+    arrays = lax.stop_gradient(arrays)
+
+    def apart(*arrays: jax.Array) -> list[jax.Array]:
+        return [_RULES[r][0](x, axis, keepdims=True) for r, x in zip(rules, arrays, strict=True)]
+
+    def joined(*arrays: jax.Array) -> list[jax.Array]:
+        results = in_one_kernel(axis, *zip(rules, arrays, strict=True))
+        return [lax.expand_dims(x, axis) for x in results]
+
+    if not is_small(arrays[0]) or len({x.shape for x in arrays}) > 1:
+        return apart(*arrays)
+    return platforms.choose(*loops.vary_like(arrays, arrays), cpu=joined, default=apart)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -79,7 +85,7 @@ def fused(tree: PyTree) -> PyTree:
             group = loops.vary_like(group, group)
             group = platforms.choose(group, cpu=_plus_nothing, default=lambda same: same)
             leaves = [group.get(i, x) for i, x in enumerate(leaves)]
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _plus_nothing(arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
