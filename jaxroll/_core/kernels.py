@@ -25,15 +25,16 @@ R = TypeVar("R")
 _HINTS = "mhlo.frontend_attributes"
 _ONE_KERNEL = {"xla_cpu_small_call": "true", "inlineable": "false"}
 _MAX_SIZE = 4095  # numbers in one array. XLA may give larger ones to a library, or to several cores
-_PASSING = "call case while return".split()  # these hand on arrays of any size
-_READING = "gather slice dynamic_slice".split()  # and these touch only a part of one
+_PASSING = {"call", "case", "return", "while"}  # these hand on arrays of any size
+_READING = {"dynamic_slice", "gather", "slice"}  # and these touch only a part of one
 # Writes are left out: one that is not made in place would copy the buffer, with no copy to be seen.
-_PLAIN = """
-    abs add and bitcast_convert broadcast_in_dim clamp compare concatenate constant convert divide
-    iota is_finite maximum minimum multiply negate not or pad popcnt power reduce remainder reshape
-    reverse select shift_left shift_right_arithmetic shift_right_logical sign sqrt subtract
-    transpose xor
-""".split()
+_PLAIN = (
+    {"abs", "add", "clamp", "divide", "maximum", "minimum", "multiply", "negate", "power"}
+    | {"reduce", "remainder", "sign", "sqrt", "subtract", "compare", "is_finite", "select"}
+    | {"and", "not", "or", "popcnt", "xor", "bitcast_convert", "convert", "constant", "iota"}
+    | {"shift_left", "shift_right_arithmetic", "shift_right_logical", "broadcast_in_dim"}
+    | {"concatenate", "pad", "reshape", "reverse", "transpose"}
+)
 
 
 @jax.tree_util.register_static
@@ -86,8 +87,7 @@ def _is_small(op: Any, functions: Any) -> bool:
     """Whether an operation, with all that it holds or calls, is plain work on small arrays."""
     kind = op.name.partition(".")[2]
     if kind not in _PASSING:
-        if kind not in _READING + _PLAIN:
-            print("NO", kind)
+        if kind not in _READING and kind not in _PLAIN:
             return False
         arrays = op.results if kind in _READING else (*op.operands, *op.results)
         if any(math.prod(x.type.shape) > _MAX_SIZE for x in arrays):

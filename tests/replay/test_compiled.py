@@ -84,6 +84,23 @@ def test_an_update_that_ignores_the_weights_copies_nothing(assert_no_copy):
     assert_no_copy(lambda buf, keys: jax.lax.scan(body, buf, keys), described("prioritized"), keys)
 
 
+@pytest.mark.parametrize("mode", ["plain", "prioritized"])
+def test_a_small_sample_is_one_kernel_on_a_cpu(mode):
+    lowered = jax.jit(lambda buf, key: DRAWS[mode](buf, key, 16)).lower(described(mode), KEY)
+    entry = lowered.compile().as_text().partition("\nENTRY")[2]
+    assert re.findall(r" (fusion|while|call)\(", entry) == ["call"]
+
+
+def test_a_cpu_gathers_long_sequences_straight_into_the_batch(default_code_generator):
+    buf = jax.eval_shape(lambda: replay.init(EXAMPLE, capacity=2**16, sequence_length=512))
+
+    def draw(buf, key):
+        return jax.tree.map(jnp.ravel, replay.sample_sequences(buf, key, 1, length=512).data)
+
+    memory = jax.jit(draw).lower(buf, KEY).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.output_size_in_bytes / 2
+
+
 def exercise(mode):
     def run(obs):
         steps = jax.tree.map(lambda x: np.stack([x] * 25), STEP)

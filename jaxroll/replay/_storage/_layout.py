@@ -166,17 +166,17 @@ class Layout(Codec):
         flags = _flags(self.leaves)
         numbers = self._packed_as(range(len(leaves)) if only is None else only)
         rows = _plan(self.leaves)
-        for row in [part for row in rows for part in row.split()] if by_leaf else rows:
+        for row in itertools.chain(*map(_Row.split, rows)) if by_leaf else rows:
             wanted = [leaf for leaf in row.leaves if leaf[0] in numbers]
             if not wanted:
                 continue
             touched = row.blocks_within(wanted[0][1], wanted[-1][2])
             offset = max(touched[0][1], row.leaves[0][1])
-            end = row.leaves[-1][2] if by_leaf else touched[-1][2]
-            parts = [
-                trees.take(blocks[i], (*at, ..., slice(max(offset - start, 0), end - start)))
-                for i, start, _ in touched
-            ]
+            parts = []
+            for i, start, _ in touched:
+                within = slice(max(offset - start, 0), row.leaves[-1][2] - start)
+                index = (*at, within) if by_leaf else at
+                parts.append(trees.take(blocks[i], index) if at else blocks[i])
             whole = jnp.concatenate(parts, axis=-1)
             for i, start, stop in wanted:
                 columns = whole[..., start - offset : stop - offset]

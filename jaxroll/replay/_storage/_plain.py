@@ -199,7 +199,7 @@ class EnvMajorStorage(Storage):
         whole_rows = functools.partial(self.layout.unpack, self.blocks, at, only)
         if at[0].ndim != 2:
             return whole_rows()
-        # Sequences are contiguous, so a CPU's time goes to copying, and whole rows are copied twice.
+        # Sequences are contiguous, so a CPU's time goes to copying, which whole rows need twice.
         return platforms.choose(cpu=lambda: whole_rows(by_leaf=True), default=whole_rows)
 
     def read(self, cursor: Cursor, age: jax.Array, env: jax.Array, fields: Fields) -> PyTree:

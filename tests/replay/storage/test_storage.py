@@ -68,6 +68,22 @@ def test_every_dtype_and_width_comes_back_bit_for_bit(x64):
         assert_same(replay.get(replay.add(buf, first), 3).data, first)
 
 
+@pytest.mark.parametrize("fields", [None, ("c", "e")])
+def test_a_sequence_buffer_finds_each_leaf_in_its_rows(fields, default_code_generator):
+    # Short neighbours, leaves that begin or end inside a block, and some that span two.
+    widths = dict(zip("abcdefghij", (30, 1, 20, 7, 2, 31, 170, 40, 0, 3), strict=True))
+    rng = np.random.default_rng(0)
+    items = {k: rng.integers(0, 2**32, (7, n), np.uint32).view("f4") for k, n in widths.items()}
+    for kind in ("bool", "int8", "int4", "bfloat16", "float8_e5m2", "complex64"):
+        items[kind] = rng.uniform(0, 7, (7, 9)).astype(jnp.dtype(kind))
+    buf = holding(items, 5, sequence_length=3)
+    draw = jax.jit(lambda buf: replay.sample_sequences(buf, KEY, 6, length=3, fields=fields))
+    batch = draw.lower(buf).compile()(buf)
+    times = np.asarray(batch.index) + np.arange(3)[:, None]
+    assert times.max() >= 5  # past the end of the ring
+    assert_same(batch.data, {k: items[k][times] for k in fields or items})
+
+
 @pytest.mark.parametrize("options", [{}, {"compact": True}, {"frame_stack": 1}])
 def test_next_obs_is_the_final_observation(options):
     steps = episode([0, 1, 100], [1, 2, 101], [0, 0, 0], [0, 0, 0], [0, 1, 0])
