@@ -27,13 +27,13 @@ _ONE_KERNEL = {"xla_cpu_small_call": "true", "inlineable": "false"}
 _MAX_SIZE = 4095  # numbers in one array. XLA may give larger ones to a library, or to several cores
 _PASSING = {"call", "case", "return", "while"}  # these hand on arrays of any size
 _READING = {"dynamic_slice", "gather", "slice"}  # and these touch only a part of one
-# Writes are left out: one that is not made in place would copy the buffer, with no copy to be seen.
+# A write counts its whole array: one that is not made in place would be a copy that no test sees.
 _PLAIN = (
     {"abs", "add", "clamp", "divide", "maximum", "minimum", "multiply", "negate", "power"}
     | {"reduce", "remainder", "sign", "sqrt", "subtract", "compare", "is_finite", "select"}
     | {"and", "not", "or", "popcnt", "xor", "bitcast_convert", "convert", "constant", "iota"}
     | {"shift_left", "shift_right_arithmetic", "shift_right_logical", "broadcast_in_dim"}
-    | {"concatenate", "pad", "reshape", "reverse", "transpose"}
+    | {"concatenate", "pad", "reshape", "reverse", "transpose", "dynamic_update_slice"}
 )
 
 
@@ -44,7 +44,7 @@ class _Given:
 
 
 def one_kernel(function: Callable[P, R]) -> Callable[P, R]:
-    """Makes a function one kernel, if it only reads, its work is small, and it runs on one CPU.
+    """Makes a function one kernel, if its work is small and it runs on one CPU device.
 
     It is traced at every call, so use it inside `jit`. It must return a tree of arrays.
     """

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroll._core import loops, platforms, ring, trees
+from jaxroll._core.kernels import one_kernel
 
 SHIFT = 2
 _ARITY = 1 << SHIFT
@@ -65,21 +66,25 @@ def write(
         new = jax.lax.dynamic_index_in_dim(forest, at, 0, keepdims=False)
         return (forest, node >> SHIFT, group_sum(new)), None
 
-    def all_levels() -> jax.Array:
+    @one_kernel
+    def new_path(unroll: bool) -> tuple[jax.Array, jax.Array]:
+        def climb(value: jax.Array, x: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            group = replaced(*x, value)
+            return group_sum(group), group
+
         nodes = slot >> level_shifts(len(offsets))
         at = offsets + (nodes >> SHIFT)
-        value = priority
-        path = []
-        for old, node in zip(trees.take(forest, at), nodes, strict=True):
-            path.append(replaced(old, node, value))
-            value = group_sum(path[-1])
-        return trees.put(forest, at, jnp.stack(path))
+        return at, loops.scan(climb, priority, (trees.take(forest, at), nodes), unroll=unroll)[1]
 
     def in_a_loop() -> jax.Array:
         return loops.scan(level, (forest, slot, priority), offsets)[0][0]
 
     # To gather whole rows of a large forest, a TPU copies it all.
-    return platforms.choose(cpu=in_a_loop, tpu=in_a_loop, default=all_levels)
+    return platforms.choose(
+        cpu=lambda: trees.put(forest, *new_path(unroll=False)),
+        tpu=in_a_loop,
+        default=lambda: trees.put(forest, *new_path(unroll=True)),
+    )
 
 
 def write_many(
