@@ -6,10 +6,13 @@ are not documented. This module sets them on other calls.
 
 Such a kernel runs on one core, and lacks many operations. `vmap` and sharding change both sizes
 and operations, so the choice is made last of all, from the lowered function.
+
+XLA aborts the process if such a call has an operand that it does not read. Two steps below prevent
+that. They rest on the order of XLA's passes, so a newer JAX than was tested gets plain code.
 """
 
-import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -17,30 +20,40 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxroll._core import ring
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_NEWEST_TESTED = (0, 11, 2)
 _HINTS = "mhlo.frontend_attributes"
 _ONE_KERNEL = {"xla_cpu_small_call": "true", "inlineable": "false"}
-_MAX_SIZE = 4095  # numbers in one array. XLA may give larger ones to a library, or to several cores
+MAX_SIZE = 4095  # numbers in one array. XLA may give larger ones to a library, or to several cores
 _PASSING = {"call", "case", "return", "while"}  # these hand on arrays of any size
 _READING = {"dynamic_slice", "gather", "slice"}  # and these touch only a part of one
 # A write counts its whole array: one that is not made in place would be a copy that no test sees.
 _PLAIN = (
     {"abs", "add", "clamp", "divide", "maximum", "minimum", "multiply", "negate", "power"}
     | {"reduce", "remainder", "sign", "sqrt", "subtract", "compare", "is_finite", "select"}
-    | {"and", "not", "or", "popcnt", "xor", "bitcast_convert", "convert", "constant", "iota"}
+    | {
+        "and",
+        "not",
+        "or",
+        "popcnt",
+        "xor",
+        "bitcast_convert",
+        "convert",
+        "real",
+        "constant",
+        "iota",
+    }
     | {"shift_left", "shift_right_arithmetic", "shift_right_logical", "broadcast_in_dim"}
     | {"concatenate", "pad", "reshape", "reverse", "transpose", "dynamic_update_slice"}
 )
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Given:
-    place: int  # among the leaves of the arguments
 
 
 def one_kernel(function: Callable[P, R]) -> Callable[P, R]:
@@ -51,35 +64,47 @@ def one_kernel(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        given = jax.tree.leaves((args, kwargs))
-        places = {id(x): i for i, x in enumerate(given)}
+        if jax.__version_info__ > _NEWEST_TESTED:
+            return function(*args, **kwargs)
+        traced, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
+        # An argument that is handed back stays outside, where XLA sees that it is unchanged.
+        given = dict(zip(map(id, traced.jaxpr.constvars), traced.consts, strict=True))
+        is_new = [id(x) not in given for x in traced.jaxpr.outvars]
+        opened = traced.jaxpr.replace(constvars=[], invars=traced.jaxpr.constvars)
+        jaxpr, used = dce_jaxpr(opened, is_new)
 
-        def one_kernel() -> Any:
-            # An argument that is handed back stays outside, where XLA sees that it is unchanged.
-            result = function(*args, **kwargs)
-            return jax.tree.map(lambda x: _Given(places[id(x)]) if id(x) in places else x, result)
+        def one_kernel(*operands: Any) -> tuple[list[Any], jax.Array]:
+            # XLA may simplify away the other reads of an operand.
+            return jax.core.eval_jaxpr(jaxpr, (), *operands), ring.zero_after(operands)
 
-        return jax.tree.map(
-            lambda x: given[x.place] if isinstance(x, _Given) else _mark_p.bind(x),
-            jax.jit(one_kernel)(),
-            is_leaf=lambda x: isinstance(x, _Given),
-        )
+        results, zero = jax.jit(one_kernel)(*itertools.compress(traced.consts, used))
+        new = (_mark_p.bind(x, zero, reads=sum(used)) for x in results)
+        leaves = [given[id(x)] if id(x) in given else next(new) for x in traced.jaxpr.outvars]
+        return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
     return call
 
 
-def _mark_call(ctx: Any, result: Any) -> list[Any]:
+def _mark_call(ctx: Any, result: Any, zero: Any, *, reads: int) -> list[Any]:
     module = ctx.module_context
     # Sharding adds collectives later, and may do so to an exported program too.
     is_alone = getattr(module.axis_context, "num_devices", None) == 1
     is_final = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
-    if not (is_alone and is_final) or isinstance(result.owner, ir.Block):
+    if not (is_alone and is_final) or isinstance(zero.owner, ir.Block):
         return [result]
-    op = result.owner.operation
+    op = zero.owner.operation
     is_new_call = op.name == "func.call" and _HINTS not in op.attributes
     if is_new_call and op.attributes["callee"].value.startswith("one_kernel"):
-        hints = _ONE_KERNEL if _is_small(op, module.symbol_table) else {}
-        op.attributes[_HINTS] = ir.DictAttr.get({k: ir.StringAttr.get(v) for k, v in hints.items()})
+        op.attributes[_HINTS] = ir.DictAttr.get({})  # so that it is looked at once
+        # `zero` reads no empty operand, and none that differentiation has added.
+        sizes = [math.prod(x.type.shape) for x in op.operands]
+        if 0 < reads == len(sizes) and all(sizes) and _is_small(op, module.symbol_table):
+            hints = {name: ir.StringAttr.get(value) for name, value in _ONE_KERNEL.items()}
+            op.attributes[_HINTS] = ir.DictAttr.get(hints)
+            # XLA would move a constant into the call, and leave its operand unread.
+            with ir.InsertionPoint(op):
+                for i, x in enumerate(op.operands):
+                    op.operands[i] = stablehlo.OptimizationBarrierOp([x]).results[0]
     return [result]
 
 
@@ -90,16 +115,19 @@ def _is_small(op: Any, functions: Any) -> bool:
         if kind not in _READING and kind not in _PLAIN:
             return False
         arrays = op.results if kind in _READING else (*op.operands, *op.results)
-        if any(math.prod(x.type.shape) > _MAX_SIZE for x in arrays):
+        if any(math.prod(x.type.shape) > MAX_SIZE for x in arrays):
             return False
     holder = functions[op.attributes["callee"].value] if kind == "call" else op
     blocks = (block for region in holder.regions for block in region)
     return all(_is_small(x.operation, functions) for block in blocks for x in block)
 
 
-_mark_p = Primitive("one_kernel")  # returns its operand, and marks the call that made it
-_mark_p.def_impl(lambda x: x)
-_mark_p.def_abstract_eval(lambda x: x)
-ad.defjvp(_mark_p, lambda tangent, _: tangent)
-batching.defvectorized(_mark_p)
+_mark_p = Primitive("one_kernel")  # returns its first operand, and marks the call behind both
+_mark_p.def_impl(lambda x, zero, reads: x)
+_mark_p.def_abstract_eval(lambda x, zero, reads: x)
+ad.defjvp(_mark_p, lambda tangent, x, zero, reads: tangent, None)
+batching.primitive_batchers[_mark_p] = lambda xs, axes, reads: (
+    _mark_p.bind(*xs, reads=reads),
+    axes[0],
+)
 mlir.register_lowering(_mark_p, _mark_call, cacheable=False)  # a cached rule cannot see the call

@@ -72,3 +72,15 @@ def test_an_argument_that_is_handed_back_stays_outside():
         return more
 
     assert jax.jit(run)(1) == 2
+
+
+def test_an_operand_that_is_simplified_away():
+    def run(x, y):
+        return one_kernel(lambda x, y, mask: jnp.where(mask, x, y) + 1)(x, y, jnp.bool_(False))
+
+    assert jax.jit(run)(np.arange(2), np.arange(2) + 5).tolist() == [6, 7]
+
+
+def test_a_large_constant():
+    table = jnp.asarray(TABLE)
+    check(lambda _, index: look_up(table, index), None, np.arange(8), 1)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroll._core import loops, platforms, ring, trees
-from jaxroll._core.kernels import one_kernel
+from jaxroll._core.kernels import MAX_SIZE, one_kernel
 
 SHIFT = 2
 _ARITY = 1 << SHIFT
@@ -79,9 +79,11 @@ def write(
     def in_a_loop() -> jax.Array:
         return loops.scan(level, (forest, slot, priority), offsets)[0][0]
 
+    # A path that is too large for one kernel is quicker to write level by level.
+    is_small = len(offsets) * forest.shape[1] * _ARITY <= MAX_SIZE
     # To gather whole rows of a large forest, a TPU copies it all.
     return platforms.choose(
-        cpu=lambda: trees.put(forest, *new_path(unroll=False)),
+        cpu=(lambda: trees.put(forest, *new_path(unroll=False))) if is_small else in_a_loop,
         tpu=in_a_loop,
         default=lambda: trees.put(forest, *new_path(unroll=True)),
     )
