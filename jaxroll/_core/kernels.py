@@ -33,8 +33,8 @@ _NEWEST_TESTED = (0, 11, 2)
 _HINTS = "mhlo.frontend_attributes"
 _ONE_KERNEL = {"xla_cpu_small_call": "true", "inlineable": "false"}
 MAX_SIZE = 4095  # numbers in one array. XLA may give larger ones to a library, or to several cores
-_PASSING = {"call", "case", "return", "while"}  # these hand on arrays of any size
-_READING = {"dynamic_slice", "gather", "slice"}  # and these touch only a part of one
+_PASSING = {"call", "case", "optimization_barrier", "return", "while"}  # hand on arrays of any size
+_READING = {"dynamic_slice", "gather", "slice"}  # touch only a part of one
 # A write counts its whole array: one that is not made in place would be a copy that no test sees.
 _PLAIN = (
     {"abs", "add", "clamp", "divide", "maximum", "minimum", "multiply", "negate", "power"}
