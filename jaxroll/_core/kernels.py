@@ -99,7 +99,7 @@ def _mark_call(ctx: Any, result: Any, zero: Any, *, reads: int) -> list[Any]:
         # `zero` reads no empty operand, and none that differentiation has added.
         sizes = [math.prod(x.type.shape) for x in op.operands]
         if 0 < reads == len(sizes) and all(sizes) and _is_small(op, module.symbol_table):
-            hints = {name: ir.StringAttr.get(value) for name, value in _ONE_KERNEL.items()}
+            hints: dict[str, Any] = {k: ir.StringAttr.get(v) for k, v in _ONE_KERNEL.items()}
             op.attributes[_HINTS] = ir.DictAttr.get(hints)
             # XLA would move a constant into the call, and leave its operand unread.
             with ir.InsertionPoint(op):
