@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroll._core import loops, platforms
-from jaxroll._math import bits
+from jaxroll._math import threefry
 
 _EXACT_UP_TO = 256
 _MIN_SIDE = 16
@@ -36,7 +36,8 @@ def permute(
         return _ranks(key, size).at[index].get(mode="clip") if size else index
     rows, columns = _grid(size)
     wide = isinstance(rows, int) and rows >= 64
-    round_keys = _hashed(key, 8 if wide else 12).reshape(-1, 2)
+    # A plain hash of the key would give weaker round keys.
+    round_keys = _words(key, 8 if wide else 12).reshape(-1, 2)
     original = index.astype(jnp.uint32)
     limit = jnp.asarray(size).astype(jnp.uint32)
     inside: Any = is_whole or original < limit
@@ -81,19 +82,13 @@ def permute(
     return platforms.choose(cpu=walk, default=look_up)
 
 
-def _hashed(key: chex.PRNGKey, size: int) -> jax.Array:
-    """Returns random words. On a CPU, `jax.random.bits` would be a loop of eight kernels.
-
-    Each word of the key goes in twice, so that keys that differ in a few bits share no pattern.
-    """
-    seed = jax.random.key_data(key)
-    words = bits.mix(seed, bits.words(seed, 0, size))
-    return jax.lax.optimization_barrier(words ^ (words >> 16))
+def _words(key: chex.PRNGKey, size: int) -> jax.Array:
+    return threefry.unrolled(lambda key: jax.random.bits(key, (size,), jnp.uint32))(key)
 
 
 def _ranks(key: chex.PRNGKey, size: int) -> jax.Array:
     """Ranks random words by comparing all pairs. Ties go to the earlier one."""
-    words = jax.random.bits(key, (size,), jnp.uint32)
+    words = _words(key, size)
     order = jnp.arange(size)
     a = words[:, None]
     b = words[None, :]

@@ -40,6 +40,11 @@ def unrolled(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def split(key: jax.Array, shape: int | tuple[int, ...]) -> jax.Array:
+    """`jax.random.split`, unrolled."""
+    return unrolled(lambda key: jax.random.split(key, shape))(key)
+
+
 def _is_draw(equation: Any) -> bool:
     if equation.primitive not in _DRAWS:
         return False

@@ -70,7 +70,7 @@ def collect_with_values(
     rows: int,
 ) -> tuple[Collector, Transition, PyTree, PyTree]:
     """`collector.collect_with_values`. Time limits truncate an environment at most `rows` times."""
-    keys = threefry.unrolled(lambda key: jax.random.split(key, (num_steps, 3)))(key)
+    keys = threefry.split(key, (num_steps, 3))
     # Shards hold different indices, so their policies draw different numbers from one key.
     policy_keys = jax.vmap(_resets.env_keys, (0, None))(keys[:, 0], col._index[:1])[:, 0]
 

@@ -13,7 +13,7 @@ from jaxroll._core import checks, platforms, shards, trees
 from jaxroll._core.jit import jit, scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll._math import shuffle
+from jaxroll._math import shuffle, threefry
 from jaxroll.rollout._state import Rollout, checked_shape, new_rollout
 from jaxroll.transition import Transition
 
@@ -222,7 +222,7 @@ def _order(
     total, size = _sizes(buf, num_minibatches, sequence_length)
     num_epochs = checks.size("num_epochs", num_epochs)
     checks.key(key)
-    keys = key[None] if num_epochs == 1 else jax.random.split(key, num_epochs)
+    keys = key[None] if num_epochs == 1 else threefry.split(key, num_epochs)
     permute = jax.vmap(lambda k: shuffle.permute(shards.own_key(k, axis_name), None, total))
     return permute(keys).reshape(-1, size)
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroll._core.trees import is_key
+from jaxroll._math import threefry
 from jaxroll.driver import _inputs, _programs
 from jaxroll.driver._chunks import _chunk
 from jaxroll.driver._chunks._step import Progress, Step
@@ -88,7 +89,7 @@ def _block_keys(key: chex.PRNGKey, first: jax.Array) -> Callable[[jax.Array], ch
     typed = key if is_key(key) else jax.random.wrap_key_data(key)
     if typed.dtype == jax.random.key_dtype("unsafe_rbg"):
         return fold_in  # Under vmap, it would derive every key from the first index.
-    keys = jax.vmap(fold_in)(_indices(first))
+    keys = threefry.unrolled(jax.vmap(fold_in))(_indices(first))
     return lambda i: _get(keys, i - first)
 
 
