@@ -29,7 +29,7 @@ from jaxroll._core import ring
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_NEWEST_TESTED = (0, 11, 2)
+IS_TESTED = jax.__version_info__ <= (0, 11, 2)
 _HINTS = "mhlo.frontend_attributes"
 _ONE_KERNEL = {"xla_cpu_small_call": "true", "inlineable": "false"}
 MAX_SIZE = 4095  # numbers in one array. XLA may give larger ones to a library, or to several cores
@@ -39,18 +39,8 @@ _READING = {"dynamic_slice", "gather", "slice"}  # touch only a part of one
 _PLAIN = (
     {"abs", "add", "clamp", "divide", "maximum", "minimum", "multiply", "negate", "power"}
     | {"reduce", "remainder", "sign", "sqrt", "subtract", "compare", "is_finite", "select"}
-    | {
-        "and",
-        "not",
-        "or",
-        "popcnt",
-        "xor",
-        "bitcast_convert",
-        "convert",
-        "real",
-        "constant",
-        "iota",
-    }
+    | {"and", "not", "or", "popcnt", "xor"}
+    | {"bitcast_convert", "convert", "real", "constant", "iota"}
     | {"shift_left", "shift_right_arithmetic", "shift_right_logical", "broadcast_in_dim"}
     | {"concatenate", "pad", "reshape", "reverse", "transpose", "dynamic_update_slice"}
 )
@@ -64,7 +54,7 @@ def one_kernel(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if jax.__version_info__ > _NEWEST_TESTED:
+        if not IS_TESTED:
             return function(*args, **kwargs)
         traced, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
         # An argument that is handed back stays outside, where XLA sees that it is unchanged.

@@ -19,7 +19,6 @@ from jaxroll.transition import Transition
 
 
 @jit("batch_size", "fields", "replace", "axis_name", "stratified")
-@one_kernel
 def sample(
     buf: Replay,
     key: chex.PRNGKey,
@@ -62,7 +61,6 @@ def sample(
 
 
 @jit("batch_size", "fields", "axis_name")
-@one_kernel
 def sample_epoch(
     buf: Replay,
     key: chex.PRNGKey,
@@ -101,7 +99,6 @@ def sample_epoch(
 
 
 @jit("batch_size", "n", "fields", "axis_name", "stratified")
-@one_kernel
 def sample_n_step(
     buf: Replay,
     key: chex.PRNGKey,
@@ -141,7 +138,6 @@ def sample_n_step(
 
 
 @jit("batch_size", "length", "fields", "axis_name", "stratified", "within_episode", "pad")
-@one_kernel
 def sample_sequences(
     buf: Replay,
     key: chex.PRNGKey,

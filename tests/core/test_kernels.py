@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxroll._core.kernels import one_kernel
+from jaxroll._core.kernels import IS_TESTED, one_kernel
 
-pytestmark = pytest.mark.usefixtures("default_code_generator")
+pytestmark = [
+    pytest.mark.usefixtures("default_code_generator"),
+    pytest.mark.skipif(not IS_TESTED, reason="this JAX gets plain code"),
+]
 TABLE = np.arange(2.0**16, dtype=np.float32).reshape(-1, 4)
 
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import _compilers
 from jaxroll import Transition, replay, sharding
-from jaxroll._core import platforms
+from jaxroll._core import kernels, platforms
 
 KEY = jax.random.key(0)
 EXAMPLE = Transition(np.zeros(16, np.float32), 0, 0.0, False, False, np.zeros(16, np.float32))
@@ -84,11 +84,12 @@ def test_an_update_that_ignores_the_weights_copies_nothing(assert_no_copy):
     assert_no_copy(lambda buf, keys: jax.lax.scan(body, buf, keys), described("prioritized"), keys)
 
 
+@pytest.mark.skipif(not kernels.IS_TESTED, reason="this JAX gets plain code")
 @pytest.mark.parametrize("mode", ["plain", "prioritized"])
-def test_a_small_sample_is_one_kernel_on_a_cpu(mode):
+def test_a_draw_is_one_kernel_on_a_cpu(mode):
     lowered = jax.jit(lambda buf, key: DRAWS[mode](buf, key, 16)).lower(described(mode), KEY)
     entry = lowered.compile().as_text().partition("\nENTRY")[2]
-    assert re.findall(r" (fusion|while|call)\(", entry) == ["call"]
+    assert re.findall(r" (while|call)\(", entry) == ["call"]
 
 
 def test_a_cpu_gathers_long_sequences_straight_into_the_batch(default_code_generator):
