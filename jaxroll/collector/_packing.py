@@ -21,24 +21,21 @@ def scan(body: Callable[[Any, Any], Any], init: PyTree, xs: PyTree, *, unroll: i
     """`loops.scan`, for a carry and outputs whose leaves are all `[N, ...]`."""
     init = loops.varying_init(body, init, xs)
     first, structure = jax.tree.flatten(init)
-    # Bits have no derivative, so the carry's floats are joined as they are, and apart. That pays
-    # only in an unrolled loop, which copies each of them in every pass.
-    small = _packable(first)
-    floats = [i for i in small if first[i].dtype == jnp.float32 and unroll > 1]
-    others = [i for i in small if not jnp.issubdtype(first[i].dtype, jnp.inexact)]
-    groups = [(x, kind) for x, kind in ((floats, jnp.float32), (others, jnp.uint32)) if len(x) > 1]
-    carried = {i for group, _ in groups for i in group}
+    floats = {i for i, x in enumerate(first) if jax.dtypes.issubdtype(x.dtype, jnp.inexact)}
+    # Packing the carry's floats pays only in an unrolled loop, which copies each in every pass.
+    carried = [i for i in _packable(first) if unroll > 1 or i not in floats]
+    carried = carried if len(carried) > 1 else []
     stacked: list[int] = []
 
-    def join(carry: PyTree) -> tuple[list[Any], list[Any]]:
+    def join(carry: PyTree) -> tuple[Any, list[Any]]:
         leaves = jax.tree.leaves(carry)
-        rest = [None if i in carried else x for i, x in enumerate(leaves)]
-        return [_pack([leaves[i] for i in group], kind) for group, kind in groups], rest
+        rest = [None if i in carried and i not in floats else x for i, x in enumerate(leaves)]
+        return _pack([leaves[i] for i in carried]), rest
 
-    def split(packed: list[Any], rest: list[Any]) -> PyTree:
-        found: dict[int, jax.Array] = {}
-        for (group, _), words in zip(groups, packed, strict=True):
-            found.update(zip(group, _unpack(words, [first[i] for i in group]), strict=True))
+    def split(words: jax.Array, rest: list[Any]) -> PyTree:
+        found = dict(zip(carried, _unpack(words, [first[i] for i in carried]), strict=True))
+        for i in floats.intersection(carried):  # Bits have no derivative.
+            found[i] = _with_derivative_of(found[i], rest[i])
         return jax.tree.unflatten(structure, (found.get(i, x) for i, x in enumerate(rest)))
 
     def step(carry: tuple[Any, list[Any]], x: PyTree) -> Any:
@@ -46,7 +43,7 @@ def scan(body: Callable[[Any, Any], Any], init: PyTree, xs: PyTree, *, unroll: i
         leaves = jax.tree.leaves(output)
         stacked[:] = _packable(leaves)
         # The compiler drops each separate stack that nothing reads.
-        return join(new), (_pack([leaves[i] for i in stacked], jnp.uint32), output)
+        return join(new), (_pack([leaves[i] for i in stacked]), output)
 
     last, (words, outputs) = loops.scan(step, join(init), xs, unroll=unroll)
     leaves = jax.tree.leaves(outputs)
@@ -68,14 +65,10 @@ def _packable(leaves: list[jax.Array]) -> list[int]:
     ]
 
 
-def _pack(leaves: list[jax.Array], kind: Any) -> jax.Array | None:
-    """Returns `[N, ...]` arrays as `[words, N]` of that dtype: their bits, if they have another."""
-
-    def as_words(x: jax.Array) -> jax.Array:
-        is_plain = x.dtype in (bool, kind)
-        return (x if is_plain else jax.lax.bitcast_convert_type(x, _uint(x))).astype(kind)
-
-    rows = [as_words(x).reshape(len(x), -1).T for x in leaves]
+def _pack(leaves: list[jax.Array]) -> jax.Array | None:
+    """Returns the bits of `[N, ...]` arrays as `[words, N]`."""
+    bits = (x if x.dtype == bool else jax.lax.bitcast_convert_type(x, _uint(x)) for x in leaves)
+    rows = [x.astype(jnp.uint32).reshape(len(x), -1).T for x in bits]
     return jnp.concatenate(rows) if rows else None
 
 
@@ -86,12 +79,8 @@ def _unpack(words: jax.Array, like: list[jax.Array]) -> list[jax.Array]:
     for x in like:
         stop = start + math.prod(x.shape[words.ndim - 1 :])
         rows = jax.lax.slice_in_dim(words, start, stop, axis=words.ndim - 2)
-        part = rows.swapaxes(-1, -2).reshape(x.shape)
-        if x.dtype == bool:
-            part = part != 0
-        elif x.dtype != words.dtype:
-            part = jax.lax.bitcast_convert_type(part.astype(_uint(x)), x.dtype)
-        leaves.append(part)
+        bits = rows.swapaxes(-1, -2).reshape(x.shape).astype(_uint(x))
+        leaves.append(bits != 0 if x.dtype == bool else jax.lax.bitcast_convert_type(bits, x.dtype))
         start = stop
     return leaves
 
@@ -102,7 +91,7 @@ def _uint(x: jax.Array) -> jnp.dtype:
 
 @jax.custom_jvp
 def _with_derivative_of(x: jax.Array, equal: jax.Array) -> jax.Array:
-    """Returns `x`. A program that needs a derivative reads the separate stack, `equal`."""
+    """Returns `x`. A program that needs a derivative reads the separate array, `equal`."""
     return x
 
 
