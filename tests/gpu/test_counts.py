@@ -96,13 +96,13 @@ def test_launches_with_no_wait(module, name, launches, submissions):
 
 @pytest.mark.parametrize(
     ("name", "launches", "submissions"),
-    [("64 envs x 128", 2248, 56), ("64 envs x 100", 1959, 49), ("8 seeds", 2197, 54)],
+    [("64 envs x 128", 2114, 50), ("64 envs x 100", 1851, 43), ("8 seeds", 2036, 50)],
 )
 def test_a_ppo_update(name, launches, submissions):
     found = row_cost("h100", "ppo", name)
     assert found.submissions <= submissions
     assert found.launches <= launches
-    assert found.waits <= 2
+    assert found.waits == 0
 
 
 @pytest.mark.parametrize("kind", ["monitor", "scaler", "rollout", "replay"])
@@ -145,12 +145,14 @@ def test_a_ppo_update_on_images_holds_one_minibatch():
     ours, theirs = (row_cost("h100", "ppo", "Breakout", side) for side in ("ours", "theirs"))
     assert ours.temporary_bytes <= 0.85 * theirs.temporary_bytes
     assert 1.7 * ours.launches <= theirs.launches
+    assert ours.temporary_bytes <= 320e6 and ours.waits == 0
+    assert row_cost("h100", "ppo", "as bools").temporary_bytes <= 120e6
 
 
 def test_the_ppo_example():
     found = example_cost("h100", "ppo")
     assert found.launches <= 2438
-    assert found.waits <= 2
+    assert found.waits == 0
 
 
 @pytest.mark.parametrize("name", ["ppo", "recurrent_ppo", "dqn", "sac", "pqn", "her"])
