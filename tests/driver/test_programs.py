@@ -311,6 +311,7 @@ def test_bad_compiler_options_are_refused_before_anything_is_written(
 SCRIPT = """
 import sys
 import jax
+jax.config.update("jax_enable_compilation_cache", True)
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 from jaxroll._core import platforms
