@@ -1,4 +1,7 @@
-"""Running environments in compiled code. `_host` has the same functions, but for values."""
+"""Running environments in compiled code.
+
+`_host` has the same public functions, except `collect_with_values`, which is in `_host_values`.
+"""
 
 from typing import Any
 

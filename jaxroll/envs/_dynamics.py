@@ -80,9 +80,10 @@ class Dynamics:
         return None
 
     def shortest_truncation(self, params: PyTree) -> float:
-        """Returns a number of steps that every truncated episode is certain to have. See `known`.
+        """Returns a number of steps that every truncated episode is certain to have.
 
-        A parameter may have a value for each environment. Flags from `own_truncation` don't count.
+        Read a limit with `known`, since it may be traced or have a value for each environment.
+        Episodes that an `own_truncation` flag ends don't count.
         """
         return 1
 
