@@ -1,16 +1,14 @@
 """Runs every Python block of the README and the docs. The blocks of a page share a namespace."""
 
 import re
-from pathlib import Path
 
 import jax
 import pytest
 
 from jaxroll import checkpoint, logs
+from tests.recipes import BLOCK, ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^(?:<!-- needs: (\w+) -->\n+)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def programs():

@@ -8,18 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxroll
-from jaxroll import checkpoint, returns, rollout
+from jaxroll import checkpoint, rollout
+from tests.recipes import recipe
 from tests.support import assert_trees_close, at, random_steps
-from tests.test_docs import BLOCK, ROOT
 
 T, N, A, KEY = 6, 4, 4, jax.random.key(0)  # as many agents as environments, to catch a mixed axis
-
-
-def recipe(name):
-    blocks = BLOCK.finditer((ROOT / "docs/targets.md").read_text(encoding="utf-8"))
-    [source] = [block[2] for block in blocks if block[2].startswith(f"def {name}(")]
-    exec(source, namespace := {"jnp": jnp, "returns": returns, "rollout": rollout})
-    return jax.jit(namespace[name], static_argnames=["critic"] * ("critic" in source))
 
 
 def team_steps(seed):
@@ -147,7 +140,9 @@ def test_two_player_recipe_matches_each_player_s_own_return():
     player, next_player = rng.integers(2, size=(2, 4 * T, N), dtype=np.int32)
     next_player[:-1] = np.where((s.terminated | s.truncated)[:-1], next_player[:-1], player[1:])
     s, next_value = s.replace(reward=np.stack([s.reward, -s.reward], -1)), s.next_obs[..., 0]
-    got = np.asarray(recipe("two_player_returns")(s, player, next_player, next_value, 0.9))
+    got = np.asarray(
+        jax.jit(recipe("targets.md", "two_player_returns"))(s, player, next_player, next_value, 0.9)
+    )
     for t, n in np.ndindex(player.shape):
         me, total = player[t, n], 0
         for k in range(t, 4 * T):
@@ -162,7 +157,11 @@ def test_two_player_recipe_matches_each_player_s_own_return():
 def test_rnd_recipe_runs_one_head_through_episode_ends():
     s, other = random_steps(0, (T, N)), random_steps(1, (T, N))
     bonus, obs_after = other.reward, other.obs[0]
-    got = np.asarray(recipe("rnd_advantages")(s, bonus, lambda obs: obs, obs_after))
+    got = np.asarray(
+        jax.jit(recipe("targets.md", "rnd_advantages"), static_argnames="critic")(
+            s, bonus, lambda obs: obs, obs_after
+        )
+    )
     for n in range(N):
         extrinsic = intrinsic = 0
         for t in reversed(range(T)):
@@ -176,7 +175,9 @@ def test_rnd_recipe_runs_one_head_through_episode_ends():
 def test_per_agent_recipe_ends_an_agent_s_return_with_its_life():
     s = team_steps(0)
     alive = np.arange(T + 1)[:, None, None] < np.random.default_rng(0).integers(T + 2, size=(N, A))
-    buf = recipe("finish_per_agent")(s, alive[:-1], alive[1:], s.obs, s.next_obs)
+    buf = jax.jit(recipe("targets.md", "finish_per_agent"))(
+        s, alive[:-1], alive[1:], s.obs, s.next_obs
+    )
     expected = python_gae(s, alive[:-1], ~alive[1:], [0.99] * A, 0.95)
     np.testing.assert_allclose(buf.advantage, expected, atol=1e-5)
 
