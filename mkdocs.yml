@@ -29,6 +29,7 @@ nav:
   - environments.md
   - transforms.md
   - collecting.md
+  - memory.md
   - resets.md
   - host.md
   - targets.md

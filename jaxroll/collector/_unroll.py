@@ -65,18 +65,18 @@ def unroll(
     if next_inputs is not None:
         next_inputs = checks.conform("next_inputs", next_inputs, inputs)
 
-    def step(now: PyTree, row: tuple[PyTree, jax.Array]) -> tuple[PyTree, PyTree]:
-        x, ended = row
+    def step(now: PyTree, row: tuple[PyTree, PyTree, jax.Array]) -> tuple[PyTree, PyTree]:
+        x, next_x, ended = row
         output, after = cell(params, x, now)
         after = checks.conform("the cell's carry", after, now)
-        return reset_carry(ended, initial, after), (output, None if next_inputs is None else after)
+        if next_inputs is not None:  # Here, so that no carry is kept: a transformer's are huge.
+            output = (output, cell(params, next_x, after)[0])
+        return reset_carry(ended, initial, after), output
 
     def run(now: PyTree, times: slice) -> tuple[PyTree, PyTree]:
-        rows, following = jax.tree.map(lambda x: x[times], ((inputs, done), next_inputs))
-        last, (outputs, after) = loops.scan(step, now, rows)
-        if next_inputs is None:
-            return outputs, last
-        return (outputs, jax.vmap(lambda x, c: cell(params, x, c)[0])(following, after)), last
+        rows = jax.tree.map(lambda x: x[times], (inputs, next_inputs, done))
+        last, outputs = loops.scan(step, now, rows)
+        return outputs, last
 
     if not burn_in:
         return run(start, slice(None))

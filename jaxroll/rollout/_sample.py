@@ -7,9 +7,11 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jaxroll._core import checks, platforms, shards, trees
+from jaxroll._core.codecs import ABSENT
 from jaxroll._core.jit import jit, scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
@@ -30,7 +32,9 @@ class Batch(struct.PyTreeNode):
         advantage: Their generalized advantage estimates, or the same.
         target: `value + advantage`, for the critic, or the same.
         mask: Whether the step is real, for each agent if the rollout's mask is. Where it is false
-            for all agents, everything else is zero.
+            for all agents, everything above is zero.
+        index: `(t, env)`, where each step is in the rollout, or `(t,)` if that has no environment
+            axis. So `x[batch.index]` gathers the batch from any array `x` of `[T, N, ...]`.
     """
 
     steps: Transition
@@ -38,6 +42,7 @@ class Batch(struct.PyTreeNode):
     advantage: PyTree
     target: PyTree
     mask: jax.Array
+    index: tuple[jax.Array, ...] | None = struct.field(default=None, metadata={ABSENT: 0})
 
 
 @jit("num_minibatches", "sequence_length", "axis_name", "pool_envs")
@@ -246,11 +251,14 @@ def _sizes(buf: Rollout, num_minibatches: int, sequence_length: int | None) -> t
 @jit("sequence_length")
 def _gather(buf: Rollout, chosen: jax.Array, sequence_length: int | None) -> Batch:
     shape = checked_shape(buf)
+    num_envs = math.prod(shape[1:])
     if sequence_length is not None:
-        num_envs = math.prod(shape[1:])
         first = chosen // num_envs * (sequence_length * num_envs) + chosen % num_envs
         offsets = jnp.arange(sequence_length, dtype=jnp.int32)[:, None] * num_envs
         chosen = first[..., None, :] + jax.lax.broadcast_to_rank(offsets, first.ndim + 1)
     whole = Batch(buf._steps, buf.value, buf.advantage, buf.target, buf._mask)
     rows, restore = trees.as_rows(whole, len(shape))
-    return restore(trees.take(trees.merge_axes(rows, len(shape)), chosen))
+    batch = restore(trees.take(trees.merge_axes(rows, len(shape)), chosen))
+    width = np.asarray(num_envs, chosen.dtype)
+    index = (jax.lax.div(chosen, width), jax.lax.rem(chosen, width))
+    return batch.replace(index=index[: len(shape)])

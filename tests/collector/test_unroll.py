@@ -71,6 +71,21 @@ def test_next_inputs_see_the_carry_before_a_reset_and_a_burn_in_has_no_gradient(
     np.testing.assert_allclose(gradient, expected[2].sum(), 1e-5)
 
 
+@pytest.mark.parametrize("burn_in", [0, 32])
+def test_next_inputs_keep_no_carry_for_each_step(burn_in, default_code_generator):
+    def cell(weight, x, memory):
+        memory = jnp.concatenate([memory[:, 1:], weight * x[:, None]], 1)
+        return memory.std(1), memory
+
+    def run(weight, x, next_x, done, start):
+        options = {"carry": jnp.zeros(4096), "burn_in": burn_in, "next_inputs": next_x}
+        return collector.unroll(cell, weight, x, done, start, **options)
+
+    x, start = np.zeros((64, 8), np.float32), np.zeros((8, 4096), np.float32)
+    compiled = jax.jit(run).lower(0.5, x, x, x > 0, start).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * start.nbytes
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
