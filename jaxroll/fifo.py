@@ -136,7 +136,8 @@ def pop(q: Fifo, *, length: int, mask: ArrayLike | None = None) -> tuple[Fifo, r
 
     Returns:
         The queue, and a sample whose fields are all `[length, num_envs]`, or `[length]` if that is
-        None. If nothing was taken, its steps are zeros and not `valid`.
+        None. If nothing was taken, its steps are zeros and not `valid`. `replay.concatenate` joins
+        it with sequences of this length.
 
     Examples:
         >>> import jax.numpy as jnp

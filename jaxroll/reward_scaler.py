@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll import _step_ids, transition
-from jaxroll._core import checks, count, shards, trees
+from jaxroll._core import checks, count, ranges, shards, trees
 from jaxroll._core.jit import jit, scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.state import State, field, newer
@@ -105,7 +105,8 @@ def apply(
     Args:
         state: The scaler.
         steps: A rollout `[T, N, ...]` or one step `[N, ...]`.
-        gamma: The discount.
+        gamma: The discount: a scalar, or one for each head, with all the axes of the rewards. That
+            is `[1, 1, H]` for a rollout's `[T, N, H]`, as in `returns`, and `[1, H]` for one step.
         axis_name: Pools the returns of every shard along this axis. `sharding.data_parallel`
             sets it.
         clip: Limits the scaled rewards to `[-clip, clip]`.
@@ -126,7 +127,7 @@ def apply(
     time = shape[: len(shape) - rank]
     checks.instance("steps.reward", steps.reward, jax.Array)
     reward = checks.conform("steps.reward", steps.reward.astype(dtype), state._return, time)
-    gamma = checks.scalar("gamma", gamma, dtype)
+    gamma = _discount(gamma, reward, len(shape))
 
     ids = transition.ids_of("steps", steps, shape)
     rows = jax.lax.stop_gradient(reward), steps.done, ids
@@ -137,6 +138,24 @@ def apply(
         clip = checks.scalar("clip", clip, dtype)
         scaled = jnp.clip(scaled, -clip, clip)
     return state, steps.replace(reward=scaled)
+
+
+def _discount(gamma: chex.Numeric, reward: jax.Array, batch_axes: int) -> jax.Array:
+    """Returns `gamma` as a scalar, or in the shape of one step's reward."""
+    gamma = jnp.asarray(gamma)
+    given = gamma.shape
+    if not given:
+        return checks.scalar("gamma", gamma, reward.dtype)
+    heads = reward.shape[batch_axes:]
+    shape = (1,) * batch_axes + heads
+    if len(given) != len(shape) or any(g not in (1, n) for g, n in zip(given, shape, strict=True)):
+        raise ValueError(
+            f"gamma must be a scalar, or have all the axes of steps.reward {reward.shape}, with "
+            f"size 1 for time and environments, got shape {given}. For [T, N, H] rewards, write "
+            "gamma[None, None, :] by head. Use jax.vmap to sweep it."
+        )
+    gamma = ranges.nan_outside("gamma", gamma.astype(reward.dtype))
+    return jnp.broadcast_to(gamma, shape).reshape(heads)
 
 
 def _update(
@@ -160,7 +179,10 @@ def _update(
         done |= _step_ids.jumps_after(ids)
         real = ids != _step_ids.PADDING
         last_id = _step_ids.last(state._last_id, ids)
-    (running,), (returns,) = recurrence.running((first,), (reward,), done, gamma)
+    accumulate = recurrence.running
+    for _ in gamma.shape:  # It takes one discount, so each head has a recurrence of its own.
+        accumulate = jax.vmap(accumulate, in_axes=(-1, -1, None, -1), out_axes=-1)
+    (running,), (returns,) = accumulate((first,), (reward,), done, gamma)
     if ids is not None:  # A call with only padding must not discount the running return.
         running = trees.select(real[0] | real[-1], running, first)
     seen = moments.summarize(state._statistics, returns, real, axis_name)

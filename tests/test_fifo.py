@@ -10,8 +10,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxroll
-from jaxroll import fifo, sharding
+from jaxroll import fifo, replay, sharding
 from tests.replay.test_compiled import COLLECTIVE
+from tests.support import assert_trees_close, at, random_steps
 
 SLOTS = 5
 MOVES = st.lists(st.tuples(st.booleans(), st.sampled_from([1, 3]), st.integers(0, 5)), max_size=40)
@@ -43,6 +44,59 @@ def test_each_step_comes_out_once_and_in_order(num_envs, moves):
         refused[not is_push] += bool(wanted and not done) * length * width
         assert int(q.size) == len(waiting) * width
     assert [int(np.sum(x)) for x in q.faults().values()] == refused
+
+
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_a_pop_joins_sequences_and_names_none_of_the_buffer_s_steps(num_envs):
+    width, key = num_envs or 1, jax.random.key(0)
+    fresh = random_steps(1, (4, width))
+    steps = fresh.replace(step_id=np.arange(2, 6, dtype=np.uint32)[:, None].repeat(width, 1))
+    old = random_steps(2, (4, width))
+    steps, old = (steps, old) if num_envs else at((steps, old), slice(None), 0)
+    example, sizes = at(steps, *[0] * steps.reward.ndim), {"capacity": 8, "num_envs": num_envs}
+
+    @jax.jit
+    def mix():
+        buf = replay.extend(replay.init(example, priority_exponent=1.0, **sizes), old)
+        q, taken = fifo.pop(fifo.push(fifo.init(example, **sizes), steps), length=4)
+        drawn = replay.sample_sequences(buf, key, 1, length=4)
+        batch = replay.concatenate([taken, drawn, fifo.pop(q, length=4, mask=False)[1]])
+        narrow = replay.sample_sequences(buf, key, 1, length=4, fields="obs")
+        buf = replay.update_priorities(buf, batch.index, jnp.full(batch.index.shape, 5.0))
+        buf = replay.overwrite(
+            buf, batch.step_index, {"action": jnp.full_like(batch.step_index, -1)}
+        )
+        priorities = replay.priorities(buf, jnp.arange(4 * width))
+        actions = replay.get(buf, jnp.arange(4 * width)).data.action
+        return drawn, batch, replay.concatenate([narrow, taken]), buf, priorities, actions
+
+    drawn, batch, narrow, buf, priorities, actions = jax.device_get(mix())
+    nothing = jax.tree.map(np.zeros_like, fresh)
+    assert_trees_close(
+        batch.data, jax.tree.map(lambda *xs: np.concatenate(xs, 1), fresh, drawn.data, nothing)
+    )
+    done = fresh.terminated | fresh.truncated
+    same = np.concatenate([done.cumsum(0) - done == 0, drawn.same_episode, nothing.truncated], 1)
+    assert batch.same_episode.tolist() == same.tolist() and not same[:, :width].all()
+    assert batch.valid.tolist() == [[True] * (width + 1) + [False] * width] * 4
+    assert batch.weight.tolist() == batch.valid[0].tolist()
+    assert narrow.data.obs[:, 1:].tolist() == fresh.obs.tolist() and narrow.data.reward is None
+    assert np.flatnonzero(priorities != 1).tolist() == drawn.index.tolist()
+    assert np.flatnonzero(actions == -1).tolist() == drawn.step_index[:, 0].tolist()
+    jaxroll.check(buf)
+
+
+def test_pops_join_each_other_and_then_sequences():
+    steps = {"x": np.arange(8).reshape(4, 2)}
+    q = fifo.push(fifo.init({"x": 0}, capacity=8, num_envs=2), steps)
+    q, first = fifo.pop(q, length=2)
+    both = replay.concatenate([first, fifo.pop(q, length=2)[1]])
+    assert both.index.tolist() == both.data["x"].tolist() == [[0, 1, 4, 5], [2, 3, 6, 7]]
+    buf = replay.extend(replay.init({"x": 0}, capacity=2), {"x": np.array([8, 9])})
+    drawn = replay.sample_sequences(buf, jax.random.key(0), 1, length=2)
+    assert replay.concatenate([both, drawn]).data["x"][1].tolist() == [2, 3, 6, 7, 9]
+    with pytest.raises(ValueError, match=r"samples\[1\].data\['x'\]: expected shape \(2, 2\)"):
+        replay.concatenate([drawn, fifo.pop(q, length=1)[1]])
 
 
 def test_refusals_are_reported():

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll import transition
-from jaxroll._core import checks
+from jaxroll._core import checks, ranges
 from jaxroll._core.trees import PyTree, align, keep, wide_float
 from jaxroll.replay import _index
-from jaxroll.replay._result import Sample
+from jaxroll.replay._result import Sample, until_first
 from jaxroll.replay._samplers._sampler import Starts
 from jaxroll.replay._state import Replay
 from jaxroll.replay._storage._fields import FLAGS, Fields, named_children, only_fields
@@ -24,21 +24,33 @@ def steps(buf: Replay, starts: Starts, fields: Fields, zero_invalid: bool = True
     return make_sample(buf, starts, keep(valid, data) if zero_invalid else data, valid)
 
 
-def n_steps(buf: Replay, starts: Starts, n: int, gamma: chex.Numeric, fields: Fields) -> Sample:
-    """Expands each start into a Transition that spans up to `n` steps."""
+def n_steps(
+    buf: Replay,
+    starts: Starts,
+    n: jax.Array | None,
+    max_n: int,
+    gamma: chex.Numeric,
+    fields: Fields,
+) -> Sample:
+    """Expands each start into a Transition that spans up to `n` steps. None stands for `max_n`."""
     store = buf._store
-    ages, envs, stored = _window(starts, min(n, buf._cursor.num_slots))
+    ages, envs, stored = _window(starts, min(max_n, buf._cursor.num_slots))
+    if n is not None:
+        n = checks.conform("n", n, jax.ShapeDtypeStruct((), jnp.int32))
+        stored &= jnp.arange(len(ages), dtype=jnp.int32)[:, None] < n
     window = _read_with_seams(buf, ages, envs, ("reward", *FLAGS))
-    inside = stored & _until_first(window.done)
+    inside = stored & until_first(window.done)
     span = jnp.sum(inside, axis=0, dtype=jnp.int32)
     last_age = starts.age - jnp.maximum(span - 1, 0)
 
+    gamma = jnp.asarray(gamma)
     dtype = wide_float(gamma, *jax.tree.leaves(window.reward))
     exponents = jnp.arange(len(ages), dtype=dtype)[:, None]
-    gamma = checks.scalar("gamma", gamma, dtype)
+    gamma = _discount(gamma, window.reward, dtype)
 
     def discounted(reward: jax.Array) -> jax.Array:
-        terms = align(gamma**exponents, reward.ndim) * keep(inside, reward).astype(dtype)
+        powers = gamma[None] ** align(exponents, reward.ndim) if gamma.ndim else gamma**exponents
+        terms = align(powers, reward.ndim) * keep(inside, reward).astype(dtype)
         return jnp.sum(terms, axis=0)
 
     terminated = jnp.any(inside & window.terminated, axis=0)
@@ -53,9 +65,31 @@ def n_steps(buf: Replay, starts: Starts, n: int, gamma: chex.Numeric, fields: Fi
     )
     valid = store.readable(starts.age, starts.env, starts.found)
     valid = store.readable(last_age, starts.env, valid)
-    data = only_fields(keep(valid, data) if buf._draws_can_fail else data, fields)
-    discount = jnp.where(valid & ~terminated, gamma ** span.astype(dtype), 0)
+    goes_on = align(valid & ~terminated, gamma.ndim)
+    discount = jnp.where(goes_on, gamma ** align(span.astype(dtype), gamma.ndim), 0)
+    if n is not None:
+        # Sampling changes no state that could count a fault. NaN tells a loss that has no mask.
+        in_range = (n >= 1) & (n <= max_n)
+        valid &= in_range
+        discount = jnp.where(in_range, discount, jnp.nan)
+    data = only_fields(keep(valid, data) if buf._draws_can_fail or n is not None else data, fields)
     return make_sample(buf, starts, data, valid).replace(discount=discount)
+
+
+def _discount(gamma: jax.Array, rewards: PyTree, dtype: chex.ArrayDType) -> jax.Array:
+    """Returns `gamma` as a scalar or, for windows of `[L, B, ...]` rewards, as `[1, ...]`."""
+    given = gamma.shape
+    if not given:
+        return checks.scalar("gamma", gamma, dtype)
+    checks.instance("With an array as gamma, the reward", rewards, jax.Array)
+    shape = (1, *rewards.shape[2:])
+    if len(given) != len(shape) or any(g not in (1, n) for g, n in zip(given, shape, strict=True)):
+        raise ValueError(
+            f"gamma must be a scalar, or have all the axes of the sampled reward "
+            f"{rewards.shape[1:]}, with size 1 for the batch, got shape {given}. For [B, H] "
+            "rewards, write gamma[None, :] by head. Use jax.vmap to sweep it."
+        )
+    return jnp.broadcast_to(ranges.nan_outside("gamma", gamma.astype(dtype)), shape)
 
 
 def sequences(
@@ -80,7 +114,7 @@ def sequences(
         flags = _read_with_seams(buf, ages, envs, FLAGS)
         cut = _before_gap(valid)
         truncated = flags.truncated | (cut if last is None else cut & ~flags.terminated)
-        same_episode = valid & _until_first(flags.terminated | truncated)
+        same_episode = valid & until_first(flags.terminated | truncated)
         if data.truncated is not None:
             data = dataclasses.replace(data, truncated=valid & truncated)
     step_index = _index.encode(buf, Starts(ages, envs, valid))
@@ -127,9 +161,3 @@ def _read_with_seams(buf: Replay, ages: jax.Array, envs: jax.Array, fields: Fiel
     if buf._tracker is not None:
         seams |= buf._tracker.precedes_first(buf._cursor, ages, envs)
     return transition.cut(buf._store.read(buf._cursor, ages, envs, fields), seams)
-
-
-def _until_first(done: jax.Array) -> jax.Array:
-    """True along the first axis up to and including the first `done`."""
-    position = jax.lax.broadcasted_iota(jnp.int32, done.shape, 0)
-    return position <= jnp.min(jnp.where(done, position, len(done)), axis=0, keepdims=True)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxroll._core import trees
 from jaxroll._core.trees import PyTree
 from jaxroll.replay._expand import make_sample
-from jaxroll.replay._result import Sample
+from jaxroll.replay._result import Popped, Sample
 from jaxroll.replay._samplers._sampler import Starts
 from jaxroll.replay._state import Replay
 
@@ -32,5 +32,5 @@ def read(buf: Replay, age: jax.Array, length: int, found: jax.Array) -> Sample:
     envs = jax.lax.broadcasted_iota(jnp.int32, shape, 1)
     valid = jnp.broadcast_to(found, shape)
     steps = Starts(jnp.broadcast_to(ages[:, None], shape), envs, valid)
-    sample = make_sample(buf, steps, trees.keep(found, data), valid)
+    sample = Popped(**vars(make_sample(buf, steps, trees.keep(found, data), valid)))
     return sample if buf._batched else jax.tree.map(lambda x: x[:, 0], sample)

@@ -9,11 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxroll import transition
 from jaxroll._core import checks
 from jaxroll._core.codecs import ABSENT
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
 from jaxroll.replay import _index
+from jaxroll.replay._storage._fields import named_children, only_fields
+from jaxroll.transition import Transition
 
 _PER_STEP = ("data", "valid", "same_episode", "step_index")  # the others are per sequence
 
@@ -27,7 +30,8 @@ class Sample(struct.PyTreeNode):
         index: `[B]` int32 names of the (first) steps, for `get` and `update_priorities`.
         weight: `[B]` importance weights: at most 1, and 0 where the (first) step is not valid.
             Without priorities they are 1, but for draws by episode on several devices.
-        discount: `[B]`, from `sample_n_step`: what to multiply the value of `next_obs` by.
+        discount: `[B]`, from `sample_n_step`: what to multiply the value of `next_obs` by. With a
+            `gamma` for each head, it has the rewards' shape.
         same_episode: `[L, B]`, for sequences of Transitions: true for valid steps up to and
             including the first that ends an episode.
         probability: `[B]`: the chance that one draw, on this device, gives the (first) step. It is
@@ -46,12 +50,20 @@ class Sample(struct.PyTreeNode):
     step_index: jax.Array | None = struct.field(default=None, metadata={ABSENT: _index.NOTHING})
 
 
+class Popped(Sample):
+    """Steps from `fifo.pop`. Their indices count the queue's steps, and not a buffer's."""
+
+
 @jit()
 def concatenate(samples: Sequence[Sample]) -> Sample:
     """Joins samples along their batch axis, in order, as for a batch that is half offline data.
 
     Every part keeps its own indices, weights and probabilities. To update a buffer, slice out the
     indices that came from it: in another buffer they would name other steps.
+
+    Beside sequences, what `fifo.pop` took counts as one sequence for each environment, with weight
+    1 and the fields that the sequences have. Its indices then name no step, so `update_priorities`
+    and `overwrite` take the whole batch, and pass over that part.
 
     Args:
         samples: Samples of one kind, with the same fields. `fields=` leaves out those that only
@@ -71,7 +83,42 @@ def concatenate(samples: Sequence[Sample]) -> Sample:
         checks.instance(f"samples[{i}]", part, Sample)
         if not part.index.ndim:
             raise ValueError(f"samples[{i}] is one step, with no batch axis to join along.")
-    return Sample(**{f.name: _join_field(samples, f.name) for f in dataclasses.fields(Sample)})
+    like = next((x for x in samples if x.step_index is not None), None)
+    if like is not None:
+        samples = [_as_sequences(x, like) if isinstance(x, Popped) else x for x in samples]
+    kind = Popped if all(isinstance(x, Popped) for x in samples) else Sample
+    return kind(**{f.name: _join_field(samples, f.name) for f in dataclasses.fields(Sample)})
+
+
+def _as_sequences(taken: Sample, like: Sample) -> Sample:
+    """Turns the `[L, N]` or `[L]` steps of a queue into sequences, with the fields of `like`."""
+    if taken.valid.ndim == 1:
+        taken = jax.tree.map(lambda x: x[:, None], taken)
+    data = transition.without_ids(taken.data)
+    same_episode = None
+    if isinstance(data, Transition):
+        same_episode = taken.valid & until_first(data.done)
+    own = named_children(data) or {}
+    wanted = named_children(like.data) or own
+    unread = [name for name, x in own.items() if x is not None and wanted.get(name) is None]
+    if unread:
+        data = only_fields(data, [name for name in own if name not in unread])
+    nothing = jnp.full_like(taken.index, _index.NOTHING)
+    return Sample(
+        data,
+        taken.valid,
+        index=nothing[0],
+        weight=taken.weight[0],
+        same_episode=same_episode,
+        probability=taken.valid[0].astype(jnp.float32),
+        step_index=nothing,
+    )
+
+
+def until_first(done: jax.Array) -> jax.Array:
+    """True along the first axis up to and including the first `done`."""
+    position = jax.lax.broadcasted_iota(jnp.int32, done.shape, 0)
+    return position <= jnp.min(jnp.where(done, position, len(done)), axis=0, keepdims=True)
 
 
 def _join_field(samples: Sequence[Sample], name: str) -> PyTree:

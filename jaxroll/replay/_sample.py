@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxroll._core import checks, shards
-from jaxroll._core.jit import jit
+from jaxroll._core import checks, ranges, shards
+from jaxroll._core.jit import jit, scoped
 from jaxroll._core.kernels import one_kernel
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName
@@ -98,14 +98,15 @@ def sample_epoch(
     return _expand.steps(buf, starts, fields)
 
 
-@jit("batch_size", "n", "fields", "axis_name", "stratified")
+@scoped
 def sample_n_step(
     buf: Replay,
     key: chex.PRNGKey,
     batch_size: int,
     *,
-    n: int,
+    n: ArrayLike,
     gamma: chex.Numeric,
+    max_n: int | None = None,
     beta: chex.Numeric = 1.0,
     fields: Fields = None,
     axis_name: AxisName = AUTO,
@@ -120,7 +121,20 @@ def sample_n_step(
         discount = 0 if the last step terminated, else gamma ** k
 
     `next_obs`, `terminated` and `truncated` are the last step's, and the other fields the first's.
-    See `sample` for the other arguments.
+
+    Args:
+        buf: A buffer of Transitions.
+        key: A PRNG key.
+        batch_size: `B`.
+        n: The most steps in a window. It is fixed at compile time, unless `max_n` is given.
+        gamma: A scalar or, for `[B, H]` rewards, `[1, H]`: a discount for each head. `discount`
+            then has the rewards' shape.
+        max_n: Lets `n` be any integer from 1 to this, traced too, in one compiled program. If a
+            traced `n` is outside that range, no draw is `valid`, and `discount` is NaN.
+        beta: As for `sample`.
+        fields: As for `sample`.
+        axis_name: As for `sample`.
+        stratified: As for `sample`.
 
     Examples:
         >>> import jax
@@ -131,10 +145,47 @@ def sample_n_step(
         >>> batch.data.reward.tolist(), batch.discount.tolist()
         ([1.0], [0.5])
     """
+    if max_n is not None:
+        max_n = checks.int32_size("max_n", max_n)
+        n = n if isinstance(n, jax.Array) else checks.size("n", n)
+        ranges.check(f"With max_n={max_n}, n", n, 1, max_n)
+    elif isinstance(n, jax.Array):
+        raise TypeError(
+            "n is fixed at compile time: give a Python int or, to let it vary, also give max_n, "
+            "the largest that it will be."
+        )
+    return _sample_n_step(
+        buf,
+        key,
+        batch_size=batch_size,
+        n=None if max_n is None else n,
+        max_n=checks.size("n", n) if max_n is None else max_n,
+        gamma=gamma,
+        beta=beta,
+        fields=fields,
+        axis_name=axis_name,
+        stratified=stratified,
+    )
+
+
+@jit("batch_size", "max_n", "fields", "axis_name", "stratified")
+def _sample_n_step(
+    buf: Replay,
+    key: chex.PRNGKey,
+    *,
+    batch_size: int,
+    n: jax.Array | None,
+    max_n: int,
+    gamma: chex.Numeric,
+    beta: chex.Numeric,
+    fields: Fields,
+    axis_name: AxisName,
+    stratified: bool,
+) -> Sample:
     starts = _draw(buf, key, Request(batch_size, beta, axis_name, stratified=stratified))
     hint = "N-step sampling needs its fields."
     checks.instance("The buffer's example", buf._example(), Transition, hint)
-    return _expand.n_steps(buf, starts, checks.size("n", n), gamma, fields)
+    return _expand.n_steps(buf, starts, n, max_n, gamma, fields)
 
 
 @jit("batch_size", "length", "fields", "axis_name", "stratified", "within_episode", "pad")

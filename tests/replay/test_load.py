@@ -7,12 +7,14 @@ from jax.sharding import AxisType
 
 import jaxroll
 from benchmarks import _compilers
-from jaxroll import Transition, replay, sharding
+from jaxroll import Transition, collector, envs, replay, sharding
 from jaxroll._core import trees
 from jaxroll.replay import _load
-from tests.support import assert_trees_close, at
+from tests.support import assert_trees_close, at, stop_with_chance, walk
 
 KEY = jax.random.key(0)
+SINGLE = {"frame_stack": 4, "stacked": False}
+SCREENS = np.zeros((8, 84, 84), np.uint8)
 
 
 def flat(total, length=7):
@@ -62,6 +64,49 @@ def test_loads_onto_a_mesh(kind):
     assert_trees_close(replay.contents(jax.device_get(buf)).data, spread(steps, 8))
 
 
+def test_single_frames_give_the_stacks_of_the_environment():
+    axis = {"obs": 0, "state": {"scalar": -1, "alone": None}}
+    env = envs.with_state(walk(6), lambda raw: {"scalar": raw.sum(), "alone": raw})
+
+    def policy(params, obs, key):
+        return stop_with_chance(0.2, obs["obs"], key)
+
+    def play(env):
+        col = collector.init(env, KEY, num_envs=3)
+        steps = jax.device_get(collector.collect(col, env, policy, None, KEY, num_steps=20)[1])
+        return jax.tree.map(lambda x: np.concatenate(x.swapaxes(0, 1)), steps)
+
+    single, stacks = play(env), play(envs.stack_frames(env, 3, axis=axis))
+    assert single.terminated.any() and single.truncated.any()
+    options = {"num_envs": 4, "frame_stack": 3, "frame_axis": axis, "episode_capacity": 60}
+    buf = replay.from_steps(single, stacked=False, **options)
+    assert_trees_close(buf, replay.from_steps(stacks, **options))
+
+
+@pytest.mark.parametrize(("stack", "mesh"), [(1, None), (4, None), (4, AxisType.Explicit)])
+def test_single_frames_are_stacked_anew_after_each_flag_and_seam(stack, mesh):
+    steps = flat(1004)
+    steps.obs[7], steps.obs[500], steps.next_obs[900] = steps.next_obs[6], -1, -2
+    obs, next_obs, frames = [], [], None
+    for t in range(1004):
+        if t % 7 == 0 or t in (500, 901):
+            frames = [steps.obs[t]] * stack
+        obs.append(np.concatenate(frames))
+        frames = [*frames[1:], steps.next_obs[t]]
+        next_obs.append(np.concatenate(frames))
+    expected = spread(
+        steps.replace(obs=np.stack(obs), next_obs=np.stack(next_obs)), 4 if mesh else 1
+    )
+    options = {"num_envs": 4, "mesh": jax.make_mesh((4,), ("env",), (mesh,))} if mesh else {}
+    buf = replay.from_steps(
+        steps, frame_stack=stack, stacked=False, episode_capacity=200, **options
+    )
+    held = replay.contents(jax.device_get(buf)).data
+    for name in ("obs", "next_obs", "action"):
+        wanted = getattr(expected, name)
+        np.testing.assert_array_equal(getattr(held, name), wanted if mesh else wanted[:, 0])
+
+
 @pytest.mark.parametrize("chip", [None, pytest.param("h100", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "options", [{}, {"frame_stack": 4}, {"track_episodes": True, "sequence_length": 2}], ids=str
@@ -103,6 +148,16 @@ def test_steps_that_do_not_divide_are_refused():
         (flat(8), {"mesh": jax.sharding.AbstractMesh((2,), ("env",))}, "give num_envs"),
         ([1, 2], {}, "steps must hold arrays"),
         (flat(80, length=2), {"compact": True}, "raise episode_capacity"),
+        (flat(8), {"frame_stack": 2}, "(?s)a multiple of 2.*pass stacked=False"),
+        (flat(8), {"frame_stack": 3}, "(?s)8 steps lost.*pass stacked=False"),
+        (flat(8), {"stacked": False}, "only applies with frame_stack"),
+        (flat(8), SINGLE | {"frame_axis": 1}, "needs an axis 1"),
+        (flat(8).replace(next_obs=None), SINGLE, "obs and example.next_obs to be alike"),
+        (
+            flat(8).replace(obs=SCREENS, next_obs=SCREENS),
+            SINGLE,
+            r"side by side.*x\[\.\.\., None\]",
+        ),
     ],
 )
 def test_bad_input(steps, options, message):

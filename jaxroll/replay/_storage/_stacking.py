@@ -78,6 +78,32 @@ def check_alike(user: str, example: Transition) -> None:
         )
 
 
+def stacked_example(example: PyTree, frame_stack: int, frame_axis: PyTree) -> Transition:
+    """Describes a step of single frames as `envs.stack_frames` would give it."""
+    size = checks.size("frame_stack", frame_stack)
+    checks.instance("steps", example, Transition, "frame_stack needs obs and next_obs.")
+    check_alike("frame_stack", example)
+
+    def of_leaf(path: Any, x: jax.ShapeDtypeStruct, axis: Any) -> jax.ShapeDtypeStruct:
+        if axis is None:
+            return x
+        if axis == -1 and x.ndim in (2, 3) and min(x.shape[-2:]) >= _SMALLEST_SCREEN:
+            raise ValueError(
+                f"steps.obs{jax.tree_util.keystr(path)}: screens of shape {x.shape} would be "
+                "joined side by side. Give obs and next_obs a last axis for the channels, with "
+                "x[..., None], or pass frame_axis=0 if they come first. If it is meant, pass "
+                f"frame_axis={x.ndim - 1}."
+            )
+        shape = x.shape or (1,)
+        grown = [n * size if axis in (i, i - len(shape)) else n for i, n in enumerate(shape)]
+        return jax.ShapeDtypeStruct(tuple(grown), x.dtype)
+
+    axes = checks.leaf_axes("frame_axis", frame_axis, example.obs)
+    pairs = zip(jax.tree.leaves_with_path(example.obs), axes, strict=True)
+    obs = trees.structure(example.obs).unflatten(of_leaf(*leaf, axis) for leaf, axis in pairs)
+    return example.replace(obs=obs, next_obs=obs)
+
+
 def _check_axis(path: Any, shape: tuple[int, ...], stack: int, axis: Any) -> int | None:
     if axis is None or stack == 1:
         return None
