@@ -65,14 +65,15 @@ def n_steps(
     )
     valid = store.readable(starts.age, starts.env, starts.found)
     valid = store.readable(last_age, starts.env, valid)
+    if n is not None:
+        in_range = (n >= 1) & (n <= max_n)
+        valid &= in_range
+    data = only_fields(keep(valid, data) if buf._draws_can_fail or n is not None else data, fields)
     goes_on = align(valid & ~terminated, gamma.ndim)
     discount = jnp.where(goes_on, gamma ** align(span.astype(dtype), gamma.ndim), 0)
     if n is not None:
         # Sampling changes no state that could count a fault. NaN tells a loss that has no mask.
-        in_range = (n >= 1) & (n <= max_n)
-        valid &= in_range
         discount = jnp.where(in_range, discount, jnp.nan)
-    data = only_fields(keep(valid, data) if buf._draws_can_fail or n is not None else data, fields)
     return make_sample(buf, starts, data, valid).replace(discount=discount)
 
 
