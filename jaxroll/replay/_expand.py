@@ -5,6 +5,7 @@ import dataclasses
 import chex
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxroll import transition
 from jaxroll._core import checks, ranges
@@ -27,7 +28,7 @@ def steps(buf: Replay, starts: Starts, fields: Fields, zero_invalid: bool = True
 def n_steps(
     buf: Replay,
     starts: Starts,
-    n: jax.Array | None,
+    n: ArrayLike | None,
     max_n: int,
     gamma: chex.Numeric,
     fields: Fields,
@@ -36,8 +37,9 @@ def n_steps(
     store = buf._store
     ages, envs, stored = _window(starts, min(max_n, buf._cursor.num_slots))
     if n is not None:
-        n = checks.conform("n", n, jax.ShapeDtypeStruct((), jnp.int32))
-        stored &= jnp.arange(len(ages), dtype=jnp.int32)[:, None] < n
+        limit = checks.conform("n", n, jax.ShapeDtypeStruct((), jnp.int32))
+        in_range = (limit >= 1) & (limit <= max_n)
+        stored &= jnp.arange(len(ages), dtype=jnp.int32)[:, None] < limit
     window = _read_with_seams(buf, ages, envs, ("reward", *FLAGS))
     inside = stored & until_first(window.done)
     span = jnp.sum(inside, axis=0, dtype=jnp.int32)
@@ -66,7 +68,6 @@ def n_steps(
     valid = store.readable(starts.age, starts.env, starts.found)
     valid = store.readable(last_age, starts.env, valid)
     if n is not None:
-        in_range = (n >= 1) & (n <= max_n)
         valid &= in_range
     data = only_fields(keep(valid, data) if buf._draws_can_fail or n is not None else data, fields)
     goes_on = align(valid & ~terminated, gamma.ndim)

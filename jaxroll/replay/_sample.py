@@ -17,6 +17,8 @@ from jaxroll.replay._state import Replay, check_buffer
 from jaxroll.replay._storage._fields import Fields
 from jaxroll.transition import Transition
 
+_DEFAULT_BETA = 1.0
+
 
 @jit("batch_size", "fields", "replace", "axis_name", "stratified")
 def sample(
@@ -107,7 +109,7 @@ def sample_n_step(
     n: ArrayLike,
     gamma: chex.Numeric,
     max_n: int | None = None,
-    beta: chex.Numeric = 1.0,
+    beta: chex.Numeric = _DEFAULT_BETA,
     fields: Fields = None,
     axis_name: AxisName = AUTO,
     stratified: bool = False,
@@ -154,6 +156,8 @@ def sample_n_step(
             "n is fixed at compile time: give a Python int or, to let it vary, also give max_n, "
             "the largest that it will be."
         )
+    # An argument that is passed on is traced, where a default is a constant that XLA simplifies.
+    given = {} if beta is _DEFAULT_BETA else {"beta": beta}
     return _sample_n_step(
         buf,
         key,
@@ -161,10 +165,10 @@ def sample_n_step(
         n=None if max_n is None else n,
         max_n=checks.size("n", n) if max_n is None else max_n,
         gamma=gamma,
-        beta=beta,
         fields=fields,
         axis_name=axis_name,
         stratified=stratified,
+        **given,
     )
 
 
@@ -174,10 +178,10 @@ def _sample_n_step(
     key: chex.PRNGKey,
     *,
     batch_size: int,
-    n: jax.Array | None,
+    n: ArrayLike | None,
     max_n: int,
     gamma: chex.Numeric,
-    beta: chex.Numeric,
+    beta: chex.Numeric = _DEFAULT_BETA,
     fields: Fields,
     axis_name: AxisName,
     stratified: bool,
