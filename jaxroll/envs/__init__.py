@@ -14,10 +14,11 @@ from jaxroll.envs._suites._navix import from_navix
 from jaxroll.envs._suites._pgx import from_pgx
 from jaxroll.envs._suites._xminigrid import from_xminigrid
 from jaxroll.envs._transforms._actions import map_action, repeat_action, rescale_action
-from jaxroll.envs._transforms._observations import map_obs, stack_frames, with_previous, with_state
+from jaxroll.envs._transforms._observations import map_obs, stack_frames, with_previous
 from jaxroll.envs._transforms._randomize import randomize
 from jaxroll.envs._transforms._time_limit import time_limit
 from jaxroll.envs._transforms._trials import trials
+from jaxroll.envs._transforms._with_state import with_state
 
 __all__ = [
     "Box",

@@ -15,6 +15,7 @@ class Layer(NamedTuple):
 
     inner: PyTree
     own: dict[str, PyTree]
+    varied: PyTree = None  # a dict whose keys name what `replace` has set in `inner`
 
 
 class BuiltIn(struct.PyTreeNode):
@@ -54,9 +55,11 @@ def replace(params: PyTree, changes: Mapping[str, Any]) -> PyTree:
     if isinstance(params, Layer):
         inner = by_name(params.inner)
         own = [changes.get(k, x) for k, x in by_name(params).items() if k not in inner]
+        below = {k: x for k, x in changes.items() if k in inner}
         return Layer(
-            replace(params.inner, {k: x for k, x in changes.items() if k in inner}),
+            replace(params.inner, below),
             dict(zip(sorted(params.own), own, strict=True)),
+            dict.fromkeys([*(params.varied or ()), *below]),
         )
     if isinstance(params, BuiltIn):
         return BuiltIn(params.defaults, {**params.changes, **changes})

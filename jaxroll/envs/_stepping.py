@@ -12,7 +12,8 @@ from jaxroll._core.jit import scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.state import check_single
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll.envs import _env
+from jaxroll.envs import _branches, _env
+from jaxroll.envs._branches import Branch
 from jaxroll.envs._env import Env
 from jaxroll.envs._wrapper import layers
 from jaxroll.transition import BAD_ACTIONS, MISMATCH, Transition
@@ -50,6 +51,7 @@ class EnvState(state.State):
     _mismatches: jax.Array = state.field(env_axis=0)
     _bad_actions: jax.Array = state.newer(0, env_axis=0)
     _origin: Origin = state.field(static=True)
+    _branch: Branch | None = state.field(env_axis=0, default=None)  # only from `with_state`
 
     @property
     def obs(self) -> PyTree:
@@ -74,7 +76,8 @@ class EnvState(state.State):
 
     def _stored(self) -> dict[str, PyTree]:
         names = ("obs", "env_state", "mismatches", "bad_actions")
-        return {name: getattr(self, f"_{name}") for name in names}
+        branch = {} if self._branch is None else {"branch": self._branch}
+        return {name: getattr(self, f"_{name}") for name in names} | branch
 
     def faults(self) -> dict[str, Any]:
         """See `State.faults`."""
@@ -112,6 +115,8 @@ def step(
 ) -> tuple[EnvState, Transition]:
     """Takes one step, and starts no new episode: after one that is `done`, call `reset`.
 
+    A state from `with_state` instead stays at its episode's end, with rewards of zero.
+
     Args:
         state: One environment, or a batch of them. It stays valid, so a search can branch from it.
         env: The environment that `state` was made for. Its parameters may have changed since.
@@ -131,6 +136,8 @@ def step(
     """
     checks.instance("state", state, EnvState, "envs.reset makes one.")
     check_single("state", state)
+    if state._branch is not None:
+        env = _branches.searched(env, state._branch, len(state._origin.wrappers))
     _check("step", env, key, len(state._mismatches) if state._batched else None)
     state._origin.check(env, "state is of")
     return _step(state, env, action, key)
@@ -156,10 +163,16 @@ def _step(old: EnvState, env: Env, action: PyTree, key: chex.PRNGKey) -> Any:
         axes = tuple(sorted(loops.varying(old._mismatches))) or None
         keys = jax.random.split(shards.own_key(key, axes), shape)
     env = dataclasses.replace(env, _dynamics=env._dynamics.without_auto_reset())
-    out = _env.step(env, keys, old._env_state, old.obs, action, batched=bool(shape))
+    branch = old._branch
+    if branch is None:
+        out = _env.step(env, keys, old._env_state, old.obs, action, batched=bool(shape))
+    else:
+        env = dataclasses.replace(env, _per_env=env._per_env | branch.params)
+        out = _branches.step(branch, env, keys, old._env_state, old.obs, action)
+        branch = Branch(branch.params, out.terminated, out.truncated)
     mismatches = count.saturating_add(old._mismatches, out.mismatch)
     bad = count.saturating_add(old._bad_actions, _env.bad_actions(env, action, batched=bool(shape)))
-    new = EnvState(out.state, out.next_obs, mismatches, bad, old._origin)
+    new = EnvState(out.state, out.next_obs, mismatches, bad, old._origin, branch)
     return new, out.transition(old.obs, action)
 
 

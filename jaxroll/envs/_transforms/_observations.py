@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll._core import checks, fragile, trees
+from jaxroll._core.state import find
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _params, _spaces
 from jaxroll.envs._dynamics import Dynamics, Outcome, conform
 from jaxroll.envs._env import Env
 from jaxroll.envs._params import Layer
+from jaxroll.envs._stepping import EnvState
 from jaxroll.envs._transforms import _shared
 from jaxroll.envs._wrapper import NestsObs, Wrapper
 
@@ -74,49 +76,6 @@ def map_obs(env: Env, fn: Callable[[PyTree], PyTree]) -> Env:
 
 
 @dataclasses.dataclass(frozen=True)
-class _WithState(NestsObs):
-    function: Callable[[PyTree], PyTree]
-
-    def reset(self, key: chex.PRNGKey, params: Layer) -> tuple[PyTree, PyTree]:
-        state, obs = super().reset(key, params)
-        return state, self._observe(state, obs)
-
-    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:
-        out = super().step(key, state, action, params)
-        after = conform(self, "state", out.state, state)
-        return out._replace(next_obs=self._observe(after, out.next_obs))
-
-    def _observe(self, state: PyTree, obs: PyTree) -> PyTree:
-        seen = _shared.call("with_state: fn(raw)", self.function, self.raw(state))
-        return {"obs": obs, "state": seen}
-
-
-def with_state(env: Env, fn: Callable[[PyTree], PyTree]) -> Env:
-    """Makes the observation `{"obs": obs, "state": fn(raw)}`, as for a privileged critic.
-
-    Args:
-        env: A compiled environment.
-        fn: A pure function of the suite's own state, `EnvState.raw`, which returns arrays.
-
-    Examples:
-        >>> import jax
-        >>> from jaxroll import envs
-        >>> env = envs.with_state(envs.make("CartPole-v1"), lambda raw: raw.time)
-        >>> int(envs.reset(env, jax.random.key(0)).obs["state"])
-        0
-    """
-    instead = "a gymnasium.ObservationWrapper that reads self.unwrapped"
-    _shared.check_env("with_state", env, instead)
-    _shared.check_function("with_state: fn", fn)
-    if not env._dynamics.without_auto_reset().has_final_state:
-        raise ValueError(
-            f"with_state: {env.name}'s own step may reset it, and so lose an episode's final "
-            "state. Pass an environment with step_env and no wrapper, or use envs.from_functions."
-        )
-    return _env.wrap(env, _WithState, function=fn)
-
-
-@dataclasses.dataclass(frozen=True)
 class _StackFrames(Wrapper):
     size: int
     axis_leaves: tuple[int | None, ...]
@@ -169,6 +128,12 @@ class _StackFrames(Wrapper):
 
         given = self.axis_structure.unflatten(self.axis_leaves)
         axes = trees.structure(obs).unflatten(checks.leaf_axes("stack_frames: axis", given, obs))
+        for path, part in find(axes):
+            if isinstance(part, EnvState) and jax.tree.leaves(part):
+                raise ValueError(
+                    f"stack_frames: obs{jax.tree_util.keystr(path)} is an EnvState, which cannot "
+                    "be stacked. Apply with_state after stack_frames, or give it the axis None."
+                )
         return axes, jax.tree.map_with_path(pick, obs, axes)
 
 
