@@ -137,6 +137,11 @@ def step(
     checks.instance("state", state, EnvState, "envs.reset makes one.")
     check_single("state", state)
     if state._branch is not None:
+        if state._mismatches.dtype != jnp.uint32:
+            raise TypeError(
+                "state has been cast or scaled, as if it were an observation. Have a normalizer "
+                'leave it alone, with normalizer.init(example.obs | {"state": None}).'
+            )
         env = _branches.searched(env, state._branch, len(state._origin.wrappers))
     _check("step", env, key, len(state._mismatches) if state._batched else None)
     state._origin.check(env, "state is of")

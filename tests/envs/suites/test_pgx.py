@@ -3,7 +3,16 @@ import numpy as np
 import pytest
 
 from jaxroll import collector, envs
-from tests.envs.support import SUITE_MARKS, assert_as_package, assert_same, run, run_recipe, trace
+from tests.envs.support import (
+    SUITE_MARKS,
+    assert_as_package,
+    assert_same,
+    numpy_rules,
+    run,
+    run_recipe,
+    trace,
+)
+from tests.support import assert_trees_close
 
 pytestmark = SUITE_MARKS
 
@@ -87,3 +96,37 @@ def test_bad_input_is_named():
         collector.evaluate(
             env, collector.random_policy(env), None, jax.random.key(0), num_episodes=1
         )
+
+
+def test_a_search_sees_the_live_board_and_steps_as_pgx_does():
+    import pgx
+
+    game = pgx.make("tic_tac_toe")
+    env = envs.with_state(envs.from_pgx(game))
+    key, moves = jax.random.key(0), np.arange(9, dtype=np.int32)
+    col = collector.init(env, key, num_envs=16)
+
+    def look_ahead(state, key):
+        """Tries each move, and draws one of the best. An illegal one loses."""
+        children, steps = jax.vmap(lambda move: envs.step(state, env, move, key))(moves)
+        return jax.random.categorical(key, 100 * steps.reward[:, state.obs["player"]]), children.raw
+
+    def policy(stale, obs, key):
+        state = jax.lax.cond(stale, lambda: col.obs["state"], lambda: obs["state"])
+        return jax.vmap(look_ahead)(state, jax.random.split(key, 16))
+
+    def illegal(steps):
+        return ~np.take_along_axis(steps.obs["obs"]["action_mask"], steps.action[..., None], -1)
+
+    play = jax.jit(lambda stale: collector.collect(col, env, policy, stale, key, num_steps=9)[1])
+    steps = play(False)
+    print("stale", illegal(play(True)).sum())
+    assert illegal(play(True)).sum() > 10 and illegal(steps).sum() == 0
+    assert steps.terminated[:-1].any()
+
+    def children(state):
+        return jax.vmap(game.step, (None, 0))(state, moves)
+
+    with numpy_rules():
+        expected = jax.jit(jax.vmap(jax.vmap(children)))(steps.obs["state"].raw)
+    assert_trees_close(steps.extras, expected)
