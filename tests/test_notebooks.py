@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
-NEEDS = {"7_offline": pytest.mark.suites}  # for Minari
+NEEDS = dict.fromkeys(["7_offline", "9_alphazero"], pytest.mark.suites)  # for Minari and Pgx
 # A notebook shows a figure by saving it, and would only print an error that was raised there.
 NOTE_TITLES = """
 from matplotlib.backend_bases import FigureCanvasBase

@@ -120,7 +120,6 @@ def test_a_search_sees_the_live_board_and_steps_as_pgx_does():
 
     play = jax.jit(lambda stale: collector.collect(col, env, policy, stale, key, num_steps=9)[1])
     steps = play(False)
-    print("stale", illegal(play(True)).sum())
     assert illegal(play(True)).sum() > 10 and illegal(steps).sum() == 0
     assert steps.terminated[:-1].any()
 

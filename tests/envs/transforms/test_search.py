@@ -342,6 +342,7 @@ def knows_nothing(params, obs):
     return jnp.zeros(obs["action_mask"].shape), jnp.zeros(obs["player"].shape)
 
 
+@pytest.mark.slow
 def test_mctx_recipe_plays_nim_perfectly():
     env = nim(9)
     _, search = searching(env, knows_nothing)
