@@ -86,10 +86,17 @@ def suite(make, *skipped):
 )
 def test_every_adapter_takes_the_whole_stack(make, skipped, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")  # Navix imports it
-    env = stacked(make(), *skipped)
-    example = jax.eval_shape(lambda: collector.example(env, collector.random_policy(env), None))
-    assert example.obs == example.next_obs and example.obs["action"] == example.action
-    assert env.max_steps == 2
+    env = envs.with_state(stacked(make(), *skipped))
+
+    def policy(params, obs, key):
+        action, _ = collector.random_policy(env)(None, obs, key)
+        return action, envs.step(obs["state"], env, action, key)[0]
+
+    example = jax.eval_shape(lambda: collector.example(env, policy, None))
+    flat = jax.tree.flatten  # Navix's states have an `==` of their own
+    assert flat(example.obs) == flat(example.next_obs)
+    assert flat(example.extras) == flat(example.obs["state"])
+    assert example.obs["obs"]["action"] == example.action and env.max_steps == 2
 
 
 def test_stacked_frames_are_stored_once_and_come_back_whole():
