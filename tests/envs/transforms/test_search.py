@@ -381,18 +381,20 @@ def muzero_buffer():
 
 
 def test_muzero_recipe():
-    (steps, buf), unroll, n, gamma = muzero_buffer(), 3, 4, 0.9
+    (steps, buf), unroll, n = muzero_buffer(), 3, 4
 
     @jax.jit
     def sample(buf):
         batch = replay.sample_sequences(buf, KEY, 600, length=unroll + 1 + n, pad=True)
         targets = recipe("search.md", "muzero_targets")
+        gamma = jnp.where(batch.data.obs[..., 1] > 0, 0.9, -0.9)  # as where the turn passes
         return batch.index, targets(batch, batch.data.next_obs[..., 0], KEY, n=n, gamma=gamma)
 
     def is_last(t, i):
         return steps.terminated[t, i] or steps.truncated[t, i] or t == 29
 
     def value(t, i, left):
+        gamma = 0.9 if steps.obs[t, i, 1] > 0 else -0.9
         if is_last(t, i):
             return steps.reward[t, i] + gamma * steps.next_obs[t, i, 0] * ~steps.terminated[t, i]
         later = value(t + 1, i, left - 1) if left > 1 else steps.extras["value"][t + 1, i]
