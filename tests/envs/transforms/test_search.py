@@ -186,7 +186,7 @@ def test_a_search_computes_no_reset():
         state = jax.eval_shape(lambda: envs.reset(envs.with_state(env), KEY).obs["state"])
         return jax.jit(lambda x: envs.step(x, env, 1, KEY)).lower(state).as_text()
 
-    assert "threefry" in jax.jit(lambda key: envs.reset(walk(), key)).lower(KEY).as_text()
+    assert "uniform" in jax.jit(lambda key: envs.reset(walk(), key)).lower(KEY).as_text()
     wrapped = envs.from_gymnax(LogWrapper(gymnax.make("CartPole-v1")[0]))  # which resets itself
     assert "uniform" not in operations(walk()) + operations(wrapped)
 
