@@ -12,7 +12,7 @@ from jaxroll._core import checks, shards, trees
 from jaxroll._core.count import Count
 from jaxroll._core.jit import jit, scoped
 from jaxroll._core.shards import AUTO
-from jaxroll._core.state import State, check_single
+from jaxroll._core.state import State, check_single, is_state
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll._math import moments, reductions
 
@@ -59,7 +59,7 @@ def init(example: PyTree) -> Normalizer:
     """Returns a normalizer for values shaped like `example`, which has no batch axis.
 
     Put None in the example for a part to leave alone. Bool leaves, such as action masks, are always
-    left alone.
+    left alone, and so is a state, such as the simulator that `envs.with_state` observes.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -68,7 +68,8 @@ def init(example: PyTree) -> Normalizer:
         >>> float(state.mean), float(state.std), float(normalizer.apply(state, 7.0))
         (3.0, 2.0, 2.0)
     """
-    spec = checks.spec(example)
+    numbers = jax.tree.map(lambda x: None if is_state(x) else x, example, is_leaf=is_state)
+    spec = checks.spec(numbers)
     if not jax.tree.leaves(spec) or any(map(trees.is_key, jax.tree.leaves(spec))):
         raise TypeError(f"example must be a pytree of numbers, got {spec}.")
     return Normalizer(trees.made(moments.empty, spec))

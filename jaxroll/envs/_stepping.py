@@ -139,8 +139,8 @@ def step(
     if state._branch is not None:
         if state._mismatches.dtype != jnp.uint32:
             raise TypeError(
-                "state has been cast or scaled, as if it were an observation. Have a normalizer "
-                'leave it alone, with normalizer.init(example.obs | {"state": None}).'
+                "state has been cast or scaled, as if it were an observation. Change only "
+                'obs["obs"], and leave obs["state"] as it is.'
             )
         env = _branches.searched(env, state._branch, len(state._origin.wrappers))
     _check("step", env, key, len(state._mismatches) if state._batched else None)

@@ -220,7 +220,7 @@ def test_stored_states_are_searched_again(tmp_path):
     @jax.jit
     def store(steps):
         buf = replay.extend(replay.init(example, capacity=48, num_envs=4, compact=True), steps)
-        norm = normalizer.init(example.obs | {"state": None})
+        norm = normalizer.init(example.obs)
         return buf, rollout.from_steps(steps), normalizer.update(norm, steps.obs)
 
     @jax.jit
@@ -257,8 +257,8 @@ def step_with(env, change=lambda state: state):
     return envs.step(change(state), env, 0, KEY)
 
 
-def normalized(state):
-    return normalizer.apply(normalizer.init(state), state)
+def as_floats(state):
+    return jax.tree.map(lambda x: x.astype(float), state)
 
 
 def vary_later():
@@ -272,7 +272,7 @@ def vary_later():
         (lambda: step_with(envs.time_limit(envs.with_state(limited()), 2)), "with_state last"),
         (lambda: step_with(race()), "state is of custom in TimeLimit, but env is custom"),
         (lambda: step_with(None), "env must be"),
-        (lambda: step_with(limited(), normalized), "normalizer"),
+        (lambda: step_with(limited(), as_floats), "cast or scaled"),
         (vary_later, r"began with .* \[\], but env varies \['speed'\]|per_env"),
         (
             lambda: envs.reset(envs.stack_frames(envs.with_state(race()), 2), KEY),
