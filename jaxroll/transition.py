@@ -47,7 +47,8 @@ class Transition(struct.PyTreeNode):
         info: Anything else that the environment returned.
         step_id: Stamped by the collector, so that states can tell which steps are neighbours. It
             rises by one at each step of an environment, jumps at a reset by hand, and is 1 in
-            padding. Leave it None, or 0, in steps of your own.
+            padding. Its top bit is off in the first episodes of a staggered start. Leave it None,
+            or 0, in steps of your own.
 
     Examples:
         >>> from jaxroll import Transition

@@ -99,8 +99,8 @@ SEQUENCES = {"sequence_length": 2, "period": 2, "track_episodes": True, "priorit
 # After a hyphen come options that give a state other parts.
 CASES = {
     "Collector": (lambda: collector.init(walk(), jax.random.key(0), num_envs=N), use_collector),
-    "Collector-transforms": (
-        lambda: collector.init(transformed(), jax.random.key(0), num_envs=N),
+    "Collector-transforms-stagger": (
+        lambda: collector.init(transformed(), jax.random.key(0), num_envs=N, stagger=True),
         lambda col, key: collector.collect(
             col, transformed(), collector.random_policy(transformed()), None, key, num_steps=2
         ),

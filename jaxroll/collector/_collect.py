@@ -3,17 +3,19 @@
 import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import chex
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxroll import _step_ids
 from jaxroll._core import checks, shards, state
-from jaxroll._core.jit import scoped
+from jaxroll._core.jit import jit, scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
-from jaxroll.collector import _compiled, _host, _host_values, _policy, _resets, _values
+from jaxroll.collector import _compiled, _host, _host_values, _policy, _resets, _stagger, _values
 from jaxroll.collector._policy import Agent, Policy
 from jaxroll.collector._state import Collector
 from jaxroll.envs import Env, _env
@@ -40,7 +42,13 @@ def _runner_to_continue(col: Collector, env: Env) -> ModuleType:
 
 @scoped
 def init(
-    env: Env, key: chex.PRNGKey, *, num_envs: int, carry: PyTree = None, axis_name: AxisName = AUTO
+    env: Env,
+    key: chex.PRNGKey,
+    *,
+    num_envs: int,
+    carry: PyTree = None,
+    stagger: bool = False,
+    axis_name: AxisName = AUTO,
 ) -> Collector:
     """Starts an episode in each of `num_envs` environments.
 
@@ -50,6 +58,8 @@ def init(
         num_envs: The size of the batch.
         carry: One environment's initial carry, for a recurrent policy. Each environment returns
             to it when its episode ends.
+        stagger: Truncates the first episodes at times spread evenly over `env.max_steps`, so that
+            the environments do not all move in step. Monitors leave those episodes out.
         axis_name: When called inside `shard_map`, the mesh axis, so that shards differ.
             `sharding.data_parallel` sets it.
 
@@ -61,9 +71,41 @@ def init(
     """
     runner = runner_for(env)
     checks.key(key)
-    return runner.init(
-        env, key, carry, checks.size("num_envs", num_envs), shards.resolve(axis_name)
-    )
+    num_envs = checks.size("num_envs", num_envs)
+    axis_name = shards.resolve(axis_name)
+    checks.instance("stagger", stagger, bool)
+    if not stagger:
+        return runner.init(env, key, carry, num_envs, axis_name)
+    limit = _limit_to_stagger(env)
+    total = num_envs if axis_name is None else num_envs * jax.lax.axis_size(axis_name)
+    return _staggered(runner.init(env, key, carry, num_envs, axis_name), limit, total=total)
+
+
+def _limit_to_stagger(env: Env) -> Any:
+    if env.max_steps is None:
+        cure = "max_episode_steps" if _env.on_host(env) else "envs.time_limit"
+        raise ValueError(
+            f"stagger=True spreads first episodes over the time limit, and {env.name} has no "
+            f"known one. Give it one with {cure}, or leave out stagger."
+        )
+    if _env.on_host(env):
+        _host.check_can_stagger(env)
+    return _env.limits(env)
+
+
+@jit("total")
+def _staggered(col: Collector, limit: Any, *, total: int) -> Collector:
+    phase = _stagger.phases(col._index, total)
+    col = col.replace(_phase=phase, _cut_in=jnp.zeros_like(phase, jnp.int32))
+    return _with_cuts(col, limit, True)
+
+
+@jit()
+def _with_cuts(col: Collector, limit: Any, mask: ArrayLike) -> Collector:
+    """Sets the cuts of the episodes that have just begun, where `mask` is true."""
+    assert col._phase is not None and col._cut_in is not None
+    cut_in = jnp.where(mask, _stagger.countdowns(col._phase, limit), col._cut_in)
+    return col.replace(_cut_in=cut_in, _step_id=_step_ids.before_warm_up(col._step_id, cut_in))
 
 
 @scoped
@@ -180,6 +222,9 @@ def reset(
     Their `step_id` jumps. So when a state is given the next steps, it ends the episodes that this
     cut off: buffers truncate them, and a monitor forgets them.
 
+    A collector made with `stagger=True` is staggered anew, unless `mask` has a bool for each
+    environment. Those that such a mask chooses start whole episodes.
+
     Args:
         col: Where the environments are.
         env: The environment that `col` was made for. Its parameters may have changed since.
@@ -199,7 +244,12 @@ def reset(
     runner = _runner_to_continue(col, env)
     checks.key(key)
     mask = None if mask is None else jnp.asarray(mask)
-    return runner.reset(col, env, key, checks.mask(mask, (col.num_envs,)))
+    chosen = checks.mask(mask, (col.num_envs,))
+    if col._cut_in is None:
+        return runner.reset(col, env, key, chosen)
+    # With a limit of one step, nothing is cut.
+    limit = _limit_to_stagger(env) if mask is None or not mask.ndim else 1
+    return _with_cuts(runner.reset(col, env, key, chosen), limit, chosen)
 
 
 def example(

@@ -13,7 +13,7 @@ from jaxroll import _step_ids
 from jaxroll._core import checks, closures, count, loops, trees
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll._math import threefry
-from jaxroll.collector import _compiled_loop, _policy, _resets, _successors, _values
+from jaxroll.collector import _compiled_loop, _policy, _resets, _stagger, _successors, _values
 from jaxroll.collector._policy import Agent
 from jaxroll.collector._state import Collector
 from jaxroll.collector._values import Critic
@@ -91,9 +91,13 @@ def collect_with_values(
         return *_step(env, agent, col._index, now, *keys), evaluate(inputs(*now[1:]))
 
     def step(reset_ended: _compiled_loop.Reset, loop: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-        now, table = loop
+        now, table, cut_in = loop
         (act_keys, row), reset_source = x
         transition, out, carry, value = act(now, act_keys)
+        is_warm_up = None
+        if cut_in is not None:
+            is_warm_up = cut_in > 0
+            transition, cut_in = _stagger.count_down(transition, cut_in)
         successor = inputs(out.next_obs, carry)
         next_value = None
         if table is None:
@@ -105,7 +109,10 @@ def collect_with_values(
         after = (out.state, out.obs)
         if out.obs is None:
             after = reset_ended(reset_source, done, (out.state, out.next_obs))
-        return ((*after, carry), table), (transition, mismatched(out), value, next_value)
+        elif cut_in is not None:  # It resets itself, but knows nothing of a cut.
+            after = reset_ended(reset_source, done & ~(out.terminated | out.truncated), after)
+        outputs = transition, mismatched(out), value, next_value, is_warm_up
+        return ((*after, carry), table, cut_in), outputs
 
     first = (col._env_state, col._obs, col._carry)
     traced = act.trace(first, (policy_keys[0], keys[0, 1]))
@@ -113,12 +120,15 @@ def collect_with_values(
     if critic is not None and not _dynamics.truncates_itself(traced.jaxpr.jaxpr):
         table = _values.Table.if_it_pays(inputs(*first[1:]), rows, num_steps)
     xs = (((policy_keys, keys[:, 1]), _values.spans(rows, num_steps)), keys[:, 2])
-    last, outputs = _compiled_loop.run(step, (first, table), xs, env, col._index, reset, traced)
-    (env_state, obs, carry), table = last
-    steps, wrong, value, next_value = outputs
+    start = first, table, col._cut_in
+    cuts = col._cut_in is not None
+    last, outputs = _compiled_loop.run(step, start, xs, env, col._index, reset, traced, cuts)
+    (env_state, obs, carry), table, cut_in = last
+    steps, wrong, value, next_value, is_warm_up = outputs
     if table is not None:
         next_value = table.next_values(evaluate, inputs(obs, carry), value, steps.truncated)
     ids, next_id = _step_ids.stamp(col._step_id, num_steps)
+    ids = _step_ids.with_warm_up(ids, is_warm_up) if cuts else ids
     steps = steps.replace(next_obs=_successors.chained(steps, obs, traced), step_id=ids)
 
     bad = jax.vmap(lambda x: _env.bad_actions(env, x), axis_size=num_steps)(steps.action)
@@ -128,6 +138,7 @@ def collect_with_values(
         _obs=obs,
         _carry=carry,
         _step_id=next_id,
+        _cut_in=cut_in,
         _mismatches=count.saturating_add(col._mismatches, wrong),
         _bad_actions=count.saturating_add(col._bad_actions, bad),
     )

@@ -33,17 +33,25 @@ _SHORT_STEP = 1000
 
 
 def run(
-    step: Callable, init: PyTree, xs: PyTree, env: Env, index: jax.Array, mode: str, traced: Any
+    step: Callable,
+    init: PyTree,
+    xs: PyTree,
+    env: Env,
+    index: jax.Array,
+    mode: str,
+    traced: Any,
+    cuts: bool,
 ) -> tuple[PyTree, PyTree]:
     """Scans `step(reset, carry, x)` over `xs`: the keys to act with, and the keys to reset with.
 
     The carry and the outputs are `[N, ...]` arrays. `traced` is one step with no reset, which
-    returns a Transition, an Outcome, the policy's carry and the critic's value.
+    returns a Transition, an Outcome, the policy's carry and the critic's value. `cuts` tells that
+    `step` ends episodes too, and so needs resets even of an environment that resets itself.
     """
     act_keys, reset_keys = xs
     length = len(reset_keys)
     transition, outcome, _, value = traced.out_info
-    resets_itself = outcome.obs is not None
+    resets_itself = outcome.obs is not None and not cuts
 
     def one_reset() -> PyTree:
         return _resets.draw(_env.take(env, index[:1] * 0), reset_keys[0], index[:1])

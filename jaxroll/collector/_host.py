@@ -19,6 +19,7 @@ from jaxroll.collector._policy import Agent
 from jaxroll.collector._state import Collector
 from jaxroll.envs import Env, _env
 from jaxroll.envs._host import _idle
+from jaxroll.envs._host._autoreset import Masked
 from jaxroll.envs._host._vectors import Progress
 from jaxroll.transition import Transition
 
@@ -66,7 +67,12 @@ def collect(
     """`collector.collect`."""
     check_not_traced(env, key, col, agent)
     loop = _resume_loop(col, env, agent, key)
-    steps = loop.collect(num_steps, blocks=True)
+    cut_in = col._cut_in
+    if cut_in is not None and np.asarray(cut_in).any():
+        steps, cut_in = loop.collect_with_cuts(num_steps, np.asarray(cut_in))
+        col = col.replace(_cut_in=to_device(cut_in))
+    else:
+        steps = loop.collect(num_steps, blocks=True)
     carry = loop.policy.carry
     if carry is not None:
         carry = _reset_carry(loop.starting, agent.initial_carry, carry)
@@ -81,7 +87,8 @@ def reset(col: Collector, env: Env, key: chex.PRNGKey, mask: jax.Array) -> Colle
     chosen = np.array(mask)
     ids = jnp.where(chosen, _after_reset(col._step_id, key), col._step_id)
     if chosen.all():
-        return init(env, key, col._initial_carry, col.num_envs, None).replace(_step_id=ids)
+        fresh = init(env, key, col._initial_carry, col.num_envs, None)
+        return fresh.replace(_step_id=ids, _phase=col._phase, _cut_in=col._cut_in)
     progress = _progress(col, env)
     obs = _env.vector(env).restart(progress, jax.tree.map(np.asarray, col._obs), chosen)
     obs, version = jax.device_put((obs, np.full(col.num_envs, progress.version, np.uint32)))
@@ -164,6 +171,17 @@ def _progress(col: Collector, env: Env) -> Progress:
             "collector.init again. Evaluation needs a vector environment of its own."
         )
     return progress
+
+
+def check_can_stagger(env: Env) -> None:
+    """Refuses a vector environment whose episodes cannot be cut one by one."""
+    vector = _env.vector(env)
+    if not isinstance(vector, Masked):
+        raise ValueError(
+            f"stagger=True resets single environments, and {env.name} cannot be reset in part "
+            f"through {type(vector.env).__name__}. Leave out stagger, or use an EnvPool or a "
+            "SyncVectorEnv with no vector wrapper, or disable autoreset."
+        )
 
 
 def check_not_traced(env: Env, key: chex.PRNGKey, *others: PyTree) -> None:

@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxroll import _step_ids
@@ -81,6 +82,30 @@ class HostLoop:
         ids, self.step_id = _step_ids.stamp(self.step_id, num_steps)
         return steps.replace(step_id=ids)
 
+    def collect_with_cuts(
+        self, num_steps: int, cut_in: np.ndarray
+    ) -> tuple[Transition, np.ndarray]:
+        """`collect`, from one cut of a staggered start to the next. Also returns the new `cut_in`.
+
+        Between two calls of `collect`, every environment has taken the same number of real steps.
+        """
+        parts = []
+        while num_steps:
+            size = int(cut_in[cut_in > 0].min(initial=num_steps))
+            steps = self.collect(size, blocks=True)
+            done = steps.terminated | steps.truncated
+            is_warm_up = (cut_in > 0) & (done.cumsum(0) == done)  # up to its first end
+            cut_in = np.where(done.any(0), 0, cut_in)
+            cut = cut_in == size
+            truncated = np.concatenate([steps.truncated[:-1], steps.truncated[-1:] | cut])
+            ids = _step_ids.with_warm_up(steps.step_id, is_warm_up)
+            parts.append(steps.replace(truncated=truncated, step_id=ids))
+            self.obs = self.vector.restart(self.progress, self.obs, cut)
+            self.starting = self.starting | cut
+            cut_in = np.maximum(cut_in - size, 0)
+            num_steps -= size
+        return jax.tree.map(_concatenate, *parts), cut_in
+
     def check_actions(self, actions: PyTree, rank: int) -> None:
         """Raises if an action was outside its space. The environments have already taken it."""
         space = self.vector.action_space(None)
@@ -118,6 +143,10 @@ class HostLoop:
         self.obs = jax.tree.map(lambda x: x[-num_envs:], out.obs)
         flags = out.terminated, out.truncated
         return HostStep(obs, out.next_obs, output, out.reward, *flags, out.info, layout, real)
+
+
+def _concatenate(*parts: Any) -> Any:
+    return (jnp if trees.is_key(parts[0]) else np).concatenate(parts)
 
 
 _select = jax.jit(trees.select)

@@ -7,6 +7,7 @@ import jax
 from jaxroll import _step_ids
 from jaxroll._core import state
 from jaxroll._core.trees import PyTree
+from jaxroll.collector import _stagger
 from jaxroll.envs import EnvState, _stepping
 from jaxroll.transition import BAD_ACTIONS, MISMATCH
 
@@ -24,6 +25,9 @@ class Collector(state.State):
     _initial_carry: PyTree = state.shared()
     _env_name: str = state.field(static=True)
     _origin: _stepping.Origin | None = state.field(static=True)  # None on the host
+    # Only with `stagger=True`. `_stagger` describes them.
+    _phase: jax.Array | None = state.newer(0, env_axis=0, default=None)
+    _cut_in: jax.Array | None = state.newer(0, env_axis=0, default=None)
 
     @property
     def num_envs(self) -> int:
@@ -51,6 +55,11 @@ class Collector(state.State):
         counters = self._mismatches, self._bad_actions
         return EnvState(self._env_state, self._obs, *counters, self._origin)
 
+    def _upgraded(self) -> "Collector":
+        if self._phase is None:
+            return self
+        return self.replace(_phase=_stagger.phases(self._index, self.num_envs))
+
     def _run_axes(self) -> int:
         return self._index.ndim - 1
 
@@ -67,6 +76,8 @@ class Collector(state.State):
             "mismatches": self._mismatches,
             "bad_actions": self._bad_actions,
             "step_id": self._step_id,
+            "phase": self._phase,
+            "cut_in": self._cut_in,
         }
 
     def faults(self) -> dict[str, Any]:

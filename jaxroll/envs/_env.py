@@ -51,7 +51,7 @@ class Env(state.State):
         limit = self._dynamics.max_steps(all_params(self))
         if limit is None or not self._per_env:
             return limit
-        return _for_each(self, self._dynamics.max_steps).max()
+        return limits(self).max()
 
     def _settings(self) -> dict[str, Any]:
         return {"name": self.name, "num_envs": fixed_num_envs(self)}
@@ -84,7 +84,8 @@ def per_env(env: Env, **params: Any) -> Env:
 
     Args:
         env: An environment whose parameters are a dataclass or a dict.
-        **params: `[N, ...]` values, for a collector of `N` environments.
+        **params: `[N, ...]` values, for a collector of `N` environments. They live in the `Env`
+            that is returned, so give that to `collect` as well as to `init`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -135,6 +136,11 @@ def check_num_envs(env: Env, num_envs: int) -> None:
     if own not in (None, num_envs):
         has = "is a vector of" if on_host(env) else "has parameters for"
         raise ValueError(f"{env.name} {has} {own} environments, but {num_envs} are asked to run.")
+
+
+def limits(env: Env) -> Any:
+    """Returns the time limit, which must be known: one for all, or with `per_env`, `[N]`."""
+    return _for_each(env, env._dynamics.max_steps, batched=bool(env._per_env))
 
 
 def shortest_truncation(env: Env) -> float:

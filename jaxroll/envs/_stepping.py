@@ -26,20 +26,32 @@ class Origin:
     wrappers: tuple[str, ...]
     raw_structure: Any
     raw_leaves: tuple[int, ...]  # the places of the suite's own state among all the leaves
+    per_env: tuple[str, ...] = ()  # the parameters that had a value for each environment
 
     @classmethod
     def of(cls, env: Env, env_state: PyTree) -> Self:
         """Describes `env`, given a state or a batch of states from `_env.reset`."""
         structure = trees.structure(env_state)
         places = env._dynamics.raw(structure.unflatten(range(structure.num_leaves)))
-        return cls(env.name, _wrappers(env), trees.structure(places), (*jax.tree.leaves(places),))
+        raw = trees.structure(places), tuple(jax.tree.leaves(places))
+        return cls(env.name, _wrappers(env), *raw, tuple(sorted(env._per_env)))
 
     def check(self, env: Env, subject: str) -> None:
-        """Raises, with a message that starts with `subject`, unless `env` has these layers."""
+        """Raises, with a message that starts with `subject`, unless `env` has these layers.
+
+        Parameters may change between calls, but `per_env` values that are gone were forgotten.
+        """
         made = (self.name, *self.wrappers)
         given = (env.name, *_wrappers(env))
         if made != given:
             raise ValueError(f"{subject} {' in '.join(made)}, but env is {' in '.join(given)}.")
+        missing = ", ".join(repr(name) for name in self.per_env if name not in env._per_env)
+        if missing:
+            raise ValueError(
+                f"{subject} {self.name} with per_env values of {missing}, but env has none, so "
+                "they would be ignored. Pass the Env that envs.per_env returned. To go on with "
+                "one value for all, give per_env that value for each environment."
+            )
 
 
 class EnvState(state.State):
@@ -177,7 +189,8 @@ def _check(function: str, env: Env, key: chex.PRNGKey, num_envs: int | None) -> 
     elif size is not None:
         raise ValueError(
             f"envs.{function}: {env.name} has parameters for {size} environments. Start them all "
-            f"with envs.reset(env, key, num_envs={size}), or leave out per_env."
+            f"with envs.reset(env, key, num_envs={size}) and step them as a batch, or start one "
+            "without per_env."
         )
 
 

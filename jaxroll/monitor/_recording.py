@@ -37,6 +37,7 @@ def add(mon: Monitor, step: Transition, *, mask: jax.Array | None = None) -> Mon
         mon: The monitor.
         step: With the raw reward. Only that, the flags, `step_id` and the kept `info` are read. An
             episode that is cut off by `collector.reset`, or lacks some steps, leaves no record.
+            Nor does the first episode of a staggered start.
         mask: `[N]`, false for steps that belong to no episode. They still count in the total of
             steps, as padding does.
     """
@@ -96,7 +97,9 @@ def _extend(
     if mask is not None:
         done &= mask
     first = mon._return, mon._length
-    first, ends, done, mask = reductions.fused((first, done | cuts, done, mask))
+    # All warm-ups are left out, cut or not: those that end before their cut are the short ones.
+    counted = done if ids is None else done & ~_step_ids.is_warm_up(ids)
+    first, ends, done, mask = reductions.fused((first, done | cuts, counted, mask))
     gains = (reward, jnp.ones_like(done, jnp.int32))
     running, (returns, lengths) = recurrence.running(first, gains, ends, mask=mask)
     running_info, info = mon._info.extend(info, ends, mask) if mon._info else (None, info)

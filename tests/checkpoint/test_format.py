@@ -12,6 +12,7 @@ from tests.checkpoint import (
     format_1,
     format_1_options,
     format_1_replay,
+    format_1_stagger,
     format_1_step_ids,
     format_1_transforms,
 )
@@ -28,6 +29,7 @@ def trees():
         "format-1-replay": jax.jit(format_1_replay.build)(),
         "format-1-options": jax.jit(format_1_options.build)(),
         "format-1-step-ids": jax.jit(format_1_step_ids.build)(),
+        "format-1-stagger": jax.jit(format_1_stagger.build)(),
     }
 
 
@@ -113,6 +115,14 @@ def test_ids_and_their_faults_restore_to_what_this_version_would_build(trees):
     assert old["monitor"].running_length.tolist() == [1, 1]
     assert replay.sample_n_step(old["compact"], jax.random.key(0), 99, n=2, gamma=1).discount.all()
     assert replay.contents(old["compact"]).data.truncated[:, 0].tolist() == [0, 0, 1, 0]
+
+
+def test_a_staggered_collector_makes_the_cuts_that_it_still_owes(trees):
+    old = checkpoint.restore(FIXTURES / "format-1-stagger", trees["format-1-stagger"])
+    chex.assert_trees_all_equal(old, trees["format-1-stagger"])
+
+    steps = format_1_stagger.collect(old, 8)[1]
+    assert sorted(steps.next_obs[steps.truncated].tolist()) == [4, 6, 8, 8]
 
 
 def test_a_sample_saved_before_it_had_probabilities_and_step_indices(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 from gymnax.wrappers.purerl import LogWrapper
 
 import jaxroll
-from jaxroll import checkpoint, envs, sharding
+from jaxroll import checkpoint, collector, envs, sharding
 from tests.envs.suites.test_gymnax import Shifted
 from tests.envs.support import always, numpy_rules, run
 from tests.support import assert_trees_close, walk
@@ -145,3 +145,43 @@ def test_a_trial_ends_when_its_number_of_episodes_is_lowered_past_it():
     for _ in range(2):
         state, step = envs.step(state, long, 0, KEY)
     assert not step.done and envs.step(state, short, 0, KEY)[1].truncated
+
+
+def goals(**per_env):
+    """Sees the `goal` that its reset was given, and is paid the `pay` of its step."""
+    env = envs.from_functions(
+        lambda key, params: (params["goal"], params["goal"]),
+        lambda key, goal, action, params: (goal, goal, params["pay"], False, None),
+        params={"goal": 0.0, "pay": 0.0},
+        max_steps=2,
+    )
+    return envs.per_env(env, **per_env)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda col, env: collector.collect(col, env, always(0), None, KEY, num_steps=1),
+        lambda col, env: collector.collect_with_values(
+            col, env, always(0), lambda params, obs: obs, None, KEY, num_steps=1
+        ),
+        lambda col, env: collector.reset(col, env, KEY),
+        lambda col, env: envs.step(col.env_state, env, jnp.zeros(2), KEY),
+        lambda col, env: envs.step(start(goals(goal=[1.0, 2.0]), num_envs=2), env, col.obs, KEY),
+    ],
+    ids=["collect", "collect_with_values", "reset", "col.env_state", "envs.reset"],
+)
+def test_per_env_values_that_a_later_call_lacks_are_named(call):
+    col = collector.init(goals(goal=[1.0, 2.0]), KEY, num_envs=2)
+    for env in (goals(), goals(pay=[1.0, 2.0])):
+        with pytest.raises(ValueError, match=r"per_env values of 'goal'.*envs\.per_env returned"):
+            jax.eval_shape(call, col, env)
+    jax.eval_shape(call, col, goals(goal=[3.0, 3.0], pay=[1.0, 2.0]))
+
+
+def test_per_env_values_may_come_later_as_any_change_of_parameters():
+    col = collector.init(goals(), KEY, num_envs=2)
+    env = goals(goal=[1.0, 2.0], pay=[3.0, 4.0])
+    new, steps = collector.collect(col, env, always(0), None, KEY, num_steps=3)
+    assert steps.obs.tolist() == [[0, 0], [0, 0], [1, 2]] and steps.reward.tolist() == [[3, 4]] * 3
+    assert jax.tree.structure(new) == jax.tree.structure(col)  # so it can be a scan's carry
