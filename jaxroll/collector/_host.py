@@ -67,9 +67,8 @@ def collect(
     """`collector.collect`."""
     check_not_traced(env, key, col, agent)
     loop = _resume_loop(col, env, agent, key)
-    cut_in = col._cut_in
-    if cut_in is not None and np.asarray(cut_in).any():
-        steps, cut_in = loop.collect_with_cuts(num_steps, np.asarray(cut_in))
+    if col._cut_in is not None and np.asarray(col._cut_in).any():
+        steps, cut_in = loop.collect_with_cuts(num_steps, np.asarray(col._cut_in))
         col = col.replace(_cut_in=to_device(cut_in))
     else:
         steps = loop.collect(num_steps, blocks=True)
