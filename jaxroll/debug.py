@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxroll._core import fragile, state
+from jaxroll._core import fragile, state, statics
 from jaxroll._core.checks import describe
 from jaxroll._core.display import format_bytes
 from jaxroll._core.jit import unwrap
@@ -58,7 +58,10 @@ def assert_in_place(fn: Callable[..., Any], *args: PyTree) -> None:
         raise ValueError("assert_in_place found no array in args: pass the arguments of fn.")
     jitted: Any = unwrap(fn)
     if not hasattr(jitted, "lower"):
-        jitted = jax.jit(fn, donate_argnums=tuple(range(len(args))))
+        args = statics.freeze(args)
+        jitted = jax.jit(
+            lambda *x: statics.freeze(fn(*statics.thaw(x))), donate_argnums=tuple(range(len(args)))
+        )
     with fragile.ignoring_unused_donations():  # Those that matter are reported below.
         lowered = jitted.lower(*args, **keywords)
     compiled = lowered.compile()

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxroll._core import statics
 from jaxroll._core.trees import PyTree
 from jaxroll._io import processes, stores
 from jaxroll.checkpoint import (
@@ -34,7 +35,8 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
 
     Args:
         path: A new or empty folder, or a checkpoint. It may be in a bucket, as `gs://...`.
-        tree: States, JAX and NumPy arrays, keys and Python numbers, in any pytree.
+        tree: States, JAX and NumPy arrays, keys and Python numbers, in any pytree. Functions, and
+            an Equinox module's other leaves, are left out: `restore` takes them from `like`.
 
     Raises:
         ValueError: If `path` holds anything but a checkpoint that this version can read.
@@ -74,6 +76,7 @@ def save_with_notes(
         writer: If given, this returns once the arrays are copied, and the writer does the rest.
     """
     _background.wait()
+    tree = statics.for_storage(tree)
     _check_values(tree)
 
     def write(parts: Iterable[dict[str, Any]]) -> None:
@@ -116,6 +119,7 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
     if not isinstance(at, str | None):
         raise TypeError(f"at must be a string such as 'learner/params', got {at!r}")
     _background.wait()
+    like = statics.for_storage(statics.freeze(like))
     folder = _manifest.locate(path)
     at = (at or "").strip("/")
     manifest = processes.from_first(lambda: _manifest.read(folder))
@@ -134,7 +138,7 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
     with jax.set_mesh(None):
         leaves = _parts.read(folder / manifest["folder"], plan, manifest["arrays"])
         leaves = _older.upgraded(plan, leaves)
-        return _resizing.converted(plan.structure.unflatten(leaves), like)
+        return statics.thaw(_resizing.converted(plan.structure.unflatten(leaves), like))
 
 
 def _protocol(path: Path) -> ModuleType:

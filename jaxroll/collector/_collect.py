@@ -14,7 +14,7 @@ from jaxroll._core.jit import scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
 from jaxroll.collector import _compiled, _host, _host_values, _policy, _resets, _values
-from jaxroll.collector._policy import Agent, Policy
+from jaxroll.collector._policy import Policy
 from jaxroll.collector._state import Collector
 from jaxroll.envs import Env, _env
 from jaxroll.transition import Transition
@@ -216,4 +216,4 @@ def example(
         >>> collector.example(env, collector.random_policy(env), None).obs.shape
         (4,)
     """
-    return runner_for(env).example(env, Agent(policy, params, carry), num_envs)
+    return runner_for(env).example(env, _policy.agent(policy, params, carry), num_envs)

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,8 +10,9 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxroll._core import casts, checks, closures, trees
+from jaxroll._core import casts, checks, closures, statics, trees
 from jaxroll._core.trees import PyTree
+from jaxroll.collector import _networks
 from jaxroll.envs import Box, Env, _env, _spaces
 
 Policy = Callable[..., tuple[Any, ...]]
@@ -31,22 +31,31 @@ def agent(policy: Policy, params: PyTree, carry: PyTree) -> Agent:
     policy = as_pytree("policy", policy)
     for name, value in {"policy": policy, "params": params, "carry": carry}.items():
         casts.check_host_integers(name, value)
-    return Agent(policy, params, carry)
+    return Agent(policy, _frozen(params), carry)
 
 
 def as_pytree(name: str, policy: Policy) -> Partial:
     """Makes a policy or a critic an argument that `jit` accepts.
 
-    A module that is a pytree of arrays, or a method of one, goes in as data, so that other weights
-    and other modules like it share the compiled program.
+    A module that is a pytree with arrays, or a method of one, goes in as data, so that other
+    weights and other modules like it share the compiled program.
     """
     if not callable(policy):
         raise TypeError(f"{name} must be a function, got {type(policy).__name__}.")
     if isinstance(policy, Partial):
-        return policy
-    if inspect.ismethod(policy) and _holds_arrays(policy.__self__):
-        return Partial(policy.__func__, policy.__self__)
-    return Partial(type(policy).__call__, policy) if _holds_arrays(policy) else Partial(policy)
+        return _frozen(policy)
+    function = type(policy).__call__
+    module: Any = policy
+    if inspect.ismethod(policy):
+        function = policy.__func__
+        module = policy.__self__
+    module = _frozen(module)
+    return Partial(function, module) if _holds_arrays(module) else Partial(policy)
+
+
+def _frozen(tree: PyTree) -> PyTree:
+    # No gradient is taken here, so a float such as a temperature can change without compiling.
+    return statics.freeze(tree, traces_floats=True)
 
 
 def _holds_arrays(tree: Any) -> bool:
@@ -77,7 +86,7 @@ def act(agent: Agent, obs: PyTree, key: chex.PRNGKey, carry: PyTree, num_envs: i
     contract = f"The policy is called as {call}, with obs [{num_envs}, ...] for {num_envs=}."
     args = (agent.params, obs, key) if carry is None else (agent.params, obs, key, carry)
     with checks.calling(f"{contract} It gets a carry only if this call or collector has carry=."):
-        out = closures.call(operator.call, agent.policy, *args)  # a module's arrays are traced
+        out = closures.call(_networks.call_policy, agent.policy, *args)
     if not isinstance(out, tuple) or len(out) != len(names):
         got = f"{len(out)} values" if isinstance(out, tuple) else "one value"
         raise TypeError(

@@ -7,7 +7,6 @@ truncations and after the last step, and `next_obs` need not be kept for it.
 import functools
 import inspect
 import math
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from jax.tree_util import Partial
 
 from jaxroll._core import casts, checks, closures, platforms, trees
 from jaxroll._core.trees import PyTree
-from jaxroll.collector import _policy
+from jaxroll.collector import _networks, _policy
 from jaxroll.collector._policy import Agent
 
 _TABLE_BYTES = 32 * 2**20  # A table may take this much, or half of what the observations take.
@@ -43,7 +42,7 @@ class Critic(struct.PyTreeNode):
         call = "critic(params, obs, carry)" if self.is_recurrent else "critic(params, obs)"
         contract = f"The critic is called as {call}, with obs [{size}, ...]."
         with checks.calling(f"{contract} It gets a carry only if the collector has carry=."):
-            value = closures.call(operator.call, self.function, self.params, *inputs)
+            value = closures.call(_networks.call_critic, self.function, self.params, *inputs)
         if not jax.tree.leaves(value):
             raise TypeError(f"The critic must return values [{size}, ...], got {value!r}.")
         checks.leading("the critic's value", value, (size,))

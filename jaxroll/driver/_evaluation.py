@@ -9,6 +9,7 @@ import chex
 import jax
 import numpy as np
 
+from jaxroll._core import statics
 from jaxroll.driver import _inputs, _programs
 from jaxroll.driver._chunks import _chunk
 from jaxroll.driver._schedule import Schedule
@@ -99,7 +100,7 @@ def joined(metrics: Any, evaluation: Mapping[str, Any]) -> dict[str, np.ndarray]
 def _checked(evaluate: Evaluate, *, compile: bool) -> Callable[..., dict[str, Any]]:
     @functools.wraps(evaluate, updated=())  # so that JAX's errors name it
     def call(state: Any, key: chex.PRNGKey) -> dict[str, Any]:
-        metrics = evaluate(jax.tree.map(lambda x: x, state), key)  # It may change a dict.
+        metrics = evaluate(statics.thaw(state), key)  # a copy, since it may change a dict
         _check(metrics)
         return dict(metrics)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxroll._core import casts, fragile, meshes, trees
+from jaxroll._core import casts, fragile, meshes, statics, trees
 from jaxroll._core import state as states
 from jaxroll._core.state import State, outline
 from jaxroll._core.trees import is_key, structure
@@ -22,7 +22,7 @@ Update = Callable[[Any, chex.PRNGKey], tuple[Any, Any]]
 
 
 def checked(update: Update) -> Update:
-    """Returns `update` with its results checked."""
+    """Returns `update` for a frozen state, with its results checked."""
 
     @functools.wraps(update, updated=())  # so that JAX's errors name it
     def call(state: Any, key: chex.PRNGKey) -> tuple[Any, Any]:
@@ -33,7 +33,7 @@ def checked(update: Update) -> Update:
             refuse_wide_integers(f"update's {name}", tree)
         return result
 
-    return call
+    return statics.around(call, "update", "state")
 
 
 def as_arrays(state: Any) -> Any:
@@ -134,8 +134,23 @@ def check_structure(before: Any, after: Any) -> None:
     if structure(before) != structure(after):
         raise TypeError(
             "update must return (state, metrics), with the state's structure unchanged. "
+            f"It differs at state{_first_difference(before, after)}. A module's settings, such as "
+            "those of NNX's eval(), are part of the structure: change them in a copy.\n"
             f"Expected {outline(before)}, got {outline(after)}"
         )
+
+
+def _first_difference(before: Any, after: Any) -> str:
+    def one_level(tree: Any) -> Any:
+        return jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+
+    old, old_layout = one_level(before)
+    new, new_layout = one_level(after)
+    if old_layout == new_layout:
+        for (path, x), (_, y) in zip(old, new, strict=True):
+            if structure(x) != structure(y):
+                return jax.tree_util.keystr(path) + _first_difference(x, y)
+    return ""
 
 
 def changed_type(path: Any, before: Any, after: Any) -> TypeError:

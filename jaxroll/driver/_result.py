@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxroll._core import statics
 from jaxroll.driver import _inputs
 from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._evaluation import Evaluations
@@ -95,6 +96,7 @@ class ResultTracker:
         """Returns where the run has got to, given the signal that stops it, or 0."""
         return dataclasses.replace(
             self._result,
+            state=statics.thaw(self._result.state),
             interrupted=bool(signal),
             evaluation=self._diverged.blank(self._evaluations.last),
             diverged=self._diverged.mask,

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import chex
 
-from jaxroll._core import checks, faults
+from jaxroll._core import checks, faults, statics
 from jaxroll.driver import _bar, _divergence, _inputs, _programs
 from jaxroll.driver._chunks import _compiled, _eager
 from jaxroll.driver._chunks._chunk import Chunk, Needs
@@ -63,7 +63,8 @@ def run(
 
     Args:
         update: `update(state, key) -> (state, metrics)`, where `metrics` is a nested dict.
-        state: Any pytree of arrays. Monitors within it are found and used.
+        state: Any pytree of arrays, Equinox and NNX models included. Monitors within it are found
+            and used.
         key: A key. For `jax.vmap(update)`, a key per seed, and each seed is logged as a run.
         num_updates: The number of updates at which to stop.
         start: The number of updates already done, to continue an earlier run and its logs.
@@ -111,7 +112,8 @@ def run(
             after `start`, and is neither resumed nor overwritten.
         OSError: If `out` cannot be written, or is in a bucket that this machine may not use.
         SystemExit: With status 143, after SIGTERM and the checkpoint that it asks for.
-        TypeError: If `update` changes the structure, a shape or a dtype of the state.
+        TypeError: If `update` changes the structure, a shape or a dtype of the state, or a leaf
+            that is no array, such as a function.
         ValueError: If an integer in the state or the metrics does not fit in its dtype; if a
             resumed run has changed; or if XLA refuses `compiler_options`.
 
@@ -127,6 +129,7 @@ def run(
     checks.key(key, batch=True)
     if save_in_background is None:
         save_in_background = callback is None
+    state = statics.freeze(state)
     team = Team(state)
     schedule = Schedule(start, num_updates, log_every, chunk_size, checkpoint_every, evaluate_every)
     flags = _programs.checked_options(compiler_options, key, compile=compile)

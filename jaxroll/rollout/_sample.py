@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxroll._core import checks, platforms, shards, trees
+from jaxroll._core import checks, platforms, shards, statics, trees
 from jaxroll._core.jit import jit, scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.trees import AxisName, PyTree
@@ -134,7 +134,7 @@ def scan(
         key: Shuffles.
         fn: `fn(carry, batch) -> (carry, output)`, usually a gradient step. It is traced at every
             call, so it may close over parameters, and belongs inside your `jit`.
-        carry: What `fn` is given first.
+        carry: What `fn` is given first. It may hold Equinox or NNX models.
         num_minibatches: As for `minibatches`.
         num_epochs: As for `minibatches`.
         sequence_length: As for `minibatches`.
@@ -166,7 +166,10 @@ def scan(
             raise TypeError("fn must return a pair, (carry, output). output may be None.")
         return out[0], out[1]
 
-    return jax.lax.scan(step, carry, (order, _gather_small(buf, order, sequence_length)))
+    rows = order, _gather_small(buf, order, sequence_length)
+    body = statics.around(step, "fn", "carry")
+    last, outputs = statics.settle(lambda x: jax.lax.scan(body, x, rows), statics.freeze(carry))
+    return statics.thaw(last), outputs
 
 
 @jit()

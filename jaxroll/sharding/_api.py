@@ -7,7 +7,7 @@ import chex
 import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from jaxroll._core import loops, meshes, shards, trees
+from jaxroll._core import loops, meshes, shards, statics, trees
 from jaxroll._core.meshes import Axes
 from jaxroll._core.state import check_split
 from jaxroll._core.trees import PyTree
@@ -57,7 +57,7 @@ def create(fn: Callable[..., Any], *args: Any, mesh: Mesh, axis_name: Axes = "en
         >>> buf.capacity
         4096
     """
-    return meshes.create(fn, args, mesh, axis_name)
+    return statics.thaw(meshes.create(lambda *x: statics.freeze(fn(*x)), args, mesh, axis_name))
 
 
 def data_parallel(
@@ -88,14 +88,34 @@ def data_parallel(
         0
     """
     check_split(state, meshes.size(mesh, axis_name))
+    if not statics.find(statics.freeze(state)):
+        return _parallel(update, state, mesh, axis_name)
+
+    @jax.jit
+    def on_frozen(state: PyTree, *args: PyTree) -> tuple[PyTree, PyTree]:
+        return _parallel(update, state, mesh, axis_name)(state, *args)
+
+    def parallel_update(state: PyTree, key: chex.PRNGKey, *steps: PyTree) -> tuple[PyTree, PyTree]:
+        result = statics.settle(lambda x: on_frozen(x, key, *steps), statics.freeze(state))
+        return statics.thaw(result)
+
+    return parallel_update
+
+
+def _parallel(
+    update: _Update, state: PyTree, mesh: Mesh | AbstractMesh, axis_name: Axes
+) -> _Update:
     layout = specs(state, axis_name=axis_name)
 
-    def sharded_update(state: PyTree, key: chex.PRNGKey, steps: PyTree) -> tuple[PyTree, PyTree]:
+    def own_update(state: PyTree, key: chex.PRNGKey, steps: PyTree) -> tuple[PyTree, PyTree]:
         with shards.parallel_axes(meshes.names(axis_name)):
             result = update(state, shards.own_key(key, axis_name), *steps)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError("update must return a pair, (state, metrics). metrics may be {}.")
-        state, metrics = result
+        return result
+
+    def sharded_update(state: PyTree, key: chex.PRNGKey, steps: PyTree) -> tuple[PyTree, PyTree]:
+        state, metrics = statics.around(own_update, "update", "state")(state, key, steps)
         if trees.structure(state) != trees.structure(layout):
             raise TypeError(
                 "update must return the state with its structure unchanged. "
@@ -103,7 +123,7 @@ def data_parallel(
             )
         _check_replicated("state", state, layout, axis_name)
         _check_replicated("metrics", metrics, specs(metrics, axis_name=()), axis_name)
-        return result
+        return state, metrics
 
     shard = jax.shard_map(
         sharded_update,

@@ -5,7 +5,7 @@ from typing import Any
 import chex
 import jax
 
-from jaxroll._core import platforms
+from jaxroll._core import platforms, statics
 from jaxroll._core import state as states
 from jaxroll.driver import _inputs, _programs
 from jaxroll.driver._chunks import _ahead, _chunk, _looped, _weak_types
@@ -30,11 +30,7 @@ def prepare(
     The state is placed and typed as a chunk leaves it, or the second chunk would compile again.
     """
     update = jax.jit(_inputs.checked(update))  # traced once, however often its shapes are asked for
-    state = _inputs.as_arrays(state)
-    _inputs.refuse_host_buffers(state)
-    committed = (x.sharding for x in jax.tree.leaves(state) if x.committed)
-    state = _inputs.commit(state, _inputs.replicated(state) or next(committed, None))
-    state = _weak_types.resolve(update, state, key)
+    state = statics.settle(lambda x: _weak_types.resolve(update, _placed(x), key), state)
     trace = Trace(update, state, key)
     step = Step(update, state, trace.metrics, needs)
     is_on_gpu = _is_on_gpu(state)
@@ -48,6 +44,13 @@ def prepare(
     if is_on_gpu:
         return state, _ahead.Runner(step, state, key, rows, options, batch), trace
     return state, _looped.runner(step, state, key, rows, options), trace
+
+
+def _placed(state: Any) -> Any:
+    state = _inputs.as_arrays(state)
+    _inputs.refuse_host_buffers(state)
+    committed = (x.sharding for x in jax.tree.leaves(state) if x.committed)
+    return _inputs.commit(state, _inputs.replicated(state) or next(committed, None))
 
 
 def _is_on_gpu(state: Any) -> bool:

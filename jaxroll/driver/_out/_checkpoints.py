@@ -10,6 +10,7 @@ import chex
 import jax
 
 from jaxroll import checkpoint
+from jaxroll._core import statics
 from jaxroll._core.trees import is_key
 from jaxroll._io import processes, stores
 from jaxroll.checkpoint import _api, _background, _manifest
@@ -81,7 +82,11 @@ class Checkpoints:
         """Returns the saved state, after freeing the arrays of `state` to make room for it."""
         for leaf in jax.tree.leaves(state):
             leaf.delete()  # Its shape, dtype and sharding stay.
-        return checkpoint.restore(self._path, state)
+        saved = checkpoint.restore(self._path, state)
+        # What is frozen was compiled into the update, and so stays as it is now.
+        return jax.tree.map(
+            lambda x, y: x if statics.is_static(x) else y, state, saved, is_leaf=statics.is_static
+        )
 
     def is_due(self, done: int, writer: _background.Writer) -> bool:
         """Tells whether `checkpoint_every` has passed."""

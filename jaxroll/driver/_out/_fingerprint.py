@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, Literal
 
-from jaxroll._core import fragile, jaxprs
+from jaxroll._core import fragile, jaxprs, statics
 from jaxroll._core.trees import is_key
 from jaxroll.driver import _inputs
 from jaxroll.driver._chunks._trace import Trace
@@ -32,7 +32,12 @@ def of_update(trace: Trace) -> str:
 def of_state(state: Any) -> dict[str, str]:
     """Hashes each of the user's leaves. jaxroll's own states may hold the steps of a warm-up."""
     leaves = jax.tree.leaves(state)
-    return {name: _of_array(leaves[i]) for i, name in _inputs.own_leaves(state).items()}
+    arrays = {name: _of_array(leaves[i]) for i, name in _inputs.own_leaves(state).items()}
+    return arrays | {f"state{path}": _of_static(x) for path, x in statics.find(state).items()}
+
+
+def _of_static(x: Any) -> str:
+    return digest(getattr(x, "__name__", None) if callable(x) else _of_setting(x, None))
 
 
 def _results(jaxpr: Jaxpr, known: dict[Any, str]) -> list[str]:

@@ -1,0 +1,108 @@
+"""Calling a policy or a critic on its own copy of the networks that it is given.
+
+Flax NNX's modules change in place, and nothing carries such a change from one step to the next.
+So their random streams go on from the step's key, and any other change is refused.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
+from jax.tree_util import Partial
+
+from jaxroll._core import fragile, jaxprs, statics
+from jaxroll._core.trees import PyTree
+
+_Call = Callable[[PyTree], PyTree]
+
+
+def call_policy(policy: Partial, params: PyTree, obs: PyTree, key: jax.Array, *carry: Any) -> Any:
+    """Returns `policy(params, obs, key, *carry)`, for a policy and parameters that are frozen."""
+
+    def restart(node: Any) -> Any:
+        if not _is_a(node, "RngCount"):
+            return node
+        # A stream folds its count into its own key.
+        start = jax.random.key_data(key)[-1]
+        return jax.tree.map(lambda x: jnp.broadcast_to(start, x.shape).astype(x.dtype), node)
+
+    def call(given: PyTree) -> Any:
+        return given["policy"](given["params"], obs, key, *carry)
+
+    given = jax.tree.map(restart, {"policy": policy, "params": params}, is_leaf=_is_variable)
+    return _unchanging(call, given, "policy")
+
+
+def call_critic(critic: Partial, params: PyTree, *inputs: PyTree) -> PyTree:
+    """Returns `critic(params, *inputs)`, for a critic and parameters that are frozen."""
+
+    def call(given: PyTree) -> PyTree:
+        return given["critic"](given["params"], *inputs)
+
+    given = {"critic": critic, "params": params}
+    streams = [path for path, x in _variables(given).items() if _is_a(x, "RngKey")]
+    if streams:
+        jaxpr = jax.make_jaxpr(lambda given: call(statics.thaw(given)))(given).jaxpr
+        paths = [jax.tree_util.keystr(path[:-1]) for path, _ in jax.tree.leaves_with_path(given)]
+        for path, is_used in zip(paths, fragile.used_arguments(jaxpr, len(paths)), strict=True):
+            if is_used and path in streams:
+                raise TypeError(
+                    f"The critic draws from {_name(path)}. It gets no key, so every step would "
+                    "have the same draw, such as one dropout mask. Call model.eval() in the critic."
+                )
+    return _unchanging(call, given, "critic")
+
+
+def _unchanging(call: _Call, given: PyTree, who: str) -> PyTree:
+    """Calls on a copy, which NNX allows to be changed within this trace, and raises if it is."""
+    result, changed = _watched(call, given)
+    if not changed:
+        return result
+    # NNX's own transforms write every variable back, so a new array may hold the old values.
+    trace = jax.make_jaxpr(lambda given: _watched(call, given)[1], return_shape=True)
+    closed, written = trace(statics.freeze(given))
+    paths = [path for path, leaves in written.items() for _ in leaves]
+
+    def is_computed(results: Any) -> bool:
+        needed = jaxprs.equations(jaxprs.needed_for(closed.jaxpr, results))
+        return any(len(x.invars) > 1 and not any(jaxprs_in_params(x.params)) for x in needed)
+
+    if is_computed(range(len(paths))):
+        path = next(path for i, path in enumerate(paths) if is_computed({i}))
+        raise TypeError(
+            f"The {who} changes {_name(path)}, and the change would be lost. For batch statistics, "
+            f"call model.eval() in the {who}, and update them in the loss. A policy keeps what "
+            "else it must remember in its carry."
+        )
+    return result
+
+
+def _watched(call: _Call, given: PyTree) -> tuple[PyTree, dict[str, list[Any]]]:
+    """Also returns the new leaves of the variables that were written, apart from streams."""
+    copy = statics.thaw(given)
+    kept = {path: x for path, x in _variables(copy).items() if not _is_a(x, "RngState")}
+    before = {path: jax.tree.leaves(x) for path, x in kept.items()}
+    result = call(copy)
+    after = {path: jax.tree.leaves(x) for path, x in kept.items()}
+    return result, {k: x for k, x in after.items() if [*map(id, x)] != [*map(id, before[k])]}
+
+
+def _variables(tree: PyTree) -> dict[str, Any]:
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_variable)
+    return {jax.tree_util.keystr(path): x for path, x in nodes if _is_variable(x)}
+
+
+def _name(path: str) -> str:
+    """Turns `['params'].norm.mean` into `params.norm.mean`."""
+    return path[2:].replace("']", "", 1)
+
+
+def _is_variable(node: Any) -> bool:
+    return _is_a(node, "Variable")
+
+
+def _is_a(node: Any, name: str) -> bool:
+    kind: type = type(node)
+    return statics.derives(kind, "flax.nnx", name)
