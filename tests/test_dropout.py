@@ -10,10 +10,11 @@ import optax
 import pytest
 from flax import linen, nnx
 
-from jaxroll import checkpoint, collector, driver, envs, rollout
+from jaxroll import checkpoint, collector, driver, envs, rollout, sharding
 from tests.actors.support import clocks
 from tests.recipes import recipe
-from tests.support import assert_trees_close, compilations, random_steps
+from tests.support import assert_trees_close, compilations
+from tests.test_networks import finished
 
 KEY = jax.random.key(0)
 WIDTH = 64  # Two masks are the same by chance once in 2**64.
@@ -193,17 +194,13 @@ def learn(state, _):
 
 @pytest.mark.parametrize("compile", [True, False])
 def test_an_update_in_place_is_resumed_and_matches_a_plain_loop(compile, tmp_path):
-    steps = random_steps(0, (4,))
-    buf = rollout.finish(rollout.from_steps(steps), steps.reward, steps.reward, gamma=1, lam=1)
+    buf = finished()
 
     def update(state, key):
-        return (
-            rollout.scan(buf, key, learn, state, num_minibatches=1)[0] if compile else step(state)
-        ), {}
-
-    def step(state):
+        if compile:
+            return rollout.scan(buf, key, learn, state, num_minibatches=1)[0], {}
         nnx.update(state, nnx.state(jitted(state, None)[0]))
-        return state
+        return state, {}
 
     jitted, expected, given = jax.jit(learn), learner(), learner()
     options = {"out": tmp_path, "resume": True, "compile": compile, "progress": False}
@@ -226,3 +223,21 @@ def test_an_update_that_leaves_the_model_in_another_mode_is_named(compile):
 
     with pytest.raises(TypeError, match=r"differs at state\['model'\].layers\S+\. A module's"):
         driver.run(update, {"model": nnx_model()}, KEY, num_updates=1, compile=compile)
+
+
+def test_a_shared_layer_is_not_trained_as_two():
+    layer = nnx_model().layers[0]
+    tied, mesh = nnx.Sequential(layer, layer), jax.sharding.Mesh(jax.devices(), ("env",))
+
+    def keep(state, key):
+        return state, {}
+
+    for call in [
+        lambda: driver.run(keep, tied, KEY, num_updates=1),
+        lambda: rollout.scan(finished(), KEY, keep, tied, num_minibatches=1),
+        lambda: sharding.create(lambda: tied, mesh=mesh),
+        lambda: sharding.data_parallel(keep, tied, mesh=mesh),
+    ]:
+        with pytest.raises(ValueError, match=r"0.?\.bias and \S+1.?\.bias are one parameter"):
+            call()
+    driver.run(keep, (layer, layer), KEY, num_updates=1, progress=False)  # a network and its target

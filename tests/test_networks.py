@@ -14,6 +14,7 @@ from flax import struct
 
 import jaxroll
 from jaxroll import actors, checkpoint, collector, debug, driver, envs, monitor, rollout, sharding
+from jaxroll._core import platforms
 from tests.actors.support import clocks
 from tests.support import compilations, random_steps
 
@@ -149,6 +150,19 @@ def test_other_python_numbers_stay_traced():
         assert (steps.reward.item(), len(compiled)) == (3 * x, count)
 
 
+def test_a_policy_of_another_library_that_holds_a_function_may_loop_over_its_int():
+    class Repeating(struct.PyTreeNode):
+        weight: jax.Array
+        activation: Callable
+        repeats: int
+
+        def __call__(self, params, obs, key):
+            return obs + sum(self.activation(self.weight) for _ in range(self.repeats)), None
+
+    col, act = collector.init(ECHO, KEY, num_envs=1), Repeating(NET.weight, jnp.square, 2)
+    assert collector.collect(col, ECHO, act, None, KEY, num_steps=1)[1].reward.item() == 18
+
+
 SGD = optax.sgd(0.01, momentum=0.5)
 
 
@@ -192,7 +206,7 @@ def test_a_run_is_evaluated_saved_and_resumed(way, tmp_path):
 
     seen = []
     options = {"out": tmp_path, "resume": True, "compile": way != "eager", "evaluate": evaluate}
-    with jaxroll._core.platforms.forced("cuda" if way == "ahead" else None):
+    with platforms.forced("cuda" if way == "ahead" else None):
         run(update, first(), num_updates=2, callback=lambda x: seen.append(x.state), **options)
         with compilations() as compiled:
             result = run(update, first(), num_updates=4, **options)
@@ -205,6 +219,10 @@ def test_a_run_is_evaluated_saved_and_resumed(way, tmp_path):
     np.testing.assert_allclose(result.evaluation["output"], 2 * trained(4) ** 2 + 1, 1e-5)
     like = first() | {"count": jnp.int32(0)}
     assert_whole(checkpoint.restore(tmp_path / "checkpoint", like), 4)
+    if way == "eager":
+        state = first(dataclasses.replace(NET, repeats=3))
+        net = run(update, state, num_updates=4, **options | {"resume": "changed"}).state["net"]
+        assert (net.weight, net.repeats) == (result.state["net"].weight, 3)
 
 
 def test_the_next_run_has_its_own_activation():

@@ -47,10 +47,10 @@ def is_static(node: Any) -> TypeGuard[Static]:
     return isinstance(node, Static)
 
 
-@functools.lru_cache(maxsize=1024)
-def derives(kind: type, package: str, name: str) -> bool:
-    """`issubclass`, for a class of a package that need not be imported, or installed."""
-    return any(x.__name__ == name and x.__module__.startswith(f"{package}.") for x in kind.__mro__)
+def is_nnx(name: str, node: Any) -> bool:
+    """`isinstance`, for the class of Flax NNX that has this name."""
+    kind: type = type(node)
+    return _derives(kind, "flax.nnx", name)
 
 
 def freeze(tree: PyTree, *, traces_floats: bool = False) -> PyTree:
@@ -69,6 +69,22 @@ def freeze(tree: PyTree, *, traces_floats: bool = False) -> PyTree:
     if all(isinstance(x, _ARRAYS) for x in jax.tree.leaves(tree)):  # the quick and usual case
         return tree
     return jax.tree.map(of_node, tree, is_leaf=_is_module)
+
+
+def for_training(name: str, state: PyTree) -> PyTree:
+    """Freezes a loop's state. Raises if that would split a parameter that an NNX module shares."""
+    is_module = functools.partial(is_nnx, "Module")
+    is_param = functools.partial(is_nnx, "Param")
+    for place, module in jax.tree.leaves_with_path(state, is_leaf=is_module):
+        seen: dict[int, str] = {}
+        for path, x in jax.tree.leaves_with_path(module, is_leaf=is_param):
+            here = name + jax.tree_util.keystr(place + path)
+            if is_param(x) and seen.setdefault(id(x), here) != here:
+                raise ValueError(
+                    f"{seen[id(x)]} and {here} are one parameter. As a pytree the module has two, "
+                    "which would be trained apart. Hold a shared layer once, and call it twice."
+                )
+    return freeze(state)
 
 
 def thaw(tree: PyTree) -> PyTree:
@@ -166,7 +182,13 @@ def _key(value: Any) -> Hashable:
 
 def _is_module(node: Any) -> bool:
     kind: type = type(node)
-    return derives(kind, "equinox", "Module")
+    return _derives(kind, "equinox", "Module")
+
+
+@functools.lru_cache(maxsize=1024)
+def _derives(kind: type, package: str, name: str) -> bool:
+    """`issubclass`, for a class of a package that need not be imported, or installed."""
+    return any(x.__name__ == name and x.__module__.startswith(f"{package}.") for x in kind.__mro__)
 
 
 def _is_function(x: Any) -> bool:

@@ -22,7 +22,7 @@ def call_policy(policy: Partial, params: PyTree, obs: PyTree, key: jax.Array, *c
     """Returns `policy(params, obs, key, *carry)`, for a policy and parameters that are frozen."""
 
     def restart(node: Any) -> Any:
-        if not _is_a(node, "RngCount"):
+        if not statics.is_nnx("RngCount", node):
             return node
         # A stream folds its count into its own key.
         start = jax.random.key_data(key)[-1]
@@ -42,7 +42,7 @@ def call_critic(critic: Partial, params: PyTree, *inputs: PyTree) -> PyTree:
         return given["critic"](given["params"], *inputs)
 
     given = {"critic": critic, "params": params}
-    streams = [path for path, x in _variables(given).items() if _is_a(x, "RngKey")]
+    streams = [path for path, x in _variables(given).items() if statics.is_nnx("RngKey", x)]
     if streams:
         jaxpr = jax.make_jaxpr(lambda given: call(statics.thaw(given)))(given).jaxpr
         paths = [jax.tree_util.keystr(path[:-1]) for path, _ in jax.tree.leaves_with_path(given)]
@@ -82,7 +82,7 @@ def _unchanging(call: _Call, given: PyTree, who: str) -> PyTree:
 def _watched(call: _Call, given: PyTree) -> tuple[PyTree, dict[str, list[Any]]]:
     """Also returns the new leaves of the variables that were written, apart from streams."""
     copy = statics.thaw(given)
-    kept = {path: x for path, x in _variables(copy).items() if not _is_a(x, "RngState")}
+    kept = {path: x for path, x in _variables(copy).items() if not statics.is_nnx("RngState", x)}
     before = {path: jax.tree.leaves(x) for path, x in kept.items()}
     result = call(copy)
     after = {path: jax.tree.leaves(x) for path, x in kept.items()}
@@ -100,9 +100,4 @@ def _name(path: str) -> str:
 
 
 def _is_variable(node: Any) -> bool:
-    return _is_a(node, "Variable")
-
-
-def _is_a(node: Any, name: str) -> bool:
-    kind: type = type(node)
-    return statics.derives(kind, "flax.nnx", name)
+    return statics.is_nnx("Variable", node)

@@ -11,6 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxroll._core import casts, checks, closures, statics, trees
+from jaxroll._core.statics import Static
 from jaxroll._core.trees import PyTree
 from jaxroll.collector import _networks
 from jaxroll.envs import Box, Env, _env, _spaces
@@ -50,6 +51,8 @@ def as_pytree(name: str, policy: Policy) -> Partial:
         function = policy.__func__
         module = policy.__self__
     module = _frozen(module)
+    if statics.find(module):  # No `jit` takes it whole, so it may count on its numbers being fixed.
+        module = jax.tree.map(lambda x: Static(x) if type(x) in (bool, int, float) else x, module)
     return Partial(function, module) if _holds_arrays(module) else Partial(policy)
 
 

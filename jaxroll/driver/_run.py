@@ -129,7 +129,7 @@ def run(
     checks.key(key, batch=True)
     if save_in_background is None:
         save_in_background = callback is None
-    state = statics.freeze(state)
+    state = statics.for_training("state", state)
     team = Team(state)
     schedule = Schedule(start, num_updates, log_every, chunk_size, checkpoint_every, evaluate_every)
     flags = _programs.checked_options(compiler_options, key, compile=compile)

@@ -168,7 +168,8 @@ def scan(
 
     rows = order, _gather_small(buf, order, sequence_length)
     body = statics.around(step, "fn", "carry")
-    last, outputs = statics.settle(lambda x: jax.lax.scan(body, x, rows), statics.freeze(carry))
+    first = statics.for_training("carry", carry)
+    last, outputs = statics.settle(lambda x: jax.lax.scan(body, x, rows), first)
     return statics.thaw(last), outputs
 
 

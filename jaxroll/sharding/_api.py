@@ -57,7 +57,11 @@ def create(fn: Callable[..., Any], *args: Any, mesh: Mesh, axis_name: Axes = "en
         >>> buf.capacity
         4096
     """
-    return statics.thaw(meshes.create(lambda *x: statics.freeze(fn(*x)), args, mesh, axis_name))
+
+    def make(*args: Any) -> PyTree:
+        return statics.for_training("fn(*args)", fn(*args))
+
+    return statics.thaw(meshes.create(make, args, mesh, axis_name))
 
 
 def data_parallel(
@@ -88,7 +92,7 @@ def data_parallel(
         0
     """
     check_split(state, meshes.size(mesh, axis_name))
-    if not statics.find(statics.freeze(state)):
+    if not statics.find(statics.for_training("state", state)):
         return _parallel(update, state, mesh, axis_name)
 
     @jax.jit
