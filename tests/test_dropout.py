@@ -221,7 +221,7 @@ def test_an_update_that_leaves_the_model_in_another_mode_is_named(compile):
         state["model"].eval()
         return state, {}
 
-    with pytest.raises(TypeError, match=r"differs at state\['model'\].layers\S+\. A module's"):
+    with pytest.raises(TypeError, match=r"attributes of state\['model'\].layers\S+, as eval"):
         driver.run(update, {"model": nnx_model()}, KEY, num_updates=1, compile=compile)
 
 

@@ -131,26 +131,29 @@ def replicated(state: Any) -> NamedSharding | None:
 
 def check_structure(before: Any, after: Any) -> None:
     """Raises if an update has changed the structure of the state."""
-    if structure(before) != structure(after):
+    if structure(before) == structure(after):
+        return
+    path, node = _first_difference(before, after)
+    if statics.is_nnx("Module", node):
         raise TypeError(
-            "update must return (state, metrics), with the state's structure unchanged. "
-            f"It differs at state{_first_difference(before, after)}. A module's settings, such as "
-            "those of NNX's eval(), are part of the structure: change them in a copy.\n"
-            f"Expected {outline(before)}, got {outline(after)}"
+            f"update changes the attributes of state{jax.tree_util.keystr(path)}, as eval() does. "
+            "They are fixed for the whole run: change them in an nnx.clone, or put them back."
         )
+    raise TypeError(
+        "update must return (state, metrics), with the state's structure unchanged. "
+        f"Expected {outline(before)}, got {outline(after)}"
+    )
 
 
-def _first_difference(before: Any, after: Any) -> str:
-    def one_level(tree: Any) -> Any:
-        return jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
-
-    old, old_layout = one_level(before)
-    new, new_layout = one_level(after)
+def _first_difference(before: Any, after: Any, path: Any = ()) -> tuple[Any, Any]:
+    """Returns the path at which two trees part, and the node there if both have its type."""
+    old, old_layout = jax.tree.flatten_with_path(before, is_leaf=lambda x: x is not before)
+    new, new_layout = jax.tree.flatten(after, is_leaf=lambda x: x is not after)
     if old_layout == new_layout:
-        for (path, x), (_, y) in zip(old, new, strict=True):
+        for (place, x), y in zip(old, new, strict=True):
             if structure(x) != structure(y):
-                return jax.tree_util.keystr(path) + _first_difference(x, y)
-    return ""
+                return _first_difference(x, y, path + place)
+    return path, before if type(before) is type(after) else None
 
 
 def changed_type(path: Any, before: Any, after: Any) -> TypeError:
