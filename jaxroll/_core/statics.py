@@ -8,7 +8,7 @@ them out of gradients. Python numbers elsewhere are traced.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeGuard, TypeVar
 
 import jax
@@ -170,7 +170,7 @@ def _error(state: PyTree, changed: dict[int, Any], subject: str) -> TypeError:
     return error
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> object:
     if isinstance(value, _NUMBERS):
         return repr(value)  # since 1 == 1.0 == True, and NaN differs from itself
     try:

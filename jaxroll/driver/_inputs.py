@@ -147,6 +147,7 @@ def check_structure(before: Any, after: Any) -> None:
 
 def _first_difference(before: Any, after: Any, path: Any = ()) -> tuple[Any, Any]:
     """Returns the path at which two trees part, and the node there if both have its type."""
+    old_layout: Any
     old, old_layout = jax.tree.flatten_with_path(before, is_leaf=lambda x: x is not before)
     new, new_layout = jax.tree.flatten(after, is_leaf=lambda x: x is not after)
     if old_layout == new_layout:
