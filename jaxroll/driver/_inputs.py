@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxroll._core import casts, fragile, meshes, trees
+from jaxroll._core import casts, fragile, meshes, statics, trees
 from jaxroll._core import state as states
 from jaxroll._core.state import State, outline
 from jaxroll._core.trees import is_key, structure
@@ -22,7 +22,7 @@ Update = Callable[[Any, chex.PRNGKey], tuple[Any, Any]]
 
 
 def checked(update: Update) -> Update:
-    """Returns `update` with its results checked."""
+    """Returns `update` for a frozen state, with its results checked."""
 
     @functools.wraps(update, updated=())  # so that JAX's errors name it
     def call(state: Any, key: chex.PRNGKey) -> tuple[Any, Any]:
@@ -33,7 +33,7 @@ def checked(update: Update) -> Update:
             refuse_wide_integers(f"update's {name}", tree)
         return result
 
-    return call
+    return statics.around(call, "update", "state")
 
 
 def as_arrays(state: Any) -> Any:
@@ -131,11 +131,30 @@ def replicated(state: Any) -> NamedSharding | None:
 
 def check_structure(before: Any, after: Any) -> None:
     """Raises if an update has changed the structure of the state."""
-    if structure(before) != structure(after):
+    if structure(before) == structure(after):
+        return
+    path, node = _first_difference(before, after)
+    if statics.is_nnx("Module", node):
         raise TypeError(
-            "update must return (state, metrics), with the state's structure unchanged. "
-            f"Expected {outline(before)}, got {outline(after)}"
+            f"update changes the attributes of state{jax.tree_util.keystr(path)}, as eval() does. "
+            "They are fixed for the whole run: change them in an nnx.clone, or put them back."
         )
+    raise TypeError(
+        "update must return (state, metrics), with the state's structure unchanged. "
+        f"Expected {outline(before)}, got {outline(after)}"
+    )
+
+
+def _first_difference(before: Any, after: Any, path: Any = ()) -> tuple[Any, Any]:
+    """Returns the path at which two trees part, and the node there if both have its type."""
+    old_layout: Any
+    old, old_layout = jax.tree.flatten_with_path(before, is_leaf=lambda x: x is not before)
+    new, new_layout = jax.tree.flatten(after, is_leaf=lambda x: x is not after)
+    if old_layout == new_layout:
+        for (place, x), y in zip(old, new, strict=True):
+            if structure(x) != structure(y):
+                return _first_difference(x, y, path + place)
+    return path, before if type(before) is type(after) else None
 
 
 def changed_type(path: Any, before: Any, after: Any) -> TypeError:
