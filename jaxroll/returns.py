@@ -6,12 +6,13 @@ All take time-major arrays. `reward` and the values share one shape `[T, ...]`, 
 the bootstrap where `truncated` and at the last step. Nothing crosses an episode's end, not even
 NaN. Results are float32 or wider. For `[T, N, A]` rewards, each flag is `[T, N]` or `[T, N, A]`.
 
-`gamma` is a scalar, or has as many axes as `reward`, each of the same size or 1. For `[T, N, H]`
-rewards, `[T, N, 1]` is a discount for each step and `[1, 1, H]` one for each head. `gamma[t]`
-discounts all that follows step `t`. It may be negative, as for two players who take turns.
+`gamma` and `lam` are scalars, or have as many axes as `reward`, each of the same size or 1. For
+`[T, N, H]` rewards, `[T, N, 1]` is a number for each step and `[1, 1, H]` one for each head.
+`gamma[t]` discounts all that follows step `t`. It may be negative, as for two players who take
+turns. `lam[t]` weighs going on into step `t + 1` against bootstrapping from `next_value[t]`.
 
-In the equations, `next_value[t]` is 0 where `terminated`, and a term with `t + 1` in it is dropped
-at an episode's end and at the last step.
+In the equations, `gamma` and `lam` are those of step `t`. `next_value[t]` is 0 where `terminated`,
+and a term with `t + 1` in it is dropped at an episode's end and at the last step.
 """
 
 from typing import Any
@@ -25,6 +26,8 @@ from jaxroll._core.jit import jit
 from jaxroll._math.recurrence import Backup, backward, repeat, shift, times
 
 __all__ = ["discounted", "gae", "lambda_returns", "n_step", "retrace", "vtrace"]
+
+_BY_STEP = ("gamma", "lam")
 
 
 @jit("stop_gradient")
@@ -53,7 +56,8 @@ def gae(
         terminated: The task ended, so nothing is bootstrapped.
         truncated: The episode was cut short.
         gamma: The discount, a scalar or an array: see the module's description.
-        lam: From 0, the one-step TD error, to 1, the whole return less `value`.
+        lam: From 0, the one-step TD error, to 1, the whole return less `value`. Like `gamma`, it
+            may be an array.
         stop_gradient: The result carries no gradient.
 
     Examples:
@@ -69,7 +73,7 @@ def gae(
     )
     next_value, gamma, cut = _episode_ends(next_value, gamma, terminated, truncated)
     td_error = reward + times(gamma, next_value) - value
-    return backward(Backup(td_error, gamma * lam, cut))
+    return backward(Backup(td_error, times(gamma, _within(lam, cut)), cut))
 
 
 @jit("stop_gradient")
@@ -95,15 +99,16 @@ def lambda_returns(
         terminated: The task ended, so nothing is bootstrapped.
         truncated: The episode was cut short.
         gamma: The discount, a scalar or an array: see the module's description.
-        lam: From 0, the one-step TD target, to 1, the discounted return.
+        lam: From 0, the one-step TD target, to 1, the discounted return. Like `gamma`, it may be
+            an array: for Watkins's Q(lambda), 0 where the next step's action is not greedy.
         stop_gradient: The result carries no gradient.
     """
     reward, next_value, gamma, lam = _floats(
         stop_gradient, reward, next_value=next_value, gamma=gamma, lam=lam
     )
     next_value, gamma, cut = _episode_ends(next_value, gamma, terminated, truncated)
-    bootstrap = times(gamma * jnp.where(cut, 1, 1 - lam), next_value)
-    return backward(Backup(reward + bootstrap, gamma * lam, cut))
+    bootstrap = times(times(gamma, jnp.where(cut, 1, 1 - lam)), next_value)
+    return backward(Backup(reward + bootstrap, times(gamma, _within(lam, cut)), cut))
 
 
 @jit("stop_gradient")
@@ -206,7 +211,7 @@ def vtrace(
         log_ratio: The action's log-probability under the target policy, less that under the
             behaviour policy.
         gamma: The discount, a scalar or an array: see the module's description.
-        lam: Shortens the trace, as in GAE.
+        lam: Shortens the trace, as in GAE. Like `gamma`, it may be an array.
         clip_rho: The largest importance weight of a TD error.
         clip_c: The largest importance weight in the trace.
         clip_pg_rho: The largest importance weight of an advantage.
@@ -223,7 +228,7 @@ def vtrace(
     next_value, gamma, cut = _episode_ends(next_value, gamma, terminated, truncated)
     rho, c, pg_rho = (_clipped_ratio(log_ratio, clip) for clip in clips)
     td_error = reward + times(gamma, next_value) - value
-    decay = gamma * lam
+    decay = times(gamma, _within(lam, cut))
     error = backward(Backup(times(rho, td_error), times(decay, c), cut))
     advantage = Backup(td_error, decay, cut).of(shift(error))
     return value + error, times(pg_rho, advantage)
@@ -244,9 +249,9 @@ def retrace(
 ) -> jax.Array:
     """Retrace targets for action values.
 
-    With `c[t] = lam * min(1, exp(log_ratio[t]))`:
+    With `c[t] = min(1, exp(log_ratio[t]))`:
 
-    `G[t] = reward[t] + gamma * next_value[t] + gamma * c[t + 1] * (G[t + 1] - value[t + 1])`
+    `G[t] = reward[t] + gamma * next_value[t] + gamma * lam * c[t + 1] * (G[t + 1] - value[t + 1])`
 
     Munos et al., [Safe and Efficient Off-Policy Reinforcement
     Learning](https://arxiv.org/abs/1606.02647).
@@ -260,7 +265,7 @@ def retrace(
         log_ratio: The action's log-probability under the target policy, less that under the
             behaviour policy.
         gamma: The discount, a scalar or an array: see the module's description.
-        lam: Shortens the trace.
+        lam: Shortens the trace. Like `gamma`, it may be an array.
         stop_gradient: The result carries no gradient.
     """
     arrays = {"value": value, "next_value": next_value, "log_ratio": log_ratio}
@@ -268,7 +273,8 @@ def retrace(
         stop_gradient, reward, **arrays, gamma=gamma, lam=lam
     )
     next_value, gamma, cut = _episode_ends(next_value, gamma, terminated, truncated)
-    decay = times(gamma * lam, _clipped_ratio(jnp.where(cut, 0, shift(log_ratio)), 1.0))
+    c = _clipped_ratio(jnp.where(cut, 0, shift(log_ratio)), 1.0)
+    decay = times(times(gamma, _within(lam, cut)), c)
     own = Backup(reward + times(gamma, next_value), -decay, cut).of(shift(value))
     return backward(Backup(own, decay, cut))
 
@@ -290,24 +296,29 @@ def _floats(stop_gradient: bool, reward: jax.Array, **named: Any) -> list[Any]:
     dtype = trees.wide_float(reward, *arrays.values())
     floats = [trees.align(x.astype(dtype), len(shape)) for x in (reward, *arrays.values())]
     floats += [
-        _discount(x, shape, dtype) if name == "gamma" else checks.scalar(name, x, dtype)
+        _by_step(name, x, shape, dtype) if name in _BY_STEP else checks.scalar(name, x, dtype)
         for name, x in named.items()
         if name not in arrays
     ]
     return jax.lax.stop_gradient(floats) if stop_gradient else floats
 
 
-def _discount(gamma: chex.Numeric, shape: tuple[int, ...], dtype: chex.ArrayDType) -> jax.Array:
-    """Checks `gamma` against the rewards' shape. No axis is guessed from its size."""
-    gamma = jnp.asarray(gamma).astype(dtype)
-    broadcasts = all(g in (1, n) for g, n in zip(gamma.shape, shape, strict=False))
-    if gamma.ndim not in (0, len(shape)) or not broadcasts:
+def _by_step(name: str, x: chex.Numeric, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Checks `gamma` or `lam` against the rewards' shape. No axis is guessed from its size."""
+    x = jnp.asarray(x).astype(dtype)
+    broadcasts = all(size in (1, n) for size, n in zip(x.shape, shape, strict=False))
+    if x.ndim not in (0, len(shape)) or not broadcasts:
         raise ValueError(
-            f"gamma must be a scalar, or have all the axes of reward {shape}, each of that size or "
-            f"1, got shape {gamma.shape}. For [T, N, H] rewards, write gamma[:, :, None] by step "
-            "and gamma[None, None, :] by head. Use jax.vmap to sweep it."
+            f"{name} must be a scalar, or have all the axes of reward {shape}, each of that size "
+            f"or 1, got shape {x.shape}. For [T, N, H] rewards, write {name}[:, :, None] by step "
+            f"and {name}[None, None, :] by head. Use jax.vmap to sweep it."
         )
-    return ranges.nan_outside("gamma", gamma)
+    return ranges.nan_outside(name, x)
+
+
+def _within(lam: jax.Array, cut: jax.Array) -> jax.Array:
+    """Zeroes an array of lambdas at the cuts, where no step follows and they may be anything."""
+    return jnp.where(cut, 0, lam) if lam.ndim else lam
 
 
 def _episode_ends(

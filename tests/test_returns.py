@@ -46,11 +46,11 @@ def forward_view(name, d, t, gamma, lam):
     r, v, rho = d["reward"], d["value"], np.minimum(1, np.exp(d["log_ratio"]))
     nv = np.where(d["terminated"], 0, d["next_value"])
     end = next(k for k in range(t, T) if d["terminated"][k] or d["truncated"][k] or k == T - 1)
-    g = np.broadcast_to(gamma, T)
+    g, lam = np.broadcast_to(gamma, T), np.broadcast_to(lam, T)
     delta, rest = r + g * nv - v, range(t, end + 1)
 
     def trace(first, k):
-        return (g[first:k] * lam).prod()
+        return (g * lam)[first:k].prod()
 
     def up_to(last):
         return (
@@ -67,10 +67,10 @@ def forward_view(name, d, t, gamma, lam):
         "discounted": lambda: up_to(end),
         "n_step": lambda: up_to(min(end, t + 2)),
         "lambda_returns": lambda: (
-            sum((1 - lam) * lam ** (k - t) * up_to(k) for k in rest[:-1])
-            + lam ** (end - t) * up_to(end)
+            sum((1 - lam[k]) * lam[t:k].prod() * up_to(k) for k in rest[:-1])
+            + lam[t:end].prod() * up_to(end)
         ),
-        "vtrace": lambda: [v[t] + error(t), rho[t] * (delta[t] + g[t] * lam * error(t + 1))],
+        "vtrace": lambda: [v[t] + error(t), rho[t] * (delta[t] + g[t] * lam[t] * error(t + 1))],
         "retrace": lambda: (
             v[t] + sum(trace(t, k) * rho[t + 1 : k + 1].prod() * delta[k] for k in rest)
         ),
@@ -88,27 +88,28 @@ def test_matches_its_definition(name, seed, gamma, lam):
 
 
 @jax.jit
-def all_estimates(d, gamma):
-    return {name: estimate(name, d, gamma) for name in NAMES}
+def all_estimates(d, gamma, lam):
+    return {name: estimate(name, d, gamma, lam) for name in NAMES}
 
 
 @pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize(
-    ("axes", "per_agent"),
-    [((T, N, 1), "terminated"), ((1, 1, N), "truncated")],
+    ("axes", "lam_axes", "per_agent"),
+    [((T, N, 1), (T, N, N), "terminated"), ((1, 1, N), (1, N, 1), "truncated")],
     ids=["step", "head"],
 )
-def test_discounts_that_vary_and_flags_per_agent_match_the_definitions(axes, per_agent):
+def test_gamma_lam_and_flags_that_vary_match_the_definitions(axes, lam_axes, per_agent):
     for seed in range(3):
         heads = [data(N * seed + head, end_rate=0.1) for head in range(N)]  # as many as envs
         d = jax.tree.map(lambda *x: np.stack(x, -1), *heads)
         shared = {key: heads[0][key] for key in {"terminated", "truncated"} - {per_agent}}
         gamma = np.random.default_rng(seed).uniform(-1, 1, axes).astype(np.float32)
-        got = jax.device_get(all_estimates(d | shared, gamma))
+        lam = np.random.default_rng(seed + 1).random(lam_axes, np.float32)
+        got = jax.device_get(all_estimates(d | shared, gamma, lam))
         for name, n, head in itertools.product(NAMES, range(N), range(N)):
             column = {key: x[:, n] for key, x in (heads[head] | shared).items()}
-            own = np.broadcast_to(gamma, (T, N, N))[:, n, head]
-            expected = [forward_view(name, column, t, own, 0.8) for t in range(T)]
+            own = [np.broadcast_to(x, (T, N, N))[:, n, head] for x in (gamma, lam)]
+            expected = [forward_view(name, column, t, *own) for t in range(T)]
             np.testing.assert_allclose(got[name][:, n, head], expected, atol=1e-5, err_msg=name)
 
 
@@ -124,15 +125,38 @@ def test_a_discount_is_ignored_where_terminated_and_stays_in_its_episode():
     assert (total, slope.tolist()) == (2.5, [1, 0, 0, 0])
 
 
+@pytest.mark.usefixtures("both_sides")
+@pytest.mark.parametrize("varying", ["gamma", "lam"])
+def test_nan_in_one_of_gamma_and_lam_reaches_neither_an_earlier_episode_nor_the_other(varying):
+    d = data(1, end_rate=0)
+    d["truncated"][3] = True
+
+    @jax.jit
+    @jax.value_and_grad
+    def first_episode(settings):
+        names = "gae", "lambda_returns", "vtrace", "retrace"
+        return sum(estimate(x, d, **settings, stop_gradient=False)[:4].sum() for x in names)
+
+    clean = np.full((T, N), 0.7, np.float32)
+    dirty = clean.copy()
+    dirty[3 if varying == "lam" else 4 :] = np.nan  # A truncated step still has a discount.
+    results = [first_episode({"gamma": 0.9, "lam": 0.8, varying: x}) for x in (clean, dirty)]
+    assert all(np.isfinite(x).all() and x.any() for x in jax.tree.leaves(results))
+    chex.assert_trees_all_equal(*results)
+
+
 @pytest.mark.parametrize("shape", [(T,), (T, T), (1,), (T, T, 2), (T, T, T, 1)], ids=str)
-def test_no_axis_of_gamma_is_guessed(shape):
+@pytest.mark.parametrize("name", ["gamma", "lam"])
+def test_no_axis_of_gamma_or_lam_is_guessed(name, shape):
     x, no = np.zeros((T, T, T)), np.zeros((T, T), bool)
-    with pytest.raises(ValueError, match="gamma must be a scalar, or have all the axes"):
-        returns.discounted(x, x, no, no, gamma=np.ones(shape))
+    with pytest.raises(ValueError, match=f"{name} must be a scalar, or have all the axes"):
+        returns.lambda_returns(x, x, no, no, **{"gamma": 1, "lam": 1, name: np.ones(shape)})
 
 
-@pytest.mark.parametrize("terminal", [False, True])
-def test_one_episode_agrees_with_rlax(terminal):
+@pytest.mark.parametrize(
+    ("terminal", "lam"), [(False, 0.8), (True, 0.8), (False, np.linspace(0, 1, T, dtype="f"))]
+)
+def test_one_episode_agrees_with_rlax(terminal, lam):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         import rlax
@@ -141,18 +165,19 @@ def test_one_episode_agrees_with_rlax(terminal):
     d |= {"next_value": v[1:], "terminated": d["terminated"].at[-1].set(terminal)}
     r, g, rho = d["reward"], jnp.where(d["terminated"], 0, 0.9), jnp.exp(d["log_ratio"])
     with jax.numpy_dtype_promotion("standard"):
-        vtrace = rlax.vtrace_td_error_and_advantage(v[:-1], v[1:], r, g, rho, 0.8)
-        c = 0.8 * jnp.minimum(1, rho[1:])
+        vtrace = rlax.vtrace_td_error_and_advantage(v[:-1], v[1:], r, g, rho, lam)
+        c = np.broadcast_to(lam, T)[:-1] * jnp.minimum(1, rho[1:])
         expected = {
-            "gae": rlax.truncated_generalized_advantage_estimation(r, g, 0.8, v),
-            "lambda_returns": rlax.lambda_returns(r, g, v[1:], 0.8),
+            "gae": rlax.truncated_generalized_advantage_estimation(r, g, lam, v),
+            "lambda_returns": rlax.lambda_returns(r, g, v[1:], lam),
             "discounted": rlax.discounted_returns(r, g, v[1:]),
             "n_step": rlax.n_step_bootstrapped_returns(r, g, v[1:], 3),
             "vtrace": jnp.stack([vtrace.errors + v[:-1], vtrace.pg_advantage], -1),
             "retrace": rlax.general_off_policy_returns_from_q_and_v(v[1:-1], v[1:], r, g, c),
         }
     for name in NAMES:
-        np.testing.assert_allclose(estimate(name, d), expected[name], atol=1e-5, err_msg=name)
+        got = estimate(name, d, lam=lam)
+        np.testing.assert_allclose(got, expected[name], atol=1e-5, err_msg=name)
 
 
 @pytest.mark.usefixtures("both_sides")

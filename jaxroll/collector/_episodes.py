@@ -17,7 +17,9 @@ from jaxroll.collector import _host, _policy
 from jaxroll.collector._collect import runner_for
 from jaxroll.collector._policy import Agent, Policy
 from jaxroll.envs import Env, _env
+from jaxroll.monitor import _reduce
 from jaxroll.monitor._records import Records
+from jaxroll.monitor._reduce import Reduce
 from jaxroll.transition import Transition
 
 
@@ -101,6 +103,7 @@ def evaluate(
     num_envs: int | None = None,
     max_steps: int | None = None,
     carry: PyTree = None,
+    reduce: Reduce = None,
 ) -> Records:
     """Runs exactly `num_episodes` episodes and returns their records, storing no steps.
 
@@ -118,10 +121,13 @@ def evaluate(
         max_steps: Cuts an episode off, and marks it as not `complete`. Defaults to the
             environment's time limit.
         carry: One environment's initial carry, for a recurrent policy.
+        reduce: What an episode keeps of an info value, as in `monitor.init`: its `"sum"`, its
+            `"max"` or, by default, its `"last"`. A dict gives rules by name.
 
     Returns:
         `Records` of `[num_episodes]`, all valid. `step` is the running total of the lengths. An
-        episode with an action outside its `Discrete` space has a NaN return.
+        episode has a NaN return if an action was outside its `Discrete` space, or if a sum of
+        integer info values overflowed.
 
     Examples:
         >>> import jax
@@ -145,28 +151,37 @@ def evaluate(
             limit = 2**31 - 1
     if limit is None:
         raise ValueError(f"{env.name} has no known time limit, so evaluate needs max_steps.")
-    return run(env, _policy.agent(policy, params, carry), key, limit, num_episodes, num_envs)
+    agent = _policy.agent(policy, params, carry)
+    return run(env, agent, key, limit, num_episodes, num_envs, _reduce.frozen(reduce))
 
 
-@closures.jit("num_episodes", "num_envs")
+@closures.jit("num_episodes", "num_envs", "reduce")
 def _evaluate(
-    env: Env, agent: Agent, key: chex.PRNGKey, limit: chex.Numeric, num_episodes: int, num_envs: int
+    env: Env,
+    agent: Agent,
+    key: chex.PRNGKey,
+    limit: chex.Numeric,
+    num_episodes: int,
+    num_envs: int,
+    reduce: Reduce,
 ) -> Records:
     runner = runner_for(env)
     example = runner.example(env, agent, num_envs)
     dtype = trees.wide_float(example.reward)
+    rules, kept = _reduce.checked(reduce, example.info, "an environment")
     false = jnp.zeros(num_envs, bool)
 
     def add(old: Records, step: Transition, _: Any, bad_action: jax.Array | None) -> Records:
         reward = step.reward.astype(dtype)
-        if bad_action is not None:  # Records count no faults, so the return says it.
-            reward = jnp.where(trees.align(bad_action, reward.ndim), jnp.nan, reward)
+        # Records count no faults, so the return says it.
+        for fault in jax.tree.leaves((bad_action, _reduce.overflows(rules, old.info, step.info))):
+            reward = jnp.where(trees.align(fault, reward.ndim), jnp.nan, reward)
         new = dataclasses.replace(
             old,
             episode_return=old.episode_return + reward,
             length=old.length + 1,
             truncated=~step.terminated,
-            info=step.info,
+            info=_reduce.fold(rules, old.info, step.info),
             complete=step.done,
         )
         return trees.select(old.complete, old, new)
@@ -178,7 +193,7 @@ def _evaluate(
             truncated=false,
             env=jnp.arange(num_envs, dtype=jnp.int32),
             step=count.zeros((num_envs,)),
-            info=trees.zeros(example.info, (num_envs,)),
+            info=_reduce.blank(rules, kept, (num_envs,)),
             valid=~false,
             complete=index >= num_episodes,  # spare environments of the last round
         )

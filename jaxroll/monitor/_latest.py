@@ -4,12 +4,13 @@ Taking the latest episodes overall would favour the environments, or outcomes, t
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxroll._core import trees
+from jaxroll._core.trees import PyTree
 from jaxroll._math import flags, reductions
 from jaxroll.monitor._records import Records
 
@@ -21,17 +22,33 @@ class Latest(NamedTuple):
 
     episode_return: jax.Array
     length: jax.Array
+    info: PyTree = None  # only the values that `summary` averages
+    has_info: Any = None  # An older checkpoint has the info of only the episodes in `recent`.
 
 
-def empty(reward: jax.Array, num_envs: int, capacity: int) -> Latest:
+def of(returns: jax.Array, lengths: jax.Array, info: PyTree) -> Latest:
+    """Returns these episodes with the info values that are one number, or one for each agent."""
+
+    def averaged(x: jax.Array) -> jax.Array | None:
+        is_real = any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, bool))
+        return x if is_real and x.shape in (lengths.shape, returns.shape) else None
+
+    info = jax.tree.map(averaged, info)
+    if not jax.tree.leaves(info):
+        return Latest(returns, lengths)
+    return Latest(returns, lengths, info, lengths > 0)
+
+
+def empty(reward: jax.Array, info: PyTree, num_envs: int, capacity: int) -> Latest:
     """Returns places for `EPISODES`, or for a monitor's `capacity` if that is less."""
     each = -(-min(EPISODES, capacity) // num_envs)
-    return trees.zeros(Latest(reward, jnp.int32(0)), (num_envs, each))
+    return trees.zeros(of(reward, jnp.int32(0), info), (num_envs, each))
 
 
 def resized(latest: Latest, capacity: int) -> Latest:
     """Moves the episodes to the places of a monitor with this capacity."""
-    new = empty(latest.episode_return[0, 0], len(latest.length), capacity)
+    one = jax.tree.map(lambda x: x[0, 0], latest)
+    new = empty(one.episode_return, one.info, len(latest.length), capacity)
     kept = min(new.length.shape[1], latest.length.shape[1])
     return jax.tree.map(lambda x, old: x.at[:, :kept].set(old[:, :kept]), new, latest)
 
@@ -75,11 +92,11 @@ def from_records(like: Latest, records: Records) -> Latest:
     order = jnp.argsort(env, stable=True)
     env = env[order]
     place = jnp.arange(len(env), dtype=jnp.int32) - jnp.searchsorted(env, env).astype(jnp.int32)
-    values = Latest(records.episode_return[order], records.length[order])
+    values = trees.take(of(records.episode_return, records.length, records.info), order)
     return jax.tree.map(lambda x, new: x.at[env, place].set(new, mode="drop"), like, values)
 
 
-def weights(latest: Latest) -> jax.Array:
-    """Returns `[N, K]` weights, which sum to one in each environment that has an episode."""
-    held = (latest.length > 0).astype(jnp.float32)
-    return held / jnp.maximum(held.sum(1, keepdims=True), 1)
+def weights(held: jax.Array) -> jax.Array:
+    """Weighs the `[N, K]` places that are held, so that each environment's sum to one. Flat."""
+    held = held.astype(jnp.float32)
+    return (held / jnp.maximum(held.sum(1, keepdims=True), 1)).ravel()

@@ -126,7 +126,7 @@ class Monitor(state.State):
         reward = checks.spec(self._return, skip=1)
         return self.replace(
             _recent=_rings.empty(reward, info, shards, settings["capacity"]),
-            _latest=_latest.empty(reward, len(self._length), settings["capacity"]),
+            _latest=_latest.empty(reward, info, len(self._length), settings["capacity"]),
             **dict.fromkeys(("_episodes", "_undrained", "_lost"), count.zeros((shards,))),
         )
 
@@ -187,6 +187,7 @@ class Monitor(state.State):
             "lost": self._lost,
             "time": self._time_steps,
             "latest": {"return": self._latest.episode_return, "length": self._latest.length},
+            "latest_info": {"values": self._latest.info, "held": self._latest.has_info},
             "best_sum": self._best_sum,
             "last_id": self._last_id,
             "repeated": self._repeated,
@@ -293,7 +294,7 @@ def _new(
         _undrained=count.zeros((shards,)),
         _lost=count.zeros((shards,)),
         _time_steps=count.zeros(),
-        _latest=_latest.empty(reward, size, capacity),
+        _latest=_latest.empty(reward, info, size, capacity),
         _best_sum=jnp.full(size, jnp.nan, reward.dtype) if best_shape else None,
         _last_id=jnp.zeros(size, jnp.uint32),
         _repeated=jnp.zeros(size, jnp.uint32),

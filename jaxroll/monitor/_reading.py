@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxroll import stats
 from jaxroll._core import checks, count, shards, trees
@@ -35,18 +36,25 @@ def summary(mon: Monitor, *, last: int | None = None, axis_name: AxisName = AUTO
         episodes, and `return_last`; `return_best` and the Counts `episodes` and `steps` over the
         whole run, which `clear` leaves. With several agents, a return is the number that logs show.
         Without a `logged_return`, there are also `return_mean_by_agent` and `return_best_by_agent`.
+        `info_mean/NAME` is the mean over the same episodes of each kept info value that is one
+        number or bool, or one for each agent. Nested names are joined with `/`, as in logs.
     """
     env_shape(mon)
     axis_name = shards.pooled(axis_name, mon._length)
     if last is None:
         newest = _ended_last(mon, 1, axis_name)
-        returns, lengths = trees.merge_axes(mon._latest)
-        result = _statistics(mon, returns, lengths, _latest.weights(mon._latest).ravel(), axis_name)
+        returns, lengths, info, _ = trees.merge_axes(mon._latest)
+        weight = _latest.weights(mon._latest.length > 0)
+        result = _statistics(mon, returns, lengths, weight, axis_name)
+        if info is not None:
+            result |= _info_means(info, _latest.weights(mon._latest.has_info), axis_name)
     else:
         if checks.size("last", last) > max(mon.capacity, _latest.EPISODES):
             raise ValueError(f"last={last} is more than the monitor's capacity of {mon.capacity}.")
         newest = _ended_last(mon, min(last, mon.capacity), axis_name)
         result = _statistics(mon, newest.episode_return, newest.length, newest.valid, None)
+        if newest.info is not None:
+            result |= _info_means(newest.info, newest.valid, None)
     latest_return = newest.episode_return[newest.valid.sum(dtype=jnp.int32) - 1]
     result["return_last"] = single_return(latest_return, 0, mon._logged_return)
     result = {name: jnp.where(newest.valid[0], value, jnp.nan) for name, value in result.items()}
@@ -74,10 +82,11 @@ def _highest(bests: jax.Array) -> jax.Array:
 
 
 def _ended_last(mon: Monitor, limit: int, axis_name: AxisName) -> Records:
-    """Returns the episodes of all shards that ended last, without their info."""
+    """Returns the episodes of all shards that ended last, with the info that is averaged."""
     how_many = jnp.minimum(mon._recent.size, limit)
     records = _rings.newest(mon._recent, how_many, limit, len(mon._length), axis_name)
-    records = records.replace(info=None)
+    info = _latest.of(records.episode_return, records.length, records.info).info
+    records = records.replace(info=info)
     if axis_name is not None:
         records = _from_all_shards(records, axis_name)
     return _rings.interleave(records, limit)
@@ -117,6 +126,20 @@ def _statistics(
         low = jax.lax.pmin(low, axis_name)
         high = jax.lax.pmax(high, axis_name)
     return means | {"return_std": std[0], "return_min": low[0], "return_max": high[0]}
+
+
+def _info_means(info: PyTree, weight: jax.Array, axis_name: AxisName) -> dict[str, jax.Array]:
+    """Averages the values of `[K]` episodes and those of the other shards, in one reduction."""
+    values = {
+        jax.tree_util.keystr(path, simple=True, separator="/"): x
+        for path, x in jax.tree.leaves_with_path({"info_mean": info})
+    }
+    dtype = trees.wide_float(*values.values())
+    columns = [x.reshape(len(x), -1).astype(dtype) for x in values.values()]
+    mean, _ = stats.moments(jnp.concatenate(columns, 1), weight, axis=0, axis_name=axis_name)
+    parts = jnp.split(mean, np.cumsum([x.shape[1] for x in columns[:-1]], dtype=int))
+    pairs = zip(values.items(), parts, strict=True)
+    return {name: part.reshape(x.shape[1:]) for (name, x), part in pairs}
 
 
 def _for_user(mon: Monitor, records: Records) -> Records:

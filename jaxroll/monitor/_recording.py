@@ -110,7 +110,7 @@ def _extend(
         _return=running[0],
         _length=running[1],
         _info=running_info,
-        _latest=_latest.push(mon._latest, _latest.Latest(returns, lengths), done),
+        _latest=_latest.push(mon._latest, _latest.of(returns, lengths, info), done),
         _per_env=_rings.push(mon._per_env, values, done, time)[0] if mon._per_env else None,
         _recent=recent,
         _episodes=mon._episodes + ended,

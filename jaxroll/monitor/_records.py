@@ -19,8 +19,8 @@ class Records(struct.PyTreeNode):
         truncated: `[K]` whether the episode ended without terminating.
         env: `[K]` index of the environment that ran it.
         step: `[K]` steps taken by all environments together when it ended.
-        info: `[K, ...]` the kept `info` values, or None: its last step's, unless a monitor
-            was given `reduce`.
+        info: `[K, ...]` the kept `info` values, or None: its last step's, unless the monitor or
+            `evaluate` was given `reduce`.
         valid: `[K]` whether the row holds an episode. Other rows are zero, with a NaN return.
         complete: `[K]` whether the environment ended it, and not `evaluate`'s `max_steps`.
         logged_return: Which one return logs and plots show, as given to `monitor.init`. Not an

@@ -1,4 +1,4 @@
-"""Sums and maxima of info values over an episode."""
+"""Sums and maxima of info values, over an episode or over the repeats of an action."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -6,10 +6,13 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from flax import struct
+from flax.core import FrozenDict
 
 from jaxroll._core import checks, trees
 from jaxroll._core.trees import PyTree
 from jaxroll._math import recurrence
+
+Reduce = str | Mapping[str, Any] | None
 
 _RULES = ("last", "max", "sum")
 
@@ -59,20 +62,32 @@ class RunningInfo(struct.PyTreeNode):
             else:
                 (last,), (so_far,) = recurrence.running((next(before),), (x,), done)
                 if jnp.issubdtype(x.dtype, jnp.integer):
-                    wrapped |= ((so_far < so_far - x) != (x < 0)).any((0, *range(2, x.ndim)))
+                    wrapped |= _wraps(so_far - x, so_far, x).any((0, *range(2, x.ndim)))
             after.append(last)
             kept.append(so_far)
         values = trees.structure(self.values).unflatten(after)
         return self.replace(values=values, wrapped=wrapped), trees.structure(info).unflatten(kept)
 
 
-def checked(reduce: Any, info: PyTree) -> tuple[PyTree, PyTree]:
+def frozen(reduce: Any, path: str = "") -> Reduce:
+    """Checks a user's `reduce` as far as that needs no info, and makes it hashable."""
+    if isinstance(reduce, Mapping):
+        return FrozenDict({key: frozen(x, f"{path}[{key!r}]") for key, x in reduce.items()})
+    if (reduce is None and not path) or (isinstance(reduce, str) and reduce in _RULES):
+        return reduce
+    raise ValueError(f"reduce{path} must be 'sum', 'max', 'last' or a dict, got {reduce!r}.")
+
+
+def checked(reduce: Reduce, info: PyTree, source: str = "an example") -> tuple[PyTree, PyTree]:
     """Returns each leaf's rule, or None if all are "last", and `info` in the dtypes to keep."""
     if reduce is None:
         return None, info
     if not jax.tree.leaves(info):
-        raise ValueError("reduce needs an example whose info has the values to keep.")
-    rules = _rules("", reduce, info)
+        raise ValueError(
+            f"reduce needs {source} whose info has the values to keep. An environment on the host "
+            "reports those of its info_keys."
+        )
+    rules = _rules("", frozen(reduce), info)
     if set(jax.tree.leaves(rules)) == {"last"}:
         return None, info
     return rules, jax.tree.map_with_path(_kept_type, rules, info)
@@ -88,18 +103,49 @@ def init(rules: PyTree, info: PyTree, num_envs: int) -> RunningInfo:
     return RunningInfo(values, jnp.zeros(num_envs, bool), tuple(jax.tree.leaves(rules)))
 
 
+def blank(rules: PyTree, kept: PyTree, leading: tuple[int, ...] = ()) -> PyTree:
+    """Returns what `fold` starts from, given the results of `checked`."""
+    zeros = trees.zeros(kept, leading)
+    return zeros if rules is None else jax.tree.map(_blank, rules, zeros)
+
+
+def fold(rules: PyTree, so_far: PyTree, info: PyTree) -> PyTree:
+    """Takes in one step's values."""
+
+    def of_leaf(rule: str, old: jax.Array, x: jax.Array) -> jax.Array:
+        if rule == "last":
+            return x
+        return (jnp.maximum if rule == "max" else jnp.add)(old, x.astype(old.dtype))
+
+    return info if rules is None else jax.tree.map(of_leaf, rules, so_far, info)
+
+
+def overflows(rules: PyTree, so_far: PyTree, info: PyTree) -> list[jax.Array]:
+    """For each sum of integers, tells in which of `N` environments `fold` overflows."""
+    if rules is None:
+        return []
+    leaves = zip(*map(jax.tree.leaves, (rules, so_far, info)), strict=True)
+    return [
+        _wraps(old, old + x.astype(old.dtype), x).any(tuple(range(1, x.ndim)))
+        for rule, old, x in leaves
+        if rule == "sum" and jnp.issubdtype(x.dtype, jnp.integer)
+    ]
+
+
+def _wraps(before: jax.Array, after: jax.Array, added: jax.Array) -> jax.Array:
+    return (after < before) != (added < 0)
+
+
 def _rules(path: str, reduce: Any, info: PyTree) -> PyTree:
     """Returns a tree like `info` with the rule of each leaf."""
-    if isinstance(reduce, str) and reduce in _RULES:
+    if isinstance(reduce, str):
         return jax.tree.map(lambda _: reduce, info)
-    if not isinstance(reduce, Mapping):
-        raise ValueError(f"reduce{path} must be 'sum', 'max', 'last' or a dict, got {reduce!r}.")
     if not isinstance(info, Mapping):
-        raise ValueError(f"reduce{path} is a dict, but example.info{path} is not.")
+        raise ValueError(f"reduce{path} is a dict, but info{path} is not.")
     for key in reduce:
         if key not in info:
             hint = checks.near_matches(str(key), map(str, info))
-            raise ValueError(f"reduce{path} names {key!r}, which example.info{path} lacks. {hint}")
+            raise ValueError(f"reduce{path} names {key!r}, which info{path} lacks. {hint}")
     # Flattened by JAX, so that any kind of dict keeps its order of leaves.
     entries, structure = jax.tree.flatten_with_path(info, is_leaf=lambda node: node is not info)
     keys = [place[-1].key for place, _ in entries]
@@ -112,7 +158,7 @@ def _kept_type(path: Any, rule: str, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeS
         return x
     floating = jax.dtypes.issubdtype(x.dtype, jnp.floating)
     if not (floating or jax.dtypes.issubdtype(x.dtype, jnp.integer) or x.dtype == bool):
-        where = "example.info" + jax.tree_util.keystr(path)
+        where = "info" + jax.tree_util.keystr(path)
         raise TypeError(f"{where} is {checks.describe(x)}, which has no {rule}.")
     if rule == "sum" and x.dtype.itemsize < 4:
         return jax.ShapeDtypeStruct(x.shape, jnp.float32 if floating else jnp.int32)

@@ -14,18 +14,21 @@ from jaxroll._core.trees import PyTree
 from jaxroll.rollout._state import Rollout, any_agent, checked_shape, per_agent_flags
 from jaxroll.transition import Transition
 
+Critic = Callable[[Transition], jax.Array]
+
 
 @scoped
 def finish(
     buf: Rollout,
     value: jax.Array,
-    bootstrap: jax.Array | Callable[[Transition], jax.Array],
+    bootstrap: jax.Array | Critic,
     *,
     gamma: chex.Numeric,
     lam: chex.Numeric,
     terminated: jax.Array | None = None,
+    stop_gradient: bool = True,
 ) -> Rollout:
-    """Computes advantages and targets with GAE. They carry no gradient.
+    """Computes advantages and targets with GAE.
 
     Args:
         buf: The rollout, full or not.
@@ -37,9 +40,12 @@ def finish(
             nothing of the successor is refused.
         gamma: The discount: a scalar, or an array with as many axes as the rewards, each of their
             size or 1. See `jaxroll.returns`.
-        lam: GAE's lambda.
+        lam: GAE's lambda, shaped as `gamma` may be. `lam[t]` weighs the advantage of step `t + 1`.
         terminated: `[T, N, A]`, where single agents terminate, or `[T, N]`. These count beside
             the steps' own flags.
+        stop_gradient: The values, advantages and targets carry no gradient. With False, as for
+            meta-gradients, they pass it on to `gamma`, `lam`, the rewards, `value` and `bootstrap`.
+            A function then runs on `T` batches at once, filled up with copies of one step.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -63,7 +69,7 @@ def finish(
     if terminated is not None:
         terminated = per_agent_flags("terminated", terminated, shape, reward.shape)
     if not callable(bootstrap):
-        return _finish(buf, value, bootstrap, gamma, lam, terminated)
+        return _finish(buf, value, bootstrap, gamma, lam, terminated, stop_gradient=stop_gradient)
     critic = explicit_axes.with_callers_axes(bootstrap, buf._mask)
     extras = jax.tree.map(lambda x: _is_same(x, value), buf._steps.extras)
     is_value = jax.tree.map(lambda _: False, buf._steps).replace(extras=extras)
@@ -73,11 +79,17 @@ def finish(
     def run(buf: Rollout, value: jax.Array, gamma: Any, lam: Any, terminated: Any) -> Rollout:
         mask, ended = _aligned(buf._mask, _terminated(buf, terminated))
         needed = any_agent(mask & ~ended & trees.align(_cut(buf), mask.ndim), len(shape))
-        args = jax.lax.stop_gradient((buf._steps, needed, value))
+        args = buf._steps, needed, value.astype(trees.wide_float(value))
         if not buf._batched:
             args = jax.tree.map(lambda x: x[:, None], args)
-        next_value = _next_values(*args, critic, is_value).reshape(value.shape)
-        return _finish(buf, value, next_value, gamma, lam, terminated)
+        chex.assert_tree_shape_prefix(args, args[1].shape)
+        evaluate = _checked(critic, is_value, args[2])
+        if stop_gradient:
+            next_value = _next_values_in_turn(evaluate, *jax.lax.stop_gradient(args))
+        else:
+            next_value = _next_values_at_once(evaluate, *args, any_agent(mask, len(shape)))
+        next_value = next_value.reshape(value.shape)
+        return _finish(buf, value, next_value, gamma, lam, terminated, stop_gradient=stop_gradient)
 
     return run(buf, value, gamma, lam, terminated)
 
@@ -127,40 +139,63 @@ def _is_same(x: Any, value: Any) -> bool:
         return bool((x == value).all() & (x.min() < x.max()))
 
 
-def _next_values(
-    steps: Transition,
-    needed: jax.Array,
-    value: jax.Array,
-    critic: Callable[[Transition], jax.Array],
-    is_value: Transition,
+def _checked(critic: Critic, is_value: Transition, value: jax.Array) -> Critic:
+    """Returns the critic with its checks. Its results are like a row of `value`."""
+    evaluate = jax.jit(lambda batch: critic(batch), inline=True)  # the check reuses its trace
+
+    def call(batch: Transition) -> jax.Array:
+        with checks.calling("bootstrap is given Transitions [N, ...]: pass their next_obs on."):
+            new = evaluate(batch)
+        if not jax.config.values["jax_disable_jit"]:  # The critic may need concrete values then.
+            _check_reads_successor(evaluate, batch, is_value)
+        if jnp.shape(new) != value.shape[1:]:
+            raise ValueError(
+                f"bootstrap: expected shape {value.shape[1:]} for a batch of {value.shape[1]} "
+                f"steps, got {jnp.shape(new)}."
+            )
+        return new.astype(value.dtype)
+
+    return call
+
+
+def _next_values_in_turn(
+    critic: Critic, steps: Transition, needed: jax.Array, value: jax.Array
 ) -> jax.Array:
     """Calls the critic on one needed step of each environment at a time, latest first."""
-    chex.assert_tree_shape_prefix((steps, value), needed.shape)
-    length, num_envs = needed.shape
+    length = len(needed)
     times = jnp.where(needed, jnp.arange(length, dtype=jnp.int32)[:, None], -1)
-    value = value.astype(trees.wide_float(value))
     steps, restore = trees.as_rows(steps, 2)
-    evaluate = jax.jit(lambda batch: critic(batch), inline=True)  # the check reuses its trace
 
     def call(loop: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         time, result = loop
         rows = jnp.where(time < 0, length - 1, time)
-        last = restore(jax.vmap(trees.take, (1, 0))(steps, rows))
-        with checks.calling("bootstrap is given Transitions [N, ...]: pass their next_obs on."):
-            new = jax.lax.stop_gradient(evaluate(last))
-        if not jax.config.values["jax_disable_jit"]:  # The critic may need concrete values then.
-            _check_reads_successor(evaluate, last, is_value)
-        if jnp.shape(new) != value.shape[1:]:
-            raise ValueError(
-                f"bootstrap: expected shape {value.shape[1:]} for a batch of {num_envs} steps, "
-                f"got {jnp.shape(new)}."
-            )
+        new = jax.lax.stop_gradient(critic(restore(jax.vmap(trees.take, (1, 0))(steps, rows))))
         write = jax.vmap(trees.put, (1, 0, 0), 1)
-        result = write(result, jnp.where(time < 0, length, time), new.astype(value.dtype))
+        result = write(result, jnp.where(time < 0, length, time), new)
         return jnp.where(times < time[None], times, -1).max(0), result
 
     first = times.max(0), jnp.roll(value, -1, 0)
     return loops.while_loop(lambda loop: loops.largest(loop[0].max() >= 0), call, first)[1]
+
+
+def _next_values_at_once(
+    critic: Critic, steps: Transition, needed: jax.Array, value: jax.Array, real: jax.Array
+) -> jax.Array:
+    """Calls the critic on all rows, since a loop of unknown length has no reverse gradient.
+
+    A result that is dropped still sends its NaN into the critic's gradient. So one step stands in
+    for all that are not needed: a needed one, or else a real one that is made finite.
+    """
+    best = jnp.argmax(jnp.where(needed.ravel(), 2, real.ravel().astype(jnp.int32)))
+    stand_in = jax.lax.stop_gradient(trees.take(trees.merge_axes(steps), best))
+
+    def spread(x: jax.Array) -> jax.Array:
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            x = jnp.where(jnp.isfinite(x), x, 1)
+        return jnp.broadcast_to(x, needed.shape + x.shape)
+
+    new = jax.vmap(critic)(trees.select(needed, steps, jax.tree.map(spread, stand_in)))
+    return trees.select(needed, new, jnp.roll(value, -1, 0))
 
 
 def _check_reads_successor(critic: Any, steps: Transition, is_value: Transition) -> None:
@@ -182,7 +217,7 @@ def _check_reads_successor(critic: Any, steps: Transition, is_value: Transition)
         )
 
 
-@jit()
+@jit("stop_gradient")
 def _finish(
     buf: Rollout,
     value: jax.Array,
@@ -190,10 +225,13 @@ def _finish(
     gamma: chex.Numeric,
     lam: chex.Numeric,
     terminated: jax.Array | None,
+    *,
+    stop_gradient: bool,
 ) -> Rollout:
     ended, cut = _aligned(_terminated(buf, terminated), _cut(buf))
-    advantage = returns.gae(buf._steps.reward, value, next_value, ended, cut, gamma=gamma, lam=lam)
-    value = jax.lax.stop_gradient(value).astype(advantage.dtype)
+    arrays = buf._steps.reward, value, next_value, ended, cut
+    advantage = returns.gae(*arrays, gamma=gamma, lam=lam, stop_gradient=stop_gradient)
+    value = (jax.lax.stop_gradient(value) if stop_gradient else value).astype(advantage.dtype)
     estimates = {"value": value, "advantage": advantage, "target": value + advantage}
     return buf.replace(_estimates=trees.keep(buf._mask, estimates))
 

@@ -75,6 +75,7 @@ def test_transforms_restore_to_what_this_version_would_build(trees):
     info = jax.tree.map(lambda x: x[0].item(), monitor.recent(old["monitor"]).info)
     assert info == {"cost": 4, "speed": 3, "x": 12}
     assert float(monitor.summary(old["monitor"])["return_mean"]) == -36
+    assert float(monitor.summary(old["monitor"])["info_mean/cost"]) == 4
     assert old["rollout"].target["x"][:, 0].tolist() == [6, 12, 6, 12, 6]
 
 

@@ -1,3 +1,4 @@
+import chex
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxroll import collector, envs, episodes
+from jaxroll import collector, envs, episodes, monitor
 from tests.support import assert_trees_close, at, stop_with_chance, walk
 
 KEY = jax.random.key(0)
@@ -52,6 +53,54 @@ def test_evaluation_is_unbiased_for_any_number_of_environments(num_envs):
     np.testing.assert_array_equal(records.episode_return, length * (length + 1) / 2)
     np.testing.assert_array_equal(records.info["time"], length)
     np.testing.assert_array_equal(np.asarray(records.step), length.cumsum())
+
+
+def costly_step(key, time, action):
+    x = jax.random.normal(key, (2,), jnp.float32) - 2
+    values = {"x": x, "flag": x[0] > -2, "narrow": jnp.int8(100)}
+    info = dict.fromkeys(["sum", "max", "last"], values)
+    return time + 1, time, 1.0, x[1] > -1.3, info
+
+
+def test_evaluation_reduces_info_as_a_monitor_and_numpy_do():
+    env = envs.from_functions(lambda key: (0, 0), costly_step, max_steps=4)
+    reduce, arguments = {"sum": "sum", "max": "max"}, (env, stop_with_chance, 0.0, KEY)
+    records = collector.evaluate(*arguments, num_episodes=11, num_envs=4, reduce=reduce)
+    records = jax.device_get(records)
+    assert records.truncated.any() and 1 in records.length
+    batch = collector.collect_episodes(*arguments, num_episodes=11, max_steps=4)
+    for i, episode in enumerate(episodes.unpad(batch)):
+        own = episode.info["last"]
+        expected = {f: {name: getattr(x, f)(0) for name, x in own.items()} for f in reduce}
+        assert_trees_close(at(records.info, i), expected | {"last": at(own, -1)}, 1e-6)
+    example = collector.example(*arguments[:3])
+    kept = jax.eval_shape(lambda: monitor.recent(monitor.init(example=example, reduce=reduce)))
+    chex.assert_trees_all_equal_dtypes(records.info, kept.info)
+
+
+def test_an_integer_sum_that_overflows_makes_the_return_nan():
+    def step(key, time, action):
+        return time + 1, time, 1.0, time == 2, action
+
+    def policy(params, obs, key):
+        return params, None
+
+    env, costs = envs.from_functions(lambda key: (0, 0), step, max_steps=9), np.int32([1, -1, 0])
+    records = collector.evaluate(env, policy, costs * 10**9, KEY, num_episodes=3, reduce="sum")
+    np.testing.assert_array_equal(records.episode_return, [np.nan, np.nan, 3])
+
+
+@pytest.mark.parametrize(
+    ("reduce", "message"),
+    [
+        ({"tim": "sum"}, "Did you mean 'time'"),
+        (["time"], "reduce must be"),
+        ({"time": None}, "got None"),
+    ],
+)
+def test_a_bad_reduce_is_named(reduce, message):
+    with pytest.raises(ValueError, match=message):
+        collector.evaluate(walk(), stop_with_chance, 0.1, KEY, num_episodes=2, reduce=reduce)
 
 
 def count_up(limit, obs, key, carry):

@@ -73,6 +73,7 @@ def assert_matches_the_model(mon, s, abandoned, capacity, shards):
         last = episodes[-4:, 0]
         expected = {f"return_{f}": getattr(last, f)() for f in ("mean", "std", "min", "max")}
         expected |= {"return_last": last[-1], "return_best": episodes[:, 0].max()}
+        expected["info_mean/id"] = episodes[-4:, 5].mean()
         assert_trees_close(summary, expected | {"length_mean": episodes[-4:, 1].mean()}, 1e-5)
     drained, records = monitor.drain(mon)
     groups = [np.flatnonzero(episodes[:, 3] // (N // shards) == g) for g in range(shards)]

@@ -154,6 +154,21 @@ def test_two_player_recipe_matches_each_player_s_own_return():
         assert got[t, n] == pytest.approx(total, abs=1e-5)
 
 
+def test_watkins_recipe_follows_only_greedy_actions():
+    s, rng = random_steps(0, (4 * T, N), end_rate=0.1), np.random.default_rng(0)
+    s = s.replace(action=rng.integers(2, size=(4 * T, N), dtype=np.int32))
+    got = np.asarray(jax.jit(recipe("targets.md", "watkins_targets"))(s, s.obs, s.next_obs))
+    for n in range(N):
+        later = None  # the next step's return, if the trace goes on into that step
+        for t in reversed(range(4 * T)):
+            future = s.next_obs[t, n].max()
+            if later is not None and not s.truncated[t, n]:
+                future = 0.1 * future + 0.9 * later
+            target = s.reward[t, n] + (0 if s.terminated[t, n] else 0.99 * future)
+            assert got[t, n] == pytest.approx(target, abs=1e-5)
+            later = target if s.action[t, n] == s.obs[t, n].argmax() else None
+
+
 def test_rnd_recipe_runs_one_head_through_episode_ends():
     s, other = random_steps(0, (T, N)), random_steps(1, (T, N))
     bonus, obs_after = other.reward, other.obs[0]

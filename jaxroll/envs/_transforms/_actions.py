@@ -19,6 +19,8 @@ from jaxroll.envs._params import Layer
 from jaxroll.envs._spaces import Box, Discrete
 from jaxroll.envs._transforms import _shared
 from jaxroll.envs._wrapper import Wrapper
+from jaxroll.monitor import _reduce
+from jaxroll.monitor._reduce import Reduce
 
 # An accelerator unrolls repeats of up to this many operations, which then share kernels. A CPU is
 # faster with a loop: unrolled, it computes earlier steps again for each result that needs them.
@@ -146,6 +148,7 @@ class _RepeatAction(Wrapper):
     """
 
     count: int
+    reduce: Reduce
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: Layer) -> Outcome:
         @jax.jit  # so that the environment is traced once
@@ -161,24 +164,30 @@ class _RepeatAction(Wrapper):
             )
 
         def repeat(carry: PyTree, next_key: chex.PRNGKey) -> tuple[PyTree, None]:
-            key, state, total = carry
+            key, state, total, so_far = carry
             after, out = once(key, state)
-            moved = (next_key, after, total + out.reward)
+            info = None if rules is None else _reduce.fold(rules, so_far, trees.strong(out.info))
+            moved = (next_key, after, total + out.reward, info)
             return trees.select(out.terminated | out.truncated, carry, moved), None
 
         def all_but_last(unroll: bool = False) -> PyTree:
-            first = (keys[0], state, trees.zeros(traced.out_info[1].reward))
+            info = None if rules is None else _reduce.blank(rules, kept)
+            first = (keys[0], state, trees.zeros(example.reward), info)
             return loops.scan(repeat, first, keys[1:], unroll=unroll)[0]
 
         keys = jax.random.split(key, self.count)
         traced = once.trace(keys[0], state)
+        example = traced.out_info[1]
+        rules, kept = _reduce.checked(self.reduce, example.info, "an environment")
         operations = self.count * len(list(jaxprs.equations(traced.jaxpr.jaxpr)))
         if operations > _SHORT_REPEAT or fragile.has_effects(traced.jaxpr.jaxpr):
-            *now, total = all_but_last()
+            last = all_but_last()
         else:
-            *now, total = platforms.choose(cpu=all_but_last, default=lambda: all_but_last(True))
-        after, out = once(*now)
-        return out._replace(state=after, reward=total + out.reward)
+            last = platforms.choose(cpu=all_but_last, default=lambda: all_but_last(True))
+        key, state, total, so_far = last
+        after, out = once(key, state)
+        info = _reduce.fold(rules, so_far, out.info)
+        return out._replace(state=after, reward=total + out.reward, info=info)
 
     def max_steps(self, params: Layer) -> Any:
         limit = super().max_steps(params)
@@ -188,15 +197,17 @@ class _RepeatAction(Wrapper):
         return float(np.ceil(super().shortest_truncation(params) / self.count))
 
 
-def repeat_action(env: Env, n: int) -> Env:
+def repeat_action(env: Env, n: int, *, reduce: Reduce = None) -> Env:
     """Takes each action `n` times, or until the episode ends, and sums the rewards.
 
-    The observation, the flags and `info` are those of the last step taken. Rewards keep any axes
-    for agents or objectives, and are not discounted within the sum.
+    The observation and the flags are those of the last step taken. Rewards keep any axes for
+    agents or objectives, and are not discounted within the sum.
 
     Args:
         env: A compiled environment. Its time limit goes on counting single steps.
         n: The number of steps for each action.
+        reduce: What is kept of an info value over the steps taken, as in `monitor.init`: its
+            `"sum"`, its `"max"` or, by default, its `"last"`. A dict gives rules by name.
 
     Examples:
         >>> from jaxroll import envs
@@ -205,4 +216,6 @@ def repeat_action(env: Env, n: int) -> Env:
     """
     _shared.check_env("repeat_action", env, "gymnasium.wrappers.RepeatAction")
     count = checks.int32_size("repeat_action: n", n)
-    return env if count == 1 else _env.wrap(env, _RepeatAction, count=count)
+    if count == 1 and reduce is None:
+        return env
+    return _env.wrap(env, _RepeatAction, count=count, reduce=_reduce.frozen(reduce))

@@ -464,6 +464,17 @@ def test_a_wrapper_that_may_leave_final_obs_behind_is_refused():
         envs.from_gymnasium(VectorWrapper(Doubling(counting("SameStep"))))
 
 
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_evaluation_reduces_info_over_each_episode(mode):
+    env = envs.from_gymnasium(counting(mode), info_keys=("time", "more", "end"))
+    reduce = {"time": "sum", "more": {"action": "max"}, "end": "sum"}
+    records = collector.evaluate(
+        env, always(0), None, KEY, num_episodes=5, max_steps=4, reduce=reduce
+    )
+    info = jax.tree.map(lambda x: x.tolist(), records.info)
+    assert info == {"time": [1, 3, 10, 1, 3], "more": {"action": [-1] * 5}, "end": [1, 1, 0, 1, 1]}
+
+
 def test_an_entry_of_the_last_step_is_kept_with_its_episode():
     class Succeeding(Counting):
         def step(self, action):

@@ -180,6 +180,43 @@ def test_repeats_draw_new_numbers_and_end_on_the_step_that_drew_the_end():
     np.testing.assert_allclose(np.bincount(step.info)[1:] / 2000, [0.3, 0.21, 0.49], atol=0.03)
 
 
+def measuring_step(key, time, action):
+    x = jnp.asarray([-3.0, -1.0, -2.0, -4.0, -5.0, jnp.nan], jnp.float16)[time]
+    values = {"x": x, "odd": time % 2 == 1, "narrow": jnp.int8([100, -1])}
+    return time + 1, time, 0.0, time == action, dict.fromkeys(["sum", "max", "last"], values)
+
+
+@pytest.mark.usefixtures("both_sides")
+@pytest.mark.parametrize("n", [1, 3])
+def test_a_repeat_reduces_info_over_the_steps_that_it_took(n):
+    inner = envs.from_functions(lambda key: (0, 0), measuring_step, max_steps=5)
+    env = envs.repeat_action(inner, n, reduce={"sum": "sum", "max": "max"})
+    last = np.array([0, 1, 2, 3, 9])  # the step at which each terminates
+
+    def policy(params, obs, key):
+        return last, None
+
+    col = collector.init(env, KEY, num_envs=5)
+    info = jax.device_get(collector.collect(col, env, policy, None, KEY, num_steps=4)[1].info)
+    x = np.array([-3, -1, -2, -4, -5])
+    values = {"x": x, "odd": np.arange(5) % 2 == 1, "narrow": np.tile([100, -1], (5, 1))}
+    for i, length in enumerate(np.minimum(last + 1, 5)):
+        spans = [slice(start, min(start + n, length)) for start in range(0, length, n)]
+        for t in range(4):
+            own = at(values, spans[t % len(spans)])
+            expected = {f: {k: getattr(x, f)(0) for k, x in own.items()} for f in ("sum", "max")}
+            assert_trees_close(at(info, t, i), expected | {"last": at(own, -1)})
+    assert [x.dtype for x in info["sum"].values()] == ["int32", "int32", "float32"]
+
+
+def test_a_repeat_s_reduce_is_checked_and_pickled():
+    with pytest.raises(ValueError, match=r"reduce\['time'\] must be 'sum'"):
+        envs.repeat_action(walk(), 2, reduce={"time": "mean"})
+    env = pickle.loads(pickle.dumps(envs.repeat_action(walk(), 2, reduce={"times": "sum"})))
+    with pytest.raises(ValueError, match="Did you mean 'time'"):
+        collector.example(env, always(0), None)
+
+
 @pytest.mark.parametrize("n", [4, 500], ids=["unrolled", "loop"])
 def test_nothing_past_the_end_reaches_a_repeat_s_gradient(n):
     def step(key, left, action):
