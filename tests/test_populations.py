@@ -34,6 +34,7 @@ def population(seed):
     return learner | {"weight": np.ones(RUNS, "f")}, hyper, mon, np.arange(RUNS) != seed
 
 
+@pytest.mark.slow
 def test_the_worst_fifth_copies_the_best_in_a_sweep_and_each_log_stays_its_own(
     generation, tmp_path, monkeypatch
 ):

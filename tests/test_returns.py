@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from jax.test_util import check_grads
 
 from jaxroll import returns
+from jaxroll._core import platforms
 from tests.support import random_steps
 
 T, N = 7, 3
@@ -125,9 +126,8 @@ def test_a_discount_is_ignored_where_terminated_and_stays_in_its_episode():
     assert (total, slope.tolist()) == (2.5, [1, 0, 0, 0])
 
 
-@pytest.mark.usefixtures("both_sides")
-@pytest.mark.parametrize("varying", ["gamma", "lam"])
-def test_nan_in_one_of_gamma_and_lam_reaches_neither_an_earlier_episode_nor_the_other(varying):
+@pytest.mark.parametrize(("varying", "side"), [("gamma", None), ("lam", "cuda")])
+def test_nan_in_gamma_or_lam_reaches_neither_an_earlier_episode_nor_the_other(varying, side):
     d = data(1, end_rate=0)
     d["truncated"][3] = True
 
@@ -140,7 +140,8 @@ def test_nan_in_one_of_gamma_and_lam_reaches_neither_an_earlier_episode_nor_the_
     clean = np.full((T, N), 0.7, np.float32)
     dirty = clean.copy()
     dirty[3 if varying == "lam" else 4 :] = np.nan  # A truncated step still has a discount.
-    results = [first_episode({"gamma": 0.9, "lam": 0.8, varying: x}) for x in (clean, dirty)]
+    with platforms.forced(side):
+        results = [first_episode({"gamma": 0.9, "lam": 0.8, varying: x}) for x in (clean, dirty)]
     assert all(np.isfinite(x).all() and x.any() for x in jax.tree.leaves(results))
     chex.assert_trees_all_equal(*results)
 

@@ -57,6 +57,7 @@ def test_they_are_weighted_as_the_return_is_in_each_run_of_a_vmap():
         assert all(np.isnan(x[3]).all() for name, x in summary.items() if "mean" in name)
 
 
+@pytest.mark.slow
 def test_devices_are_pooled():
     s, mesh = measured(1), jax.make_mesh((2,), ("env",))
 
@@ -104,6 +105,7 @@ def test_an_older_checkpoint_averages_only_the_episodes_whose_info_it_has(tmp_pa
     assert np.isnan(monitor.summary(monitor.clear(mon))["info_mean/x"])
 
 
+@pytest.mark.slow
 def test_a_run_whose_log_lacks_the_means_resumes_and_gains_their_columns(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxroll.plot.learning_curve", lambda *_, **__: None)
     step = ending({"cost": {"fuel": 2.0}})

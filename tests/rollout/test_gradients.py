@@ -124,6 +124,7 @@ def test_a_function_that_reads_no_successor_is_refused_here_too():
         rollout.finish(rollout.from_steps(s), s.reward, lambda s: s.obs[:, 0], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traced_limit", [False, True], ids=["table", "each step"])
 def test_a_meta_gradient_passes_through_collected_values_and_an_inner_update(traced_limit):
     def outer(x, limit):

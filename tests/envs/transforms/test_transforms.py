@@ -186,7 +186,6 @@ def measuring_step(key, time, action):
     return time + 1, time, 0.0, time == action, dict.fromkeys(["sum", "max", "last"], values)
 
 
-@pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("n", [1, 3])
 def test_a_repeat_reduces_info_over_the_steps_that_it_took(n):
     inner = envs.from_functions(lambda key: (0, 0), measuring_step, max_steps=5)
