@@ -22,7 +22,7 @@ class Latest(NamedTuple):
 
     episode_return: jax.Array
     length: jax.Array
-    info: PyTree = None  # only the values that `summary` averages
+    info: PyTree = None  # the values that `summary` averages, in the returns' dtype
     has_info: Any = None  # An older checkpoint has the info of only the episodes in `recent`.
 
 
@@ -31,7 +31,9 @@ def of(returns: jax.Array, lengths: jax.Array, info: PyTree) -> Latest:
 
     def averaged(x: jax.Array) -> jax.Array | None:
         is_real = any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, bool))
-        return x if is_real and x.shape in (lengths.shape, returns.shape) else None
+        if not is_real or x.shape not in (lengths.shape, returns.shape):
+            return None
+        return x.astype(returns.dtype)
 
     info = jax.tree.map(averaged, info)
     if not jax.tree.leaves(info):
@@ -42,7 +44,7 @@ def of(returns: jax.Array, lengths: jax.Array, info: PyTree) -> Latest:
 def empty(reward: jax.Array, info: PyTree, num_envs: int, capacity: int) -> Latest:
     """Returns places for `EPISODES`, or for a monitor's `capacity` if that is less."""
     each = -(-min(EPISODES, capacity) // num_envs)
-    return trees.zeros(of(reward, jnp.int32(0), info), (num_envs, each))
+    return trees.zeros(of(*trees.zeros((reward, jnp.int32(0), info))), (num_envs, each))
 
 
 def resized(latest: Latest, capacity: int) -> Latest:

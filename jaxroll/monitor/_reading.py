@@ -68,8 +68,11 @@ def summary(mon: Monitor, *, last: int | None = None, axis_name: AxisName = AUTO
     if axis_name is not None:
         episodes, bests = _from_all_shards((episodes, bests), axis_name)
         num_envs *= jax.lax.axis_size(axis_name)
+    result = reductions.fused(result | {name: _highest(x) for name, x in bests.items()})
     return {
-        **reductions.fused(result | {name: _highest(x) for name, x in bests.items()}),
+        **result,
+        # Narrowed only now, since XLA refuses floats of two widths in one reduction.
+        "length_mean": result["length_mean"].astype(jnp.float32),
         "episodes": reductions.fused(count.total(episodes)),
         "steps": reductions.fused(count.times(mon._time_steps, num_envs)),
     }
@@ -113,7 +116,7 @@ def _statistics(
     if mon._best_sum is not None:
         columns.append(returns.reshape(len(returns), -1))
     mean, std = stats.moments(jnp.concatenate(columns, 1), weight, axis=0, axis_name=axis_name)
-    means = {"return_mean": mean[0], "length_mean": mean[1].astype(jnp.float32)}
+    means = {"return_mean": mean[0], "length_mean": mean[1]}
     if mon._best_sum is not None:
         means["return_mean_by_agent"] = mean[2:].reshape(returns.shape[1:])
     counted = weight.astype(bool)
@@ -134,8 +137,7 @@ def _info_means(info: PyTree, weight: jax.Array, axis_name: AxisName) -> dict[st
         jax.tree_util.keystr(path, simple=True, separator="/"): x
         for path, x in jax.tree.leaves_with_path({"info_mean": info})
     }
-    dtype = trees.wide_float(*values.values())
-    columns = [x.reshape(len(x), -1).astype(dtype) for x in values.values()]
+    columns = [x.reshape(len(x), -1) for x in values.values()]
     mean, _ = stats.moments(jnp.concatenate(columns, 1), weight, axis=0, axis_name=axis_name)
     parts = jnp.split(mean, np.cumsum([x.shape[1] for x in columns[:-1]], dtype=int))
     pairs = zip(values.items(), parts, strict=True)

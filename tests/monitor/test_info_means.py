@@ -15,7 +15,7 @@ def measured(seed):
     """The environments end episodes at very different rates, and the last one ends none."""
     s = random_steps(seed, (T, N), (2,), end_rate=0)
     s.truncated[:] = np.random.default_rng(seed).random((T, N)) < [[0.9, 0.3, 0.15, 0]]
-    nested = {"won": s.obs[..., 0] > 0, "by_agent": s.next_obs}
+    nested = {"won": s.obs[..., 0] > 0, "by_agent": s.next_obs, "half": np.float16(s.action)}
     return s.replace(info={"return": s.action.astype(np.int8), "cost": s.obs[..., 1], "a": nested})
 
 
@@ -37,7 +37,7 @@ def assert_matches_a_python_model(summaries, s):
         start[n] = t + 1
 
     def mean(rows):
-        return {name: np.mean([row[name] for row in rows], 0) for name in rows[0]}
+        return {name: np.mean([row[name] for row in rows], 0, float) for name in rows[0]}
 
     by_env = [[own for env, own in episodes if env == n][-3:] for n in range(N)]
     means = mean([mean(rows) for rows in by_env if rows]), mean([own for _, own in episodes[-5:]])
@@ -88,6 +88,15 @@ def test_only_real_numbers_of_an_episode_are_averaged(info, names):
         return monitor.summary(monitor.add(monitor.init(example=ending(info)), ending(info)))
 
     assert [name for name in jax.eval_shape(summary, info) if "info" in name] == names
+
+
+def test_float64_rewards_are_summarized_beside_float32_info():
+    step = ending(np.float32(2)).replace(reward=np.float64(1 + 2**-40))
+    with jax.enable_x64():
+        summarize = jax.jit(lambda s: monitor.summary(monitor.add(monitor.init(example=s), s)))
+        summary = jax.device_get(summarize(step))
+    names = "return_mean", "length_mean", "info_mean"
+    assert [summary[name] for name in names] == [1 + 2**-40, 1, 2]
 
 
 def as_released(mon):
