@@ -100,6 +100,8 @@ def collect_with_values(
             transition, cut_in = _stagger.count_down(transition, cut_in)
         successor = inputs(out.next_obs, carry)
         next_value = None
+        if critic is not None:
+            successor = _values.guarded(successor, inputs(*now[1:]), out.terminated, value)
         if table is None:
             next_value = evaluate(successor)
         else:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.tree_util import Partial
 
-from jaxroll._core import casts, checks, closures, platforms, trees
+from jaxroll._core import casts, checks, closures, loops, platforms, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.collector import _networks, _policy
 from jaxroll.collector._policy import Agent
@@ -95,6 +95,26 @@ class Table(NamedTuple):
         values = jax.vmap(evaluate)(inputs) if rows < _FEW_ROWS else jax.lax.map(evaluate, inputs)
         following = jax.tree.map(lambda x, own: jnp.concatenate([x[1:], own[-1:]]), value, values)
         return trees.select(truncated, trees.take(values, spans(rows, len(truncated))), following)
+
+
+def guarded(successor: PyTree, current: PyTree, terminated: jax.Array, value: PyTree) -> PyTree:
+    """Returns `successor`. If `value` is differentiated, `current` replaces it where terminated.
+
+    Its value is unspecified there, but a NaN in it would reach the critic's gradient.
+    """
+    return _guarded(loops.vary_like(successor, current, terminated), current, terminated, value)
+
+
+@jax.custom_jvp
+def _guarded(successor: PyTree, current: PyTree, terminated: jax.Array, value: PyTree) -> PyTree:
+    return successor
+
+
+@_guarded.defjvp
+def _guarded_jvp(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
+    successor, current, terminated, _ = primals
+    select = functools.partial(trees.select, terminated)
+    return jax.jvp(select, (current, successor), (tangents[1], tangents[0]))
 
 
 def spans(rows: int, num_steps: int) -> jax.Array:

@@ -156,3 +156,23 @@ def test_a_meta_gradient_passes_through_collected_values_and_an_inner_update(tra
     slopes, s = jax.device_get(jax.jit(jax.grad(outer, has_aux=True))(x, 3))
     assert s.terminated.any() and s.truncated.any()
     assert_trees_close(slopes, finite_differences(python_outer, x), 1e-3)
+
+
+@pytest.mark.parametrize("limit", [3, 1], ids=["table", "each step"])
+def test_nan_in_a_terminal_observation_reaches_no_gradient_of_collected_values(limit):
+    def step(key, time, action):
+        obs = jnp.where(time + 1 == limit, jnp.nan, jnp.ones(2))
+        return time + 1, obs, 1.0, time + 1 == limit, None
+
+    env = envs.from_functions(lambda key: (0, jnp.ones(2)), step, max_steps=limit)
+
+    def total(weight):
+        col = collector.init(env, KEY, num_envs=N)
+        _, s, *values = collector.collect_with_values(
+            col, env, stop_with_chance, lambda _, obs: critic(weight, obs), 0.0, KEY, num_steps=T
+        )
+        options = {"gamma": 1, "lam": 0, "stop_gradient": False}
+        return rollout.finish(rollout.from_steps(s), *values, **options).target.sum()
+
+    bootstrapped = N * (T - T // limit)
+    assert jax.jit(jax.grad(total))(np.float32([2, 2])).tolist() == [bootstrapped / 4] * 2
