@@ -29,12 +29,15 @@ nav:
   - environments.md
   - transforms.md
   - collecting.md
+  - networks.md
   - memory.md
   - resets.md
   - host.md
   - targets.md
   - replay.md
   - agents.md
+  - search.md
+  - populations.md
   - datasets.md
   - driver.md
   - logs.md

@@ -21,7 +21,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, ranges, trees
+from jaxroll._core import checks, trees
 from jaxroll._core.jit import jit
 from jaxroll._math.recurrence import Backup, backward, repeat, shift, times
 
@@ -304,16 +304,8 @@ def _floats(stop_gradient: bool, reward: jax.Array, **named: Any) -> list[Any]:
 
 
 def _by_step(name: str, x: chex.Numeric, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    """Checks `gamma` or `lam` against the rewards' shape. No axis is guessed from its size."""
-    x = jnp.asarray(x).astype(dtype)
-    broadcasts = all(size in (1, n) for size, n in zip(x.shape, shape, strict=False))
-    if x.ndim not in (0, len(shape)) or not broadcasts:
-        raise ValueError(
-            f"{name} must be a scalar, or have all the axes of reward {shape}, each of that size "
-            f"or 1, got shape {x.shape}. For [T, N, H] rewards, write {name}[:, :, None] by step "
-            f"and {name}[None, None, :] by head. Use jax.vmap to sweep it."
-        )
-    return ranges.nan_outside(name, x)
+    hint = f"For [T, N, H] rewards, write {name}[:, :, None] by step and {name}[None, None, :] "
+    return checks.by_axis(name, x, shape, dtype, hint + "by head.")
 
 
 def _within(lam: jax.Array, cut: jax.Array) -> jax.Array:

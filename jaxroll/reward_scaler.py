@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroll import _step_ids, transition
-from jaxroll._core import checks, count, ranges, shards, trees
+from jaxroll._core import checks, count, shards, trees
 from jaxroll._core.jit import jit, scoped
 from jaxroll._core.shards import AUTO
 from jaxroll._core.state import State, field, newer
@@ -142,20 +142,11 @@ def apply(
 
 def _discount(gamma: chex.Numeric, reward: jax.Array, batch_axes: int) -> jax.Array:
     """Returns `gamma` as a scalar, or in the shape of one step's reward."""
-    gamma = jnp.asarray(gamma)
-    given = gamma.shape
-    if not given:
-        return checks.scalar("gamma", gamma, reward.dtype)
     heads = reward.shape[batch_axes:]
     shape = (1,) * batch_axes + heads
-    if len(given) != len(shape) or any(g not in (1, n) for g, n in zip(given, shape, strict=True)):
-        raise ValueError(
-            f"gamma must be a scalar, or have all the axes of steps.reward {reward.shape}, with "
-            f"size 1 for time and environments, got shape {given}. For [T, N, H] rewards, write "
-            "gamma[None, None, :] by head. Use jax.vmap to sweep it."
-        )
-    gamma = ranges.nan_outside("gamma", gamma.astype(reward.dtype))
-    return jnp.broadcast_to(gamma, shape).reshape(heads)
+    hint = "For [T, N, H] rewards, write gamma[None, None, :] by head."
+    gamma = checks.by_axis("gamma", gamma, shape, reward.dtype, hint)
+    return jnp.broadcast_to(gamma, shape).reshape(heads) if gamma.ndim else gamma
 
 
 def _update(

@@ -54,7 +54,7 @@ def test_clip_bounds_the_first_rewards_and_leaves_the_statistics_alone():
 def test_no_axis_of_gamma_is_guessed(shape):
     steps = random_steps(0, (2, 2), (2,))
     state = reward_scaler.init(num_envs=2, example=at(steps, 0, 0))
-    with pytest.raises(ValueError, match=r"all the axes of steps.reward \(2, 2, 2\), with size 1"):
+    with pytest.raises(ValueError, match=r"all the axes of \(1, 1, 2\), each of that size or 1"):
         reward_scaler.apply(state, steps, gamma=np.full(shape, 0.5))
 
 

@@ -125,6 +125,18 @@ def scalar(name: str, value: Any, dtype: chex.ArrayDType) -> jax.Array:
     return ranges.nan_outside(name, jnp.asarray(value).astype(dtype))
 
 
+def by_axis(name: str, value: Any, shape: tuple[int, ...], dtype: Any, hint: str) -> jax.Array:
+    """Like `scalar`, but also takes an array with all axes of `shape`, each of that size or 1."""
+    value = jnp.asarray(value).astype(dtype)
+    broadcasts = all(size in (1, n) for size, n in zip(value.shape, shape, strict=False))
+    if value.ndim not in (0, len(shape)) or not broadcasts:
+        raise ValueError(
+            f"{name} must be a scalar, or have all the axes of {shape}, each of that size or 1, "
+            f"got shape {value.shape}. {hint} Use jax.vmap to sweep it."
+        )
+    return ranges.nan_outside(name, value)
+
+
 def flags(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
     """Checks that a value is a bool array of exactly this shape."""
     return conform(name, value, jax.ShapeDtypeStruct(shape, jnp.bool_))

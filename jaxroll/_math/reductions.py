@@ -46,7 +46,7 @@ def together(axis: tuple[int, ...], *pairs: tuple[str, jax.Array]) -> list[jax.A
         results = in_one_kernel(axis, *zip(rules, arrays, strict=True))
         return [lax.expand_dims(x, axis) for x in results]
 
-    if not is_small(arrays[0]) or len({x.shape for x in arrays}) > 1:
+    if not is_small(arrays[0]) or len({(x.shape, x.dtype) for x in arrays}) > 1:
         return apart(*arrays)
     return platforms.choose(*loops.vary_like(arrays, arrays), cpu=joined, default=apart)
 
@@ -79,8 +79,11 @@ def fused(tree: PyTree) -> PyTree:
     Under `vmap` or `shard_map`, those leaves all vary if one does.
     """
     leaves, structure = jax.tree.flatten(lax.stop_gradient(tree))
-    for shape in dict.fromkeys(x.shape for x in leaves):
-        group = {i: x for i, x in enumerate(leaves) if x.shape == shape}
+    # XLA refuses floats of two widths in one reduction. Other leaves go with the first width.
+    floats = [x.dtype for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)]
+    kinds = [(x.shape, floats.index(x.dtype) if x.dtype in floats else 0) for x in leaves]
+    for kind in dict.fromkeys(kinds):
+        group = {i: x for i, x in enumerate(leaves) if kinds[i] == kind}
         if len(group) > 1:
             group = loops.vary_like(group, group)
             group = platforms.choose(group, cpu=_plus_nothing, default=lambda same: same)

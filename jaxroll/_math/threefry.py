@@ -48,7 +48,12 @@ def split(key: jax.Array, shape: int | tuple[int, ...]) -> jax.Array:
 def _is_draw(equation: Any) -> bool:
     if equation.primitive not in _DRAWS:
         return False
-    return equation.invars[0].aval.dtype == jax.random.key_dtype("threefry2x32")
+    key = equation.invars[0].aval
+    # JAX's cipher does not mark its result as varying between shards, and this one's is. To make
+    # words of another width, JAX mixes that result with constants, which would then not match.
+    if key.manual_axis_type.varying and equation.params.get("bit_width", 32) != 32:
+        return False
+    return key.dtype == jax.random.key_dtype("threefry2x32")
 
 
 def _draw(equation: Any, key: jax.Array, *others: jax.Array) -> jax.Array:

@@ -68,11 +68,8 @@ def summary(mon: Monitor, *, last: int | None = None, axis_name: AxisName = AUTO
     if axis_name is not None:
         episodes, bests = _from_all_shards((episodes, bests), axis_name)
         num_envs *= jax.lax.axis_size(axis_name)
-    result = reductions.fused(result | {name: _highest(x) for name, x in bests.items()})
     return {
-        **result,
-        # Narrowed only now, since XLA refuses floats of two widths in one reduction.
-        "length_mean": result["length_mean"].astype(jnp.float32),
+        **reductions.fused(result | {name: _highest(x) for name, x in bests.items()}),
         "episodes": reductions.fused(count.total(episodes)),
         "steps": reductions.fused(count.times(mon._time_steps, num_envs)),
     }
@@ -116,7 +113,7 @@ def _statistics(
     if mon._best_sum is not None:
         columns.append(returns.reshape(len(returns), -1))
     mean, std = stats.moments(jnp.concatenate(columns, 1), weight, axis=0, axis_name=axis_name)
-    means = {"return_mean": mean[0], "length_mean": mean[1]}
+    means = {"return_mean": mean[0], "length_mean": mean[1].astype(jnp.float32)}
     if mon._best_sum is not None:
         means["return_mean_by_agent"] = mean[2:].reshape(returns.shape[1:])
     counted = weight.astype(bool)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxroll import transition
-from jaxroll._core import checks, ranges
+from jaxroll._core import checks
 from jaxroll._core.trees import PyTree, align, keep, wide_float
 from jaxroll.replay import _index
 from jaxroll.replay._result import Sample, until_first
@@ -80,18 +80,12 @@ def n_steps(
 
 def _discount(gamma: jax.Array, rewards: PyTree, dtype: chex.ArrayDType) -> jax.Array:
     """Returns `gamma` as a scalar or, for windows of `[L, B, ...]` rewards, as `[1, ...]`."""
-    given = gamma.shape
-    if not given:
+    if not gamma.ndim:
         return checks.scalar("gamma", gamma, dtype)
     checks.instance("With an array as gamma, the reward", rewards, jax.Array)
     shape = (1, *rewards.shape[2:])
-    if len(given) != len(shape) or any(g not in (1, n) for g, n in zip(given, shape, strict=True)):
-        raise ValueError(
-            f"gamma must be a scalar, or have all the axes of the sampled reward "
-            f"{rewards.shape[1:]}, with size 1 for the batch, got shape {given}. For [B, H] "
-            "rewards, write gamma[None, :] by head. Use jax.vmap to sweep it."
-        )
-    return jnp.broadcast_to(ranges.nan_outside("gamma", gamma.astype(dtype)), shape)
+    hint = "For [B, H] rewards, write gamma[None, :] by head."
+    return jnp.broadcast_to(checks.by_axis("gamma", gamma, shape, dtype, hint), shape)
 
 
 def sequences(

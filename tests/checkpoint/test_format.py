@@ -10,6 +10,7 @@ from jaxroll import checkpoint, fifo, monitor, replay
 from jaxroll._core.state import State
 from tests.checkpoint import (
     format_1,
+    format_1_info_means,
     format_1_options,
     format_1_replay,
     format_1_stagger,
@@ -30,6 +31,7 @@ def trees():
         "format-1-options": jax.jit(format_1_options.build)(),
         "format-1-step-ids": jax.jit(format_1_step_ids.build)(),
         "format-1-stagger": jax.jit(format_1_stagger.build)(),
+        "format-1-info-means": jax.jit(format_1_info_means.build)(),
     }
 
 
@@ -124,6 +126,12 @@ def test_a_staggered_collector_makes_the_cuts_that_it_still_owes(trees):
 
     steps = format_1_stagger.collect(old, 8)[1]
     assert sorted(steps.next_obs[steps.truncated].tolist()) == [4, 6, 8, 8]
+
+
+def test_a_monitor_keeps_the_info_that_it_averages(trees):
+    old = checkpoint.restore(FIXTURES / "format-1-info-means", trees["format-1-info-means"])
+    chex.assert_trees_all_equal(old, trees["format-1-info-means"])
+    assert monitor.summary(old)["info_mean/cost"] == pytest.approx((2 + 10) / 2)
 
 
 def test_a_sample_saved_before_it_had_probabilities_and_step_indices(tmp_path):

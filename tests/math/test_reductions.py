@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxroll import normalizer
 from jaxroll._math import reductions
 
 
@@ -37,10 +38,18 @@ def test_fused_changes_no_bit():
         np.uint32([0, 1, 2**31, 2**32 - 1]),
         np.array([True, False, False, True]),
         np.float32(3),
+        np.float16([1, 2, 3, 4]),
     ]
     for found, x in zip(jax.jit(reductions.fused)(tree), tree, strict=True):
         assert (found.dtype, found.shape) == (x.dtype, x.shape)
         assert np.asarray(found).tobytes() == x.tobytes()
+
+
+def test_a_normalizer_takes_floats_of_two_widths():
+    with jax.enable_x64(True):
+        x = np.float32([[1, 2], [3, 6]]), np.float64([[1, 2], [3, 6]])
+        state = normalizer.update(normalizer.init(jax.tree.map(lambda y: y[0], x)), x)
+        assert [mean.tolist() for mean in state.mean] == [[2, 4], [2, 4]]
 
 
 def test_fused_arrays_share_a_kernel():

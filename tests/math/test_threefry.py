@@ -42,6 +42,19 @@ def test_wide_bits_under_vmap_and_other_kinds_of_key(kind):
         np.testing.assert_array_equal(got, jax.vmap(wide)(keys))
 
 
+@pytest.mark.parametrize("is_partitionable", [True, False])
+def test_bits_of_every_width_from_a_key_for_each_shard(is_partitionable):
+    def widths(keys):
+        return [jax.random.bits(keys[0], (3,), f"uint{n}") for n in (8, 16, 32, 64)]
+
+    mesh = jax.make_mesh((2,), ("env",), axis_types=(jax.sharding.AxisType.Auto,))
+    on_shards = jax.shard_map(mesh=mesh, in_specs=jax.P("env"), out_specs=jax.P("env"))
+    with jax.enable_x64(True), jax.threefry_partitionable(is_partitionable):
+        keys = jax.random.split(jax.random.key(1))
+        got, expected = (jax.jit(on_shards(f))(keys) for f in (threefry.unrolled(widths), widths))
+        jax.tree.map(np.testing.assert_array_equal, got, expected)
+
+
 def test_collection_has_one_loop_and_one_cipher_for_each_draw():
     env, key = envs.make("CartPole-v1"), jax.random.key(0)
 

@@ -91,7 +91,7 @@ def test_one_program_gives_what_each_fixed_n_gives():
         ({"n": jnp.float32(2), "max_n": 3}, "n: expected dtype int32"),
         ({"n": jnp.ones(2, int), "max_n": 3}, r"n: expected shape \(\)"),
         ({"max_n": 0}, "max_n must be at least 1"),
-        ({"gamma": [0.5, 0.5]}, r"sampled reward \(2, 2\), with size 1 for the batch"),
+        ({"gamma": [0.5, 0.5]}, r"all the axes of \(1, 2\), each of that size or 1"),
         ({"gamma": np.ones((2, 1))}, r"got shape \(2, 1\)"),
         ({"gamma": np.ones((1, 3))}, r"got shape \(1, 3\)"),
         ({"gamma": np.float32([[0.5, 2]])}, "gamma must be from -1 to 1, got 2"),
