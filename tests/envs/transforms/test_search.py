@@ -355,6 +355,27 @@ def test_mctx_recipe_plays_nim_perfectly():
     assert (steps.extras["policy"][stones == 1] == [1, 0]).all()
 
 
+@pytest.mark.slow
+def test_mctx_recipe_on_two_devices():
+    env = nim(9)
+    policy = recipe("search.md", "sharded_search", search=searching(env, knows_nothing)[1])
+
+    def update(col, key):
+        col, steps = collector.collect(col, env, policy, None, key, num_steps=3)
+        stones = steps.obs["obs"]["obs"]
+        blunders = ((stones % 3 > 0) & (steps.action + 1 != stones % 3)).sum()
+        value = steps.extras["value"]
+        means = jax.lax.pmean(value.mean(), "env"), jaxroll.stats.moments(value)[0]
+        return col, (jax.lax.psum(blunders, "env"), *means)
+
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("env",))
+    with numpy_rules():
+        col = sharding.create(lambda key: collector.init(env, key, num_envs=8), KEY, mesh=mesh)
+        blunders, mean, pooled = sharding.data_parallel(update, col, mesh=mesh)(col, KEY)[1]
+    assert blunders == 0
+    assert_trees_close(pooled, mean, 1e-6)
+
+
 def test_mctx_recipe_bootstraps_at_a_time_limit_but_not_at_a_termination():
     def network(params, obs):
         return jnp.zeros(obs["action_mask"].shape), 0.25 + obs["obs"].astype(jnp.float32)
