@@ -64,6 +64,7 @@ def assert_in_place(fn: Callable[..., Any], *args: PyTree) -> None:
         )
     with fragile.ignoring_unused_donations():  # Those that matter are reported below.
         lowered = jitted.lower(*args, **keywords)
+    lowered = getattr(lowered, "lowered", lowered)  # Equinox's and NNX's `jit` wrap JAX's.
     compiled = lowered.compile()
     memory = compiled.memory_analysis()
     program = compiled.as_text()
