@@ -10,7 +10,7 @@ import optax
 import pytest
 from flax import linen, nnx
 
-from jaxroll import checkpoint, collector, driver, envs, rollout, sharding
+from jaxroll import checkpoint, collector, debug, driver, envs, rollout, sharding
 from tests.actors.support import clocks
 from tests.recipes import recipe
 from tests.support import assert_trees_close, compilations
@@ -241,3 +241,21 @@ def test_a_shared_layer_is_not_trained_as_two():
         with pytest.raises(ValueError, match=r"0.?\.bias and \S+1.?\.bias are one parameter"):
             call()
     driver.run(keep, (layer, layer), KEY, num_updates=1, progress=False)  # a network and its target
+
+
+def test_an_encoder_that_two_models_share_is_not_trained_as_two():
+    rngs = nnx.Rngs(0)
+    encoder = nnx.Linear(1, 1, rngs=rngs)
+    models = {x: nnx.Sequential(encoder, nnx.Linear(1, 1, rngs=rngs)) for x in ("actor", "critic")}
+    with pytest.raises(ValueError, match=r"\['actor'\]\S+ and state\['critic'\]\S+ are one param"):
+        driver.run(lambda state, key: (state, {}), models, KEY, num_updates=1)
+
+
+def test_assert_in_place_takes_the_jit_of_nnx():
+    def step(model, x):
+        return x + model.bias[0]
+
+    args = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), jnp.zeros(1000)
+    debug.assert_in_place(nnx.jit(step, donate_argnums=1), *args)
+    with pytest.raises(AssertionError, match=r"args\[1\] .* is copied on every call"):
+        debug.assert_in_place(nnx.jit(step), *args)

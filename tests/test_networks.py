@@ -255,6 +255,15 @@ def test_assert_in_place():
     debug.assert_in_place(lambda x, net: (x + net.output(), net), jnp.zeros(1000), NET)
 
 
+def test_assert_in_place_takes_the_jit_of_equinox():
+    def step(net, x):
+        return x + net.output()
+
+    debug.assert_in_place(eqx.filter_jit(step, donate="all-except-first"), NET, jnp.zeros(1000))
+    with pytest.raises(AssertionError, match=r"args\[1\] .* is copied on every call"):
+        debug.assert_in_place(eqx.filter_jit(step), NET, jnp.zeros(1000))
+
+
 def in_a_scan(step, state):
     return rollout.scan(finished(), KEY, step, state, num_minibatches=2)[0]
 
@@ -311,3 +320,17 @@ def test_a_checkpoint_stores_numbers_and_takes_the_rest_from_like(tmp_path):
     tree = checkpoint.restore(tmp_path, {"net": like, "rule": max})
     assert eqx.tree_equal(tree, {"net": Net(NET.weight, jnp.abs, 5, kind="other"), "rule": max})
     assert checkpoint.restore(tmp_path, like, at="net").output() == 15
+
+
+def test_weights_that_are_bound_to_a_function_are_not_silently_left_out(tmp_path):
+    @struct.dataclass
+    class Scale:
+        weight: jax.Array
+
+        def apply(self, x):
+            return self.weight * x
+
+    for policy in functools.partial(jnp.multiply, jnp.ones(2)), Scale(jnp.ones(2)).apply:
+        with pytest.raises(TypeError, match="policy"):
+            checkpoint.save(tmp_path, {"policy": policy})
+    checkpoint.save(tmp_path, {"activation": functools.partial(jax.nn.elu, alpha=0.5), "n": 1})

@@ -8,6 +8,7 @@ them out of gradients. Python numbers elsewhere are traced.
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, TypeGuard, TypeVar
 
@@ -72,17 +73,24 @@ def freeze(tree: PyTree, *, traces_floats: bool = False) -> PyTree:
 
 
 def for_training(name: str, state: PyTree) -> PyTree:
-    """Freezes a loop's state. Raises if that would split a parameter that an NNX module shares."""
+    """Freezes a loop's state. Raises if that would split a parameter that NNX modules share."""
     is_module = functools.partial(is_nnx, "Module")
     is_param = functools.partial(is_nnx, "Param")
+    seen: dict[int, str] = {}
+    wholes = set()
     for place, module in jax.tree.leaves_with_path(state, is_leaf=is_module):
-        seen: dict[int, str] = {}
-        for path, x in jax.tree.leaves_with_path(module, is_leaf=is_param):
+        params = [x for x in jax.tree.leaves_with_path(module, is_leaf=is_param) if is_param(x[1])]
+        whole = tuple(id(x) for _, x in params)
+        if whole in wholes:  # A model that is there twice is meant as two, as with its target.
+            continue
+        wholes.add(whole)
+        for path, x in params:
             here = name + jax.tree_util.keystr(place + path)
-            if is_param(x) and seen.setdefault(id(x), here) != here:
+            if seen.setdefault(id(x), here) != here:
                 raise ValueError(
-                    f"{seen[id(x)]} and {here} are one parameter. As a pytree the module has two, "
-                    "which would be trained apart. Hold a shared layer once, and call it twice."
+                    f"{seen[id(x)]} and {here} are one parameter. As a pytree, {name} has two, "
+                    "which would be trained apart. Hold a shared layer once, and call it twice. "
+                    "For two layers, use nnx.clone."
                 )
     return freeze(state)
 
@@ -101,15 +109,20 @@ def find(tree: PyTree) -> dict[str, Any]:
 def for_storage(tree: PyTree) -> PyTree:
     """Freezes what a checkpoint takes from `like`, and thaws the numbers, which it stores.
 
-    A string outside a module may be data. Unless it is frozen already, it is left to be refused.
+    Outside a module, a string may be data, and so may the arrays that are bound to a function.
+    Unless they are frozen already, they are left to be refused.
     """
 
     def thaw_number(x: Any) -> Any:
         return x.value if is_static(x) and isinstance(x.value, _NUMBERS) else x
 
-    frozen = jax.tree.map(
-        lambda x: x if isinstance(x, str) else freeze(x), tree, is_leaf=_is_module
-    )
+    def of_node(x: Any) -> Any:
+        is_bound = isinstance(x, functools.partial | types.MethodType)
+        bound = [getattr(x, name, None) for name in ("args", "keywords", "__self__") if is_bound]
+        is_data = isinstance(x, str) or any(isinstance(y, _ARRAYS) for y in jax.tree.leaves(bound))
+        return x if is_data else freeze(x)
+
+    frozen = jax.tree.map(of_node, tree, is_leaf=_is_module)
     return jax.tree.map(thaw_number, frozen, is_leaf=is_static)
 
 
