@@ -177,6 +177,35 @@ def test_what_would_be_lost_or_repeated_is_refused(host):
             collector.collect_with_values(col, env, policy, critic, model, KEY, num_steps=1)
 
 
+def test_any_write_to_a_variable_is_refused_but_not_one_that_hands_it_back():
+    class Memory(nnx.Module):
+        def __init__(self):
+            self.last = nnx.Variable(jnp.zeros((2, WIDTH)))
+            self.other = nnx.Variable(jnp.ones((2, WIDTH)))
+            self.empty = nnx.Variable(None)
+
+    def example(use):
+        def policy(model, obs, key):
+            use(model, obs)
+            return obs[:, 0], None
+
+        collector.example(NOISE, policy, Memory(), num_envs=2)
+
+    for write in [
+        lambda model, obs: model.last.set_value(obs),
+        nnx.jit(lambda model, obs: model.last.set_value(obs)),
+        lambda model, obs: model.last.set_value(np.ones((2, WIDTH), np.float32)),
+        lambda model, obs: model.last.set_value(-model.last[...]),
+        lambda model, obs: model.last.set_value(model.other[...]),
+        lambda model, obs: model.empty.set_value(obs),
+    ]:
+        with pytest.raises(TypeError, match=r"policy changes params\.(last|empty)"):
+            example(write)
+    for transform in nnx.jit, nnx.remat, functools.partial(nnx.vmap, in_axes=1):
+        example(transform(lambda model, obs: model.last[...] + obs))
+    example(nnx.jit(lambda model, obs: jax.debug.print("{}", model.last[...] + obs)))
+
+
 SGD = optax.sgd(0.1, momentum=0.5)
 DATA = np.random.default_rng(0).normal(size=(4, WIDTH)).astype(np.float32)
 

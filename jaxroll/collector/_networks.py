@@ -4,6 +4,7 @@ Flax NNX's modules change in place, and nothing carries such a change from one s
 So their random streams go on from the step's key, and any other change is refused.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from jaxroll._core import fragile, jaxprs, statics
 from jaxroll._core.trees import PyTree
 
 _Call = Callable[[PyTree], PyTree]
+# What a transform may do to a variable that it only hands back.
+_MOVES = {"copy", "device_put", "pvary", "reshard", "sharding_constraint", "transpose"}
 
 
 def call_policy(policy: Partial, params: PyTree, obs: PyTree, key: jax.Array, *carry: Any) -> Any:
@@ -63,30 +66,38 @@ def _unchanging(call: _Call, given: PyTree, who: str) -> PyTree:
     # NNX's own transforms write every variable back, so a new array may hold the old values.
     trace = jax.make_jaxpr(lambda given: _watched(call, given)[1], return_shape=True)
     closed, written = trace(statics.freeze(given))
-    paths = [path for path, leaves in written.items() for _ in leaves]
+    paths = [path for path, pairs in written.items() for _ in pairs]
+    jaxpr = jaxprs.needed_for(closed.jaxpr, range(2 * len(paths)))  # once, since it is large
 
-    def is_computed(results: Any) -> bool:
-        needed = jaxprs.equations(jaxprs.needed_for(closed.jaxpr, results))
-        return any(len(x.invars) > 1 and not any(jaxprs_in_params(x.params)) for x in needed)
+    def source(result: int) -> tuple[list[bool], int]:
+        """Returns the inputs that a result reads, and the count of operations on the way."""
+        needed = jaxprs.equations(jaxprs.needed_for(jaxpr, {result}))
+        names = [x.primitive.name for x in needed if not any(jaxprs_in_params(x.params))]
+        inputs = fragile.used_arguments(jaxpr, len(jaxpr.invars), {result})
+        return inputs, sum(name not in _MOVES for name in names)
 
-    if is_computed(range(len(paths))):
-        path = next(path for i, path in enumerate(paths) if is_computed({i}))
-        raise TypeError(
-            f"The {who} changes {_name(path)}, and the change would be lost. For batch statistics, "
-            f"call model.eval() in the {who}, and update them in the loss. A policy keeps what "
-            "else it must remember in its carry."
-        )
+    for i, path in enumerate(paths):
+        old = source(2 * i)  # It counts effects too, such as a print.
+        if old != source(2 * i + 1) or not any(old[0]):
+            raise TypeError(
+                f"The {who} changes {_name(path)}, and the change would be lost. For batch "
+                f"statistics, call model.eval() in the {who}, and update them in the loss. A "
+                "policy keeps what else it must remember in its carry."
+            )
     return result
 
 
 def _watched(call: _Call, given: PyTree) -> tuple[PyTree, dict[str, list[Any]]]:
-    """Also returns the new leaves of the variables that were written, apart from streams."""
+    """Also returns the (old, new) leaves of the variables that were written, but for streams."""
     copy = statics.thaw(given)
     kept = {path: x for path, x in _variables(copy).items() if not statics.is_nnx("RngState", x)}
     before = {path: jax.tree.leaves(x) for path, x in kept.items()}
     result = call(copy)
-    after = {path: jax.tree.leaves(x) for path, x in kept.items()}
-    return result, {k: x for k, x in after.items() if [*map(id, x)] != [*map(id, before[k])]}
+    pairs = {
+        k: list(itertools.zip_longest(before[k], jax.tree.leaves(x), fillvalue=0))
+        for k, x in kept.items()
+    }
+    return result, {k: x for k, x in pairs.items() if any(old is not new for old, new in x)}
 
 
 def _variables(tree: PyTree) -> dict[str, Any]:
