@@ -13,6 +13,8 @@ jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Lowering would note pytest's deep stack beside every operation. Errors keep their tracebacks.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 # Tracing makes many small objects, and by default collecting garbage takes a tenth of the time.
 gc.set_threshold(50_000, 20, 100)

@@ -29,6 +29,14 @@ def room_for_compiled_programs():
         gc.collect()
 
 
+@pytest.fixture
+def quick_gc():
+    """Has `gc.collect` skip what earlier tests left in JAX's caches, which takes seconds."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(params=[None, "cuda"], ids=["cpu", "accelerator"])
 def both_sides(request):
     """Runs a test as it is, and again with the code for accelerators forced onto the CPU."""

@@ -85,13 +85,14 @@ def in_two_processes(module, folder, prefix):
 
 
 @contextlib.contextmanager
-def compilations():
-    """Yields a list that gets an entry for each program that XLA compiles in the block."""
+def compilations(lowerings=False):
+    """Yields the names of the programs that XLA compiles in the block, or that are also lowered."""
     found = []
+    events = ("backend_compile_duration", *["jaxpr_to_mlir_module_duration"] * lowerings)
 
-    def listen(event, seconds, **details):
-        if event.endswith("backend_compile_duration"):
-            found.append(details)
+    def listen(event, seconds, fun_name=None, **_):
+        if event.endswith(events):
+            found.append(fun_name)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:

@@ -210,7 +210,7 @@ def test_a_run_is_evaluated_saved_and_resumed(way, tmp_path):
         run(update, first(), num_updates=2, callback=lambda x: seen.append(x.state), **options)
         with compilations() as compiled:
             result = run(update, first(), num_updates=4, **options)
-        assert {x["fun_name"] for x in compiled} <= {"jit(convert_element_type)"}  # a weak type
+        assert set(compiled) <= {"jit(convert_element_type)"}  # a weak type
         for change in ({"activation": jnp.abs}, {"repeats": 3}):
             with pytest.raises(ValueError, match=f"state.'net'..{next(iter(change))} has other"):
                 run(update, first(dataclasses.replace(NET, **change)), num_updates=5, **options)

@@ -21,6 +21,8 @@ from jaxroll.checkpoint import _api, _background, _parts
 from jaxroll.collector import _host_policy
 from tests.support import at, random_steps
 
+pytestmark = pytest.mark.usefixtures("quick_gc")
+
 KEY = jax.random.key(0)
 SIZE = 2**22  # bytes of one large array on the host
 

@@ -251,7 +251,7 @@ def test_leaving_the_block_does_not_wait_for_an_environment_that_hangs(monkeypat
         thread.join(60)
 
 
-def test_a_forgotten_pool_stops():
+def test_a_forgotten_pool_stops(quick_gc):
     pool = actors.Pool(clocks(2), obey, 0, KEY, num_steps=2)
     pool.collect(0)
     del pool

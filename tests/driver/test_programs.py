@@ -1,6 +1,5 @@
 """A run compiles nothing that an earlier one did, and never runs what has been edited since."""
 
-import contextlib
 import gc
 import subprocess
 import sys
@@ -16,27 +15,11 @@ from jaxroll import collector, logs, monitor, sharding
 from jaxroll.driver import _programs
 from tests.driver.test_resume import no_plots
 from tests.driver.test_run import new_game, play, returns_by_hand, run
-from tests.support import stop_with_chance, walk
+from tests.support import compilations, stop_with_chance, walk
 
 __all__ = ["no_plots"]
 
 RATE = 1.0
-
-
-@contextlib.contextmanager
-def compilations():
-    """Yields the names of the programs that are lowered or compiled in the block."""
-    names = []
-
-    def listen(event, _seconds, fun_name=None, **_):
-        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
-            names.append(fun_name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield names
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def once(function, x=1.0, **options):
@@ -55,7 +38,7 @@ def test_a_second_run_compiles_nothing(tmp_path, both_sides):
         key = jax.random.key(seed)
         state = (np.float32(seed), np.float32(rate), new_game())
         options = {"out": tmp_path / str(seed), "evaluate": lambda state, _: {"x": 2 * state[0]}}
-        with compilations() as names:
+        with compilations(lowerings=True) as names:
             result = run(update, state, key, num_updates=num_updates, **options)
         assert result.evaluation == {"x": 2 * (seed + rate * num_updates)}
         found = logs.load_results(options["out"])["r"]
@@ -81,7 +64,7 @@ def test_nor_does_one_that_collects_on_several_devices(both_sides):
             return (col, monitor.extend(state[1], steps)), {}
 
         parallel = sharding.data_parallel(update, state, mesh=mesh)
-        with compilations() as names:
+        with compilations(lowerings=True) as names:
             run(parallel, state, num_updates=3)
         return names
 
@@ -137,7 +120,7 @@ def test_closed_over_values_count_by_their_bits_at_any_depth(nesting):
 
     table = np.float32([1, 2, 3])
     assert outcome(jnp.asarray(table.copy())) == [1, 2, 3]
-    with compilations() as names:
+    with compilations(lowerings=True) as names:
         assert outcome(jax.device_put(table.copy())) == [1, 2, 3]
     assert names == []
     assert outcome(table) == [1, 2, 3]
@@ -171,7 +154,7 @@ def test_names_and_static_fields_are_those_of_the_new_run():
     assert list(result.metrics) == list(result.state) == ["b"]
 
 
-def test_each_run_calls_its_own_callbacks(both_sides):
+def test_each_run_calls_its_own_callbacks(both_sides, quick_gc):
     def trial(shift):
         seen = []
 
@@ -184,7 +167,7 @@ def test_each_run_calls_its_own_callbacks(both_sides):
             x = jax.lax.cond(x < 0, jnp.sin, inner, inner(x))
             return jax.pure_callback(lambda x: x * np.float32(shift), x, x), {}
 
-        with compilations() as names:
+        with compilations(lowerings=True) as names:
             result = run(update, np.float32(0), num_updates=2)
         return float(result.state), seen, names, weakref.ref(inner)
 
@@ -249,10 +232,10 @@ def test_an_update_may_move_a_state_that_had_no_place(both_sides):
 
 
 @pytest.mark.parametrize("make", [np.float32, jnp.array])
-def test_no_array_of_the_user_s_is_kept(monkeypatch, make):
+def test_no_array_of_the_user_s_is_kept(monkeypatch, make, quick_gc):
     def trial(table):
         state = jnp.ones(3)
-        with compilations() as names:
+        with compilations(lowerings=True) as names:
             result = run(lambda x, _: (x * table, {}), state, num_updates=1, donate=True)
         return names, [weakref.ref(x) for x in (table, state, result.state)]
 
@@ -272,7 +255,7 @@ def test_no_array_of_the_user_s_is_kept(monkeypatch, make):
 
 def test_only_recent_programs_are_kept():
     def compiles(factor):
-        with compilations() as names:
+        with compilations(lowerings=True) as names:
             _programs.Program(lambda x: (x * factor,), {})(np.float32(1))
         return bool(names)
 
