@@ -45,6 +45,7 @@ def at(number, *actions):
     return lambda result: result.num_updates == number and [action() for action in actions]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [None, 4])
 def test_the_checkpoint_is_of_its_own_update(tmp_path, disk, monkeypatch, devices):
     """Nothing is written until the state has been donated eight more times."""

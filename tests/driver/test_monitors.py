@@ -138,6 +138,7 @@ def test_the_update_sees_the_capacity_that_it_asked_for(tmp_path):
     chex.assert_trees_all_equal(monitor.recent(plain.state[1]), monitor.recent(logged.state[1]))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_another_capacity_on_other_devices(tmp_path):
     for updates, (devices, capacity) in enumerate([(4, 4), (1, 200), (2, 9), (2, 50)], 1):
         mesh = jax.make_mesh((devices,), ("env",), devices=jax.devices()[:devices])

@@ -265,6 +265,7 @@ def test_the_mesh_may_span_slices(monkeypatch):
     assert mesh.auto_axes == ("env",)
 
 
+@pytest.mark.slow
 def test_dqn_keeps_beta_at_most_one_when_resumed_for_longer(default_promotion):
     """With all values zero, each step's loss is 0.5, so the batch's loss shows its weights."""
     config = dqn.Config(
@@ -333,6 +334,7 @@ def test_her_relabels_like_a_python_model():
     assert len(seen) == 8  # each pair of stored flags, with the goal reached and missed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_updates_lower_for_accelerators(name):
     module = importlib.import_module(f"jaxroll.examples.{name}")

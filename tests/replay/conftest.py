@@ -5,7 +5,12 @@ from benchmarks import _compilers
 from jaxroll import debug
 
 
-@pytest.fixture(params=["cpu", pytest.param("h100", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.slow),
+        pytest.param("h100", marks=pytest.mark.gpu),
+    ]
+)
 def assert_no_copy(request, default_code_generator):
     def check(fn, *args):
         args = args if request.param == "cpu" else _compilers.placed(request.param, args)

@@ -239,6 +239,7 @@ def split_states():
     return sharding.create(fresh_states, names, mesh=make_mesh())
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("both_sides")
 def test_data_stays_on_its_device_and_devices_draw_different_numbers(split_states):
     mesh, state = make_mesh(), split_states
@@ -438,6 +439,7 @@ def on_one_device():
     return jax.device_get(state), jax.device_get(twice(use_stores)(state, make_steps()))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("both_sides")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_jit_gives_the_one_device_values_and_keeps_shardings(kind, on_one_device):
@@ -451,6 +453,7 @@ def test_jit_gives_the_one_device_values_and_keeps_shardings(kind, on_one_device
             assert small or new.sharding.is_equivalent_to(old.sharding, old.ndim)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [contextlib.nullcontext, jax.set_mesh])
 def test_every_function_traces_with_explicit_axes(context):
     mesh = make_mesh()
