@@ -97,13 +97,14 @@ def _extend(
     if mask is not None:
         done &= mask
     first = mon._return, mon._length
-    # All warm-ups are left out, cut or not: those that end before their cut are the short ones.
-    counted = done if ids is None else done & ~_step_ids.is_warm_up(ids)
-    first, ends, done, mask = reductions.fused((first, done | cuts, counted, mask))
+    first, ends, done, mask = reductions.fused((first, done | cuts, done, mask))
     gains = (reward, jnp.ones_like(done, jnp.int32))
     running, (returns, lengths) = recurrence.running(first, gains, ends, mask=mask)
     running_info, info = mon._info.extend(info, ends, mask) if mon._info else (None, info)
     done &= lengths > 0  # see BROKEN
+    if ids is not None:
+        # All warm-ups are left out, cut or not: those that end before their cut are the short ones.
+        done &= ~_step_ids.is_warm_up(ids)
 
     values = (returns, lengths, ~terminated, info)
     chex.assert_tree_shape_prefix(values, done.shape)
