@@ -13,6 +13,7 @@ import pytest
 from benchmarks import _harness, _table, programs
 from benchmarks._programs import measure
 from jaxroll import monitor
+from tests.recipes import BLOCK
 
 
 def test_nested_spans_count_once():
@@ -87,7 +88,7 @@ def test_two_devices_share_the_work_of_one(default_promotion):
 @pytest.mark.slow
 def test_the_recipe_for_all_cores_runs(tmp_path):
     page = (programs.README.parent / "docs/scaling.md").read_text("utf-8")
-    program = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    program = BLOCK.search(page)[2]
     check = "assert len(result.state[1].obs.addressable_shards) == 2"
     (tmp_path / "train.py").write_text(program + check)
     variable, count = re.search(r"(\w+)=(\d) python train.py", page).groups()

@@ -49,8 +49,8 @@ def _is_draw(equation: Any) -> bool:
     if equation.primitive not in _DRAWS:
         return False
     key = equation.invars[0].aval
-    # JAX's cipher does not mark its result as varying between shards, and this one's is. To make
-    # words of another width, JAX mixes that result with constants, which would then not match.
+    # Under `shard_map`, `_cipher`'s result is typed as varying by shard, and JAX's cipher's is not.
+    # For widths other than 32, JAX mixes it with constants, and the two types would clash.
     if key.manual_axis_type.varying and equation.params.get("bit_width", 32) != 32:
         return False
     return key.dtype == jax.random.key_dtype("threefry2x32")

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -15,6 +13,7 @@ from flax import struct
 from jaxroll import Transition, collector, envs
 from jaxroll.envs import _env, _wrapper
 from jaxroll.transition import without_ids
+from tests.recipes import BLOCK, ROOT
 
 # The suites warn of their own upkeep, and of what they use that is deprecated.
 SUITE_MARKS = [
@@ -34,8 +33,8 @@ def numpy_rules():
 
 def run_recipe(word):
     """Runs the one block of docs/environments.md that has `word` in it. Returns its names."""
-    page = (Path(__file__).parents[2] / "docs" / "environments.md").read_text(encoding="utf-8")
-    [recipe] = [b for b in re.findall(r"```python\n(.*?)```", page, re.S) if word in b]
+    page = (ROOT / "docs" / "environments.md").read_text(encoding="utf-8")
+    [recipe] = [block[2] for block in BLOCK.finditer(page) if word in block[2]]
     names = {}
     with numpy_rules():
         exec(recipe, names)
