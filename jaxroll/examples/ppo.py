@@ -79,8 +79,9 @@ class Gaussian(NamedTuple):
         return density.reshape(len(action), -1).sum(-1)
 
     def entropy(self) -> jax.Array:
-        """The entropy, up to a constant."""
-        return self.log_std.reshape(len(self.mean), -1).sum(-1)
+        """The differential entropy."""
+        each = self.log_std + 0.5 * math.log(2 * math.pi * math.e)
+        return each.reshape(len(self.mean), -1).sum(-1)
 
 
 class Network(nn.Module):
@@ -129,13 +130,29 @@ def make_optimizer(config: Config) -> optax.GradientTransformation:
 
 def ppo_loss(
     config: Config, pi: Categorical | Gaussian, value: jax.Array, batch: rollout.Batch
-) -> jax.Array:
-    """The clipped surrogate, the value error and the entropy bonus."""
-    ratio = jnp.exp(pi.log_prob(batch.steps.action) - batch.steps.extras["log_prob"])
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The clipped surrogate, the value error and the entropy bonus, and what to log of them."""
+    log_ratio = pi.log_prob(batch.steps.action) - batch.steps.extras["log_prob"]
+    ratio = jnp.exp(log_ratio)
     advantage = stats.standardize(batch.advantage)
     clipped = jnp.clip(ratio, 1 - config.clip, 1 + config.clip)
-    objective = jnp.minimum(ratio * advantage, clipped * advantage) + config.entropy * pi.entropy()
-    return config.mean_over_devices((0.5 * (value - batch.target) ** 2 - objective).mean())
+    entropy = pi.entropy()
+    objective = jnp.minimum(ratio * advantage, clipped * advantage) + config.entropy * entropy
+    each = {
+        "loss": 0.5 * (value - batch.target) ** 2 - objective,
+        "entropy": entropy,
+        "approx_kl": ratio - 1 - log_ratio,  # unbiased, and never negative
+        "clip_fraction": (abs(ratio - 1) > config.clip).astype(ratio.dtype),
+    }
+    means = config.mean_over_devices(jax.tree.map(jnp.mean, each))
+    return means["loss"], means
+
+
+def diagnostics(buf: rollout.Rollout, by_minibatch: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """Averages over the gradient steps, and adds how much of the targets the critic foresaw."""
+    _, (error, spread) = stats.moments((buf.advantage, buf.target))
+    explained = jnp.where(spread > 0, 1 - (error / spread) ** 2, jnp.nan)
+    return jax.tree.map(jnp.mean, by_minibatch) | {"explained_variance": explained}
 
 
 def build(config: Config, env: envs.Env) -> experiment.Agent:
@@ -166,14 +183,15 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         scaler = reward_scaler.init(num_envs=config.num_envs)
         return State(learner, col, scaler, monitor.init(num_envs=config.num_envs))
 
-    def sgd_step(learner: Learner, batch: rollout.Batch) -> tuple[Learner, jax.Array]:
-        def loss(params: Any) -> jax.Array:
+    def sgd_step(learner: Learner, batch: rollout.Batch) -> tuple[Learner, dict[str, jax.Array]]:
+        def loss(params: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
             pi, value = forward(learner._replace(params=params), batch.steps.obs)
             return ppo_loss(config, pi, value, batch)
 
-        value, grads = jax.value_and_grad(loss)(learner.params)
+        grads, logged = jax.grad(loss, has_aux=True)(learner.params)
         updates, opt_state = optimizer.update(grads, learner.opt_state)
-        return Learner(optax.apply_updates(learner.params, updates), opt_state, learner.norm), value
+        learner = Learner(optax.apply_updates(learner.params, updates), opt_state, learner.norm)
+        return learner, logged | {"grad_norm": optax.tree.norm(grads)}
 
     def update(state: State, key: jax.Array) -> tuple[State, dict[str, Any]]:
         learner, col, scaler, mon = state
@@ -185,7 +203,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         scaler, steps = reward_scaler.apply(scaler, steps, gamma=config.gamma)
         buf = rollout.from_steps(steps)
         buf = rollout.finish(buf, value, next_value, gamma=config.gamma, lam=config.lam)
-        trained, losses = rollout.scan(
+        trained, logged = rollout.scan(
             buf,
             batch_key,
             sgd_step,
@@ -195,7 +213,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         )
         # Updated last, so that learning saw the observations as the policy did.
         norm = normalizer.update(learner.norm, jax.vmap(flatten)(steps.obs))
-        metrics = {"loss": losses.mean(), **monitor.summary(mon)}
+        metrics = diagnostics(buf, logged) | monitor.summary(mon)
         return State(trained._replace(norm=norm), col, scaler, mon), metrics
 
     return experiment.Agent(init, update, greedy)

@@ -97,17 +97,18 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             Learner(params, optimizer.init(params)), col, monitor.init(num_envs=config.num_envs)
         )
 
-    def loss(params: Any, batch: rollout.Batch) -> jax.Array:
+    def loss(params: Any, batch: rollout.Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
         steps = batch.steps
         (pi, value), _ = collector.unroll(
             cell, params, steps.obs, steps.done, steps.extras["carry"][0], carry=zero_carry
         )
         return ppo.ppo_loss(config, pi, value, batch)
 
-    def sgd_step(learner: Learner, batch: rollout.Batch) -> tuple[Learner, jax.Array]:
-        value, grads = jax.value_and_grad(loss)(learner.params, batch)
+    def sgd_step(learner: Learner, batch: rollout.Batch) -> tuple[Learner, dict[str, jax.Array]]:
+        grads, logged = jax.grad(loss, has_aux=True)(learner.params, batch)
         updates, opt_state = optimizer.update(grads, learner.opt_state)
-        return Learner(optax.apply_updates(learner.params, updates), opt_state), value
+        learner = Learner(optax.apply_updates(learner.params, updates), opt_state)
+        return learner, logged | {"grad_norm": optax.tree.norm(grads)}
 
     def update(state: State, key: jax.Array) -> tuple[State, dict[str, Any]]:
         collect_key, batch_key = jax.random.split(key)
@@ -117,7 +118,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
         mon = monitor.extend(state.mon, steps)
         buf = rollout.from_steps(steps)
         buf = rollout.finish(buf, value, next_value, gamma=config.gamma, lam=config.lam)
-        learner, losses = rollout.scan(
+        learner, logged = rollout.scan(
             buf,
             batch_key,
             sgd_step,
@@ -126,7 +127,7 @@ def build(config: Config, env: envs.Env) -> experiment.Agent:
             num_epochs=config.num_epochs,
             sequence_length=config.sequence_length,
         )
-        return State(learner, col, mon), {"loss": losses.mean(), **monitor.summary(mon)}
+        return State(learner, col, mon), ppo.diagnostics(buf, logged) | monitor.summary(mon)
 
     return experiment.Agent(init, update, greedy, zero_carry)
 

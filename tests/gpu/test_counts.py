@@ -151,7 +151,7 @@ def test_a_ppo_update_on_images_holds_one_minibatch():
 
 def test_the_ppo_example():
     found = example_cost("h100", "ppo")
-    assert found.launches <= 2231
+    assert found.launches <= 2356
     assert found.waits == 0
 
 
