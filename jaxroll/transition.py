@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jaxroll import _step_ids
-from jaxroll._core import checks, trees
+from jaxroll._core import checks, display, trees
 from jaxroll._core.codecs import ABSENT
 from jaxroll._core.trees import PyTree
 
@@ -33,8 +34,11 @@ STRAYS = (
 )
 
 
-class Transition(struct.PyTreeNode):
+class Transition(display.Fields):
     """One step, or a batch of them: every leaf has the same leading axes, usually `[T, N]`.
+
+    `steps[t]` and `steps[:, n]` index those axes of every leaf. An index past the end is an
+    `IndexError`, unless it is traced. A Transition is not iterable.
 
     Attributes:
         obs: What the policy saw.
@@ -54,6 +58,11 @@ class Transition(struct.PyTreeNode):
         >>> from jaxroll import Transition
         >>> bool(Transition(0.0, 1, 1.0, terminated=False, truncated=True, next_obs=1.0).done)
         True
+        >>> import numpy as np
+        >>> time = np.arange(100)
+        >>> Transition(time, time % 2, time / 10, time == 99, time < 0, time + 1)[-1]
+        Transition(obs=99, action=1, reward=9.9, terminated=True, truncated=False, next_obs=100;
+            34 B)
     """
 
     obs: PyTree
@@ -70,6 +79,45 @@ class Transition(struct.PyTreeNode):
     def done(self) -> jax.Array:
         """Whether the episode ended at this step, for either reason."""
         return jnp.logical_or(self.terminated, self.truncated)
+
+    def __getitem__(self, index: Any) -> Self:
+        parts = index if isinstance(index, tuple) else (index,)
+        parts = tuple(np.asarray(x) if isinstance(x, list | range) else x for x in parts)
+        rank = _check_index(self, parts)
+
+        def of_leaf(x: Any) -> Any:
+            # So that `...` stands for the leading axes alone.
+            own = (slice(None),) * (np.ndim(x) - rank)
+            is_traced = any(isinstance(part, jax.core.Tracer) for part in parts)
+            return (jnp.asarray(x) if is_traced else x)[*parts, *own]
+
+        return jax.tree.map(of_leaf, self)
+
+    # Otherwise Python would iterate through `__getitem__`, and unpack steps as a tuple.
+    __iter__ = None
+
+
+def _check_index(steps: Transition, parts: tuple[Any, ...]) -> int:
+    """Raises where NumPy would, since JAX clips an index. Returns the number of leading axes."""
+    if any(isinstance(x, str) for x in parts):
+        raise TypeError(f"A Transition is indexed by step. Read a field as steps.{parts[0]}.")
+    # A sample of only some `fields` may lack the flags. No leaf has fewer axes than they have.
+    shape = min(map(np.shape, jax.tree.leaves(steps)), key=len, default=())
+    if not shape:
+        raise IndexError("This Transition is one step, or has a leaf with no axis to index.")
+    checks.leading("steps", steps, shape)
+
+    def on_host(x: Any) -> Any:
+        if not isinstance(x, jax.Array):
+            return x
+        values = display.read(x)
+        return np.zeros(x.shape, x.dtype) if values is None else values
+
+    try:
+        np.broadcast_to(False, shape)[tuple(map(on_host, parts))]
+    except IndexError as error:
+        raise IndexError(f"The steps have leading axes {shape}: {error}") from None
+    return len(shape)
 
 
 def batch_shape(name: str, steps: Transition, ranks: tuple[int, ...]) -> tuple[int, ...]:

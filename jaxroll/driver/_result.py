@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroll._core import statics
+from jaxroll._core import display, statics
 from jaxroll.driver import _inputs
 from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._evaluation import Evaluations
 from jaxroll.driver._signals import Signals
 from jaxroll.logs._description import Divergence
+
+_METRICS_IN_TEXT = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,28 @@ class Result:
     interrupted: bool
     evaluation: Any = None
     diverged: Any = np.False_
+
+    def __repr__(self) -> str:
+        state, metrics, evaluation = self._leaves()
+        size = [f"state: {len(state)} leaves in {display.size_of(self.state)}"]
+        groups = [display.items(x, _METRICS_IN_TEXT) for x in (metrics, evaluation)]
+        return display.paragraph("Result", self._headline(), *groups, size)
+
+    def _repr_html_(self) -> str:
+        state, metrics, evaluation = self._leaves()
+        caption = ["Result", *self._headline(), display.size_of(self.state)]
+        return display.leaf_table(caption, [metrics, evaluation, state])
+
+    def _leaves(self) -> list[list[display.Named]]:
+        return [display.named(x, getattr(self, x)) for x in ("state", "metrics", "evaluation")]
+
+    def _headline(self) -> list[str]:
+        shown = [f"num_updates={self.num_updates}"]
+        if self.interrupted:
+            shown.append("interrupted=True")
+        if np.any(self.diverged):
+            shown.append(f"diverged={np.sum(self.diverged)} of {np.size(self.diverged)}")
+        return shown
 
 
 class DivergedRuns:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxroll._core import checks, state, trees
 from jaxroll._core.trees import PyTree
-from jaxroll.envs import _dynamics, _params, _spaces
+from jaxroll.envs import _display, _dynamics, _params, _spaces
 from jaxroll.envs._dynamics import Dynamics, Outcome, checked_flags, conform, numpy_promotion
 from jaxroll.envs._wrapper import Wrapper
 
@@ -21,7 +21,8 @@ from jaxroll.envs._wrapper import Wrapper
 class Env(state.State):
     """An environment and its parameters. It is a pytree, so parameters can be traced and vmapped.
 
-    Make one with `envs.make` or an `envs.from_*` function, and hand it to `collector`.
+    Make one with `envs.make` or an `envs.from_*` function, and hand it to `collector`. Printed, it
+    shows one environment's observation, its actions and its time limit.
     """
 
     _dynamics: Dynamics = state.field(static=True)
@@ -60,8 +61,29 @@ class Env(state.State):
         return {"params": self._params, "wrappers": self._wrapper_params, "per_env": self._per_env}
 
     def __repr__(self) -> str:
-        agents = f", agents={list(self._dynamics.agents)}" if self._dynamics.agents else ""
-        return f"Env({self._title()}{agents})"
+        return _display.text(*_to_display(self))
+
+    def _repr_html_(self) -> str:
+        return _display.table(*_to_display(self))
+
+
+def _to_display(env: Env) -> tuple[list[str], dict[str, Callable[[], PyTree]]]:
+    agents = [f"agents={list(env._dynamics.agents)}"] if env._dynamics.agents else []
+    parts = {
+        "obs": lambda: _obs_spec(env),
+        "action_space": lambda: env.action_space,
+        "max_steps": lambda: env.max_steps,
+    }
+    return [env._title(), *agents], parts
+
+
+def _obs_spec(env: Env) -> PyTree:
+    """Describes one observation. The environment is only traced."""
+    if on_host(env):
+        return checks.spec(vector(env).obs_example())
+    size = fixed_num_envs(env) or 1
+    obs = jax.eval_shape(lambda: reset(env, jax.random.split(jax.random.key(0), size))[1])
+    return checks.spec(obs, skip=1)
 
 
 def new(dynamics: Dynamics, params: PyTree = None) -> Env:
@@ -91,7 +113,8 @@ def per_env(env: Env, **params: Any) -> Env:
         >>> import jax.numpy as jnp
         >>> from jaxroll import envs
         >>> envs.per_env(envs.make("CartPole-v1"), gravity=jnp.linspace(5.0, 15.0, 8))
-        Env(name=CartPole-v1, num_envs=8)
+        Env(name=CartPole-v1, num_envs=8; obs: float32[4], action_space: Discrete(2),
+            max_steps: 500)
     """
     checks.instance("env", env, Env)
     known = _params.by_name(all_params(env))

@@ -3,14 +3,15 @@
 from typing import Any
 
 import jax
+import numpy as np
 from flax import struct
 
-from jaxroll._core import checks
+from jaxroll._core import checks, display
 from jaxroll._core.count import Count
 from jaxroll._core.trees import PyTree
 
 
-class Records(struct.PyTreeNode):
+class Records(display.Fields):
     """Episodes, oldest first. Only rows where `valid` is true hold an episode.
 
     Attributes:
@@ -36,6 +37,24 @@ class Records(struct.PyTreeNode):
     valid: jax.Array
     complete: jax.Array
     logged_return: str | int | None = struct.field(pytree_node=False, default=None)
+
+    def _headline(self) -> list[str]:
+        columns = self.valid, self.complete, self.episode_return, self.length
+        valid, complete, returns, lengths = map(display.read, columns)
+        if valid is None or complete is None or returns is None or lengths is None:
+            return []
+        # A tree of vmap axes is no table, and nor is one whose columns were reduced.
+        shapes = {x.shape[: valid.ndim] for x in (valid, complete, returns, lengths)}
+        if valid.dtype != bool or complete.dtype != bool or len(shapes) > 1:
+            return []
+        shown = [f"episodes={valid.sum()}"]
+        if (valid & ~complete).any():
+            shown.append(f"incomplete={(valid & ~complete).sum()}")
+        if valid.any():
+            with np.errstate(invalid="ignore"):
+                means = {"mean_return": returns[valid], "mean_length": lengths[valid]}
+                shown += display.items([(k, x.astype(float).mean(0)) for k, x in means.items()])
+        return shown
 
 
 def check_logged_return(choice: Any, reward_shape: tuple[int, ...]) -> str | int | None:

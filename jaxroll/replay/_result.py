@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 
 from jaxroll import transition
-from jaxroll._core import checks
+from jaxroll._core import checks, display
 from jaxroll._core.codecs import ABSENT
 from jaxroll._core.jit import jit
 from jaxroll._core.trees import PyTree
@@ -21,7 +21,7 @@ from jaxroll.transition import Transition
 _PER_STEP = ("data", "valid", "same_episode", "step_index")  # the others are per sequence
 
 
-class Sample(struct.PyTreeNode):
+class Sample(display.Fields):
     """Steps read from a buffer.
 
     Attributes:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxroll._core import checks, platforms, shards, statics, trees
+from jaxroll._core import checks, display, platforms, shards, statics, trees
 from jaxroll._core.codecs import ABSENT
 from jaxroll._core.jit import jit, scoped
 from jaxroll._core.shards import AUTO
@@ -23,7 +23,7 @@ _SMALL_STEP_BYTES = 16  # A small leaf takes at most this for one step,
 _SMALL_LEAF_BYTES = 4 * 2**20  # and this for all epochs.
 
 
-class Batch(struct.PyTreeNode):
+class Batch(display.Fields):
     """A minibatch: `[B, ...]` steps, or `[L, B, ...]` sequences.
 
     Attributes:

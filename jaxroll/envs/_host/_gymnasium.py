@@ -39,7 +39,8 @@ def from_gymnasium(
         >>> import gymnasium
         >>> from jaxroll import envs
         >>> envs.from_gymnasium(gymnasium.make_vec("CartPole-v1", num_envs=4))
-        Env(name=CartPole-v1, num_envs=4)
+        Env(name=CartPole-v1, num_envs=4; obs: float32[4], action_space: Discrete(2),
+            max_steps: 500)
     """
     vector = _adapter.load("gymnasium.vector", "gymnasium")
     if not isinstance(vector_env, vector.VectorEnv):
