@@ -18,6 +18,8 @@ from jaxroll._math import moments, reductions
 
 __all__ = ["Normalizer", "apply", "init", "invert", "merge", "update"]
 
+_RESTORE_HINT = "To get one from checkpoint.restore, give it like=normalizer.init(example)."
+
 
 class Normalizer(State):
     """The mean and standard deviation of every element of a pytree, over all samples so far."""
@@ -52,6 +54,21 @@ class Normalizer(State):
 
     def _contents(self) -> dict[str, PyTree]:
         return self._statistics.contents()
+
+
+def _allow_in_exports(kind: type) -> None:
+    """Lets `jax.export` serialize a function that takes or returns a type with no static field."""
+    jax.export.register_pytree_node_serialization(
+        kind,
+        serialized_name=f"jaxroll.{kind.__name__}",
+        serialize_auxdata=lambda _: b"",
+        deserialize_auxdata=lambda _: (),
+        from_children=lambda _, children: kind(*children),
+    )
+
+
+for _kind in (Normalizer, moments.Running, moments.Moments, Count):
+    _allow_in_exports(_kind)
 
 
 @scoped
@@ -151,7 +168,7 @@ def _is_none(node: Any) -> bool:
 
 def _conform(state: Normalizer, x: PyTree) -> tuple[PyTree, tuple[int, ...]]:
     """Returns the parts of `x` that have statistics, in their dtypes, and its leading axes."""
-    checks.instance("state", state, Normalizer)
+    checks.instance("state", state, Normalizer, _RESTORE_HINT if isinstance(state, dict) else "")
     check_single("state", state)
     example = state.mean
     axes = ()

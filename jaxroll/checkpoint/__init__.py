@@ -1,5 +1,5 @@
 """Saving and restoring any tree of states, parameters and keys, through Orbax."""
 
-from jaxroll.checkpoint._api import restore, save
+from jaxroll.checkpoint._api import describe, restore, save
 
-__all__ = ["restore", "save"]
+__all__ = ["describe", "restore", "save"]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import jax
 import numpy as np
@@ -16,13 +16,18 @@ from jaxroll._io import processes, stores
 from jaxroll.checkpoint import (
     _background,
     _bucket,
+    _containers,
     _disk,
     _manifest,
+    _numpy,
     _older,
     _parts,
     _plan,
     _resizing,
 )
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 T = TypeVar("T")
 
@@ -99,7 +104,11 @@ def save_with_notes(
             writer.start(lambda: write(copies))
 
 
-def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> T:
+@overload
+def restore(path: str | os.PathLike[str], like: None = None, *, at: str | None = None) -> Any: ...
+@overload
+def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> T: ...
+def restore(path: str | os.PathLike[str], like: Any = None, *, at: str | None = None) -> Any:
     """Returns the tree that was saved at `path`, or one subtree of it.
 
     Args:
@@ -107,6 +116,8 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
         like: A tree like the saved one, such as a fresh state. Its values are not used, so leaves
             may be `ShapeDtypeStruct`s. Each restored leaf gets the sharding of its counterpart,
             whatever devices it was saved from. A monitor may have another `capacity` or `shards`.
+            Without it, the result is plain dicts, lists and tuples of NumPy arrays: a state is a
+            dict of its stored arrays, a key is its raw data, and a Count is a uint64.
         at: The keys, fields and indices that lead to a subtree, as in `"learner/params"`. Then
             `like` is like that subtree, and the rest is neither read nor compared.
 
@@ -115,15 +126,26 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
         ValueError: If a setting, name, shape or dtype differs from `like`'s, naming it; if there is
             nothing `at`; or if the checkpoint is damaged, foreign or of a newer format.
         OSError: If a read fails, or the processes do not share `path`.
+
+    Examples:
+        >>> import tempfile
+        >>> import jax.numpy as jnp
+        >>> from jaxroll import checkpoint
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     checkpoint.save(folder, {"layers": [{"w": jnp.ones(2)}], "step": 7})
+        ...     checkpoint.restore(folder, at="layers")
+        [{'w': array([1., 1.], dtype=float32)}]
     """
     if not isinstance(at, str | None):
         raise TypeError(f"at must be a string such as 'learner/params', got {at!r}")
     _background.wait()
-    like = statics.for_storage(statics.freeze(like))
     folder = _manifest.locate(path)
     at = (at or "").strip("/")
     manifest = processes.from_first(lambda: _manifest.read(folder))
+    if like is None:
+        return _restore_plain(folder, manifest, at)
     with processes.together():
+        like = statics.for_storage(statics.freeze(like))
         plan = _plan.make(like, at)
         with _bad_entries(folder):
             manifest = _plan.select(manifest, at, folder) if at else manifest
@@ -139,6 +161,58 @@ def restore(path: str | os.PathLike[str], like: T, *, at: str | None = None) -> 
         leaves = _parts.read(folder / manifest["folder"], plan, manifest["arrays"])
         leaves = _older.upgraded(plan, leaves)
         return statics.thaw(_resizing.converted(plan.structure.unflatten(leaves), like))
+
+
+def _restore_plain(folder: Path, manifest: dict[str, Any], at: str) -> PyTree:
+    with _bad_entries(folder):
+        containers = _containers.of_manifest(manifest)
+        manifest = _plan.select(manifest, at, folder) if at else manifest
+        _protocol(folder).verify(folder, manifest)
+        leaves = _numpy.read(folder / manifest["folder"], manifest["arrays"])
+        return _containers.nest(containers, leaves, at)
+
+
+def describe(path: str | os.PathLike[str]) -> "pd.DataFrame":
+    """Returns a table of a checkpoint's arrays. It reads only the manifest.
+
+    Its index has the names, which `restore` takes as `at`, whole or up to any `/`. The columns are
+    `shape`, `dtype`, and the kind of `state` that the array belongs to, if any. For a checkpoint of
+    `driver.run`, the heading and `table.attrs["num_updates"]` say how many updates it has had.
+
+    Raises:
+        FileNotFoundError: If nothing has been saved there.
+        ValueError: If the manifest is damaged, foreign or of a newer format.
+
+    Examples:
+        >>> import tempfile
+        >>> import jax.numpy as jnp
+        >>> from jaxroll import checkpoint
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     checkpoint.save(folder, {"layers": [{"w": jnp.ones((4, 2))}], "step": 7})
+        ...     checkpoint.describe(folder)
+                     shape    dtype state
+        layers/0/w  (4, 2)  float32
+        step            ()    int64
+    """
+    import pandas as pd  # takes a moment, which a run that only saves is spared
+
+    _background.wait()
+    folder = _manifest.locate(path)
+    manifest = _manifest.read(folder)
+    states = manifest["states"]
+
+    def row(name: str, entry: dict[str, Any]) -> tuple[tuple[int, ...], str, str]:
+        around = [x for x in states if not x or name.startswith(f"{x}/")]
+        kind = states[max(around, key=len)]["kind"] if around else ""
+        return tuple(entry["shape"]), entry["dtype"], kind
+
+    with _bad_entries(folder):
+        rows = {name: row(name, entry) for name, entry in _containers.joined(manifest).items()}
+    table = pd.DataFrame(list(rows.values()), list(rows), ["shape", "dtype", "state"])
+    if "num_updates" in manifest["notes"]:
+        table.attrs["num_updates"] = manifest["notes"]["num_updates"]
+        table.columns.name = f"num_updates={table.attrs['num_updates']}"
+    return table
 
 
 def _protocol(path: Path) -> ModuleType:
@@ -163,5 +237,5 @@ def _check_values(tree: PyTree) -> None:
 def _bad_entries(path: Path) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError) as error:
         raise _manifest.damaged(path, f"{_manifest.MANIFEST} has a bad entry ({error!r})") from None

@@ -83,13 +83,8 @@ def read(folder: Path, plan: Plan, entries: dict[str, Any]) -> list[Any]:
     by_part = defaultdict(list)
     for number, group in enumerate(plan.groups):
         stored = [entries[name] for name in group.arrays]
-        parts = max((entry["parts"] for entry in stored), key=len) or [[-1, 0]]
-        axis = stored[0]["axis"]
-        stops = [start for _, start in parts[1:]] + [
-            1 if axis is None else stored[0]["shape"][axis]
-        ]
-        for (part, start), stop in zip(parts, stops, strict=True):
-            by_part[part].append((number, axis, start, stop))
+        for part, start, stop in spans(stored):
+            by_part[part].append((number, stored[0]["axis"], start, stop))
 
     for part, work in sorted(by_part.items()):
         wanted = {}
@@ -117,6 +112,20 @@ def read(folder: Path, plan: Plan, entries: dict[str, Any]) -> list[Any]:
     return leaves
 
 
+def spans(entries: list[dict[str, Any]]) -> list[tuple[int, int, int]]:
+    """Returns the part, start and stop of each piece of arrays that were cut together."""
+    parts = max((entry["parts"] for entry in entries), key=len) or [[-1, 0]]
+    axis = entries[0]["axis"]
+    stops = [start for _, start in parts[1:]] + [1 if axis is None else entries[0]["shape"][axis]]
+    return [(part, start, stop) for (part, start), stop in zip(parts, stops, strict=True)]
+
+
+def check_shape(path: Path, piece: Any, shape: tuple[int, ...]) -> None:
+    """Refuses a piece from the part at `path` that is not what the manifest describes."""
+    if piece.shape != shape:
+        raise _manifest.damaged(path.parent.parent, f"{path} does not match the manifest")
+
+
 def _load(path: Path, wanted: dict[str, tuple[Any, Sharding | None]]) -> dict[str, Any]:
     """Reads arrays onto their shardings, or into host memory. Keys come as their raw data."""
     raw = {
@@ -128,8 +137,7 @@ def _load(path: Path, wanted: dict[str, tuple[Any, Sharding | None]]) -> dict[st
     for item, x in raw.items():
         if not x.size:
             loaded[item] = np.zeros(x.shape, x.dtype)
-        elif loaded[item].shape != x.shape:
-            raise _manifest.damaged(path.parent.parent, f"{path} does not match the manifest")
+        check_shape(path, loaded[item], x.shape)
     return loaded
 
 
@@ -145,7 +153,7 @@ def _axis_to_cut(group: Group, leaf: Any) -> int | None:
 def _pieces(codec: Codec, leaves: list[Any], axis: int | None, start: int, count: int) -> list[Any]:
     """Returns a group's stored arrays, or `count` entries of each along `axis`."""
     if _is_on_host(leaves):  # Cut here, so that no more than a part goes to a device.
-        leaves = [np.asarray(x)[_span(axis, start, count)] for x in leaves]
+        leaves = [np.asarray(x)[index(axis, start, count)] for x in leaves]
         axis = None
         if type(codec) is Codec:
             return leaves
@@ -160,7 +168,7 @@ def _is_on_host(leaves: list[Any]) -> bool:
     return not any(isinstance(x, jax.Array | jax.ShapeDtypeStruct) for x in leaves)
 
 
-def _span(axis: int | None, start: int, count: int) -> Any:
+def index(axis: int | None, start: int, count: int) -> Any:
     """The index of `count` entries along `axis`, or of everything."""
     return ... if axis is None else (slice(None),) * axis + (slice(start, start + count),)
 
@@ -193,7 +201,7 @@ def _join(
             return pieces
         partial = partial or [np.empty_like(x) for x in likes]
         for whole, piece in zip(partial, pieces, strict=True):
-            whole[_span(axis, start, piece.shape[axis])] = piece
+            whole[index(axis, start, piece.shape[axis])] = piece
         return partial
     with _beside(likes[0]):
         return _on_devices(group, likes, partial, pieces, axis, start)

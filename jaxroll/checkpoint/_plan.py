@@ -14,6 +14,7 @@ from jaxroll._core.count import Count
 from jaxroll._core.trees import PyTree, is_key
 
 NEEDS_X64 = 'needs jax.config.update("jax_enable_x64", True).'
+COUNT_WORDS = ("high", "low")
 _PYTHON = (bool, int, float, complex)
 _SHOWN = 5
 
@@ -22,6 +23,7 @@ _SHOWN = 5
 class Group:
     """Leaves in memory, and the named arrays that they are stored as."""
 
+    name: str
     codec: Codec
     leaf_indices: tuple[int, ...]  # in the flattened tree
     env_axis: int  # or -1
@@ -74,7 +76,7 @@ def make(tree: PyTree, prefix: str = "") -> Plan:
         in_order = sorted((part.leaves[0], name) for name, part in numbered)
         arrays = {name: parts[i] for i, name in in_order}
         env_axis = env_axes[coded.leaves[0]]
-        groups.append(Group(coded.codec, coded.leaves, env_axis, arrays, stored_structure))
+        groups.append(Group(name, coded.codec, coded.leaves, env_axis, arrays, stored_structure))
 
     unnamed = set(range(len(types))) - {i for group in groups for i in group.leaf_indices}
     if unnamed:
@@ -199,7 +201,7 @@ def _walk(prefix: str, tree: PyTree) -> Iterator[tuple[str, Any]]:
     for path, node in nodes:
         name = name_at(prefix, path)
         if isinstance(node, Count):
-            yield from _walk(name, dict(zip(("high", "low"), count.words(node), strict=True)))
+            yield from _walk(name, dict(zip(COUNT_WORDS, count.words(node), strict=True)))
             continue
         yield name, node
         if state.is_state(node):
@@ -215,6 +217,10 @@ def _stored_leaves(prefix: str, numbered: PyTree) -> Iterator[tuple[str, Coded]]
 
 def name_at(prefix: str, path: Any) -> str:
     """Returns the stored name of what lies at `path` below `prefix`."""
-    keys = (jax.tree_util.keystr((key,), simple=True) for key in path)
-    escaped = [key.replace("%", "%25").replace("/", "%2F") for key in keys]
-    return "/".join([prefix, *escaped] if prefix else escaped)
+    keys = [escape(jax.tree_util.keystr((key,), simple=True)) for key in path]
+    return "/".join([prefix, *keys] if prefix else keys)
+
+
+def escape(key: str) -> str:
+    """Returns a key as it stands in a name."""
+    return key.replace("%", "%25").replace("/", "%2F")

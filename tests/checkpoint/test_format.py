@@ -10,6 +10,7 @@ from jaxroll import checkpoint, fifo, monitor, replay
 from jaxroll._core.state import State
 from tests.checkpoint import (
     format_1,
+    format_1_containers,
     format_1_info_means,
     format_1_options,
     format_1_replay,
@@ -32,6 +33,7 @@ def trees():
         "format-1-step-ids": jax.jit(format_1_step_ids.build)(),
         "format-1-stagger": jax.jit(format_1_stagger.build)(),
         "format-1-info-means": jax.jit(format_1_info_means.build)(),
+        "format-1-containers": format_1_containers.build(),
     }
 
 

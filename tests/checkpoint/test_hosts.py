@@ -1,7 +1,10 @@
 import re
 
+import numpy as np
 import pytest
 
+from jaxroll import checkpoint
+from tests.checkpoint import two_hosts
 from tests.support import in_two_processes
 
 UNSHARED = "OSError: Process . does not see .* Storage must be shared.*"
@@ -18,6 +21,7 @@ EXPECTED = {
     "unshared restore": UNSHARED,
     "unshared save": [UNSHARED, 4],
     "afterwards": [None, 6],
+    "without like": 6,
 }
 
 
@@ -31,3 +35,5 @@ def test_two_processes_succeed_and_fail_together(tmp_path, loopback_only):
     assert outcomes == others
     for case, expected in EXPECTED.items():
         assert re.fullmatch(as_text(expected), " ".join(as_text(outcomes[case]).split())), case
+    alone = checkpoint.restore(tmp_path / "shared", at="x")
+    np.testing.assert_array_equal(alone, two_hosts.values(6))

@@ -42,6 +42,14 @@ def restore(path, like=None):
     return outcome(saved_number)
 
 
+def restore_without_like(path):
+    saved = checkpoint.restore(path)
+    np.testing.assert_array_equal(saved["x"], values(saved["n"]))
+    if jax.process_index() == 1:  # It needs no other process.
+        assert checkpoint.describe(path)["shape"].tolist() == [(), (SIZE,)]
+    return saved["n"]
+
+
 def outcome(function):
     try:
         return function()
@@ -99,6 +107,7 @@ def cases(root, rank):
     shutil.copytree(path, own := root / f"copy-{rank}")
     yield "unshared save", [save(own, 5), restore(own)]
     yield "afterwards", [save(path, 6), restore(path)]
+    yield "without like", restore_without_like(path)
 
 
 if __name__ == "__main__":
