@@ -47,7 +47,7 @@ def _walk(prefix: str, node: PyTree) -> Iterator[tuple[str, list[Any]]]:
 
 def _key(path: Any) -> int | str:
     """A child's index, or its key if that is an integer. Any other key is kept as text."""
-    key = getattr(path[0], "key", getattr(path[0], "idx", None))
+    key: Any = getattr(path[0], "key", getattr(path[0], "idx", None))
     if isinstance(key, np.integer):
         key = key.item()
     return key if type(key) in (int, bool) else jax.tree_util.keystr(path, simple=True)
