@@ -28,7 +28,7 @@ _SMALL = 512
 
 def is_small(x: jax.Array) -> bool:
     """Tells whether `together` takes one kernel, on a CPU, for arrays of this size."""
-    return 0 < x.size <= _SMALL
+    return not jax.export.is_symbolic_dim(x.size) and 0 < x.size <= _SMALL
 
 
 def together(axis: tuple[int, ...], *pairs: tuple[str, jax.Array]) -> list[jax.Array]:

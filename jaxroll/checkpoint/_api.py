@@ -95,6 +95,7 @@ def save_with_notes(
             root = _manifest.locate(path)
             plan = _plan.make(tree)
         manifest = {"notes": notes, "states": plan.states, "arrays": {}}
+        manifest["containers"] = _containers.of_plan(plan)
         parts = _parts.cut(root, plan, manifest["arrays"], copy=writer is not None)
         if writer is None:
             write(parts)
