@@ -167,7 +167,8 @@ def _progress(col: Collector, env: Env) -> Progress:
         raise ValueError(
             f"This Collector is out of date: {env.name} runs on the host, and has been stepped "
             "or reset since. Use the Collector that the last collect returned, or call "
-            "collector.init again. Evaluation needs a vector environment of its own."
+            "collector.init again. Evaluation, envs.check and plot.video need a vector "
+            "environment of their own."
         )
     return progress
 

@@ -1,5 +1,6 @@
 """Environments of any suite behind one interface, with termination and truncation told apart."""
 
+from jaxroll.envs._check._check import check
 from jaxroll.envs._env import Env, per_env
 from jaxroll.envs._host._gymnasium import from_gymnasium
 from jaxroll.envs._spaces import Box, Discrete
@@ -25,6 +26,7 @@ __all__ = [
     "Discrete",
     "Env",
     "EnvState",
+    "check",
     "from_brax",
     "from_craftax",
     "from_functions",

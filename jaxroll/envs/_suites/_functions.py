@@ -9,9 +9,9 @@ import chex
 import jax
 import numpy as np
 
-from jaxroll._core import checks, closures, trees
+from jaxroll._core import checks, trees
 from jaxroll._core.trees import PyTree
-from jaxroll.envs import _env, _spaces
+from jaxroll.envs import _env, _purity, _spaces
 from jaxroll.envs._dynamics import Dynamics, Outcome, own_truncation
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Discrete
@@ -26,7 +26,9 @@ _RESULTS: dict[str, list[tuple[str, ...]]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class _Functions(Dynamics):
+class Functions(Dynamics):
+    """Dynamics that call the user's functions."""
+
     reset_function: Callable[..., Any]
     step_function: Callable[..., Any]
     space: _spaces.Static
@@ -78,6 +80,8 @@ def from_functions(
 ) -> Env:
     """Makes an environment of two pure functions, for one environment, with no auto-reset.
 
+    `envs.check` finds the common mistakes in them.
+
     Args:
         reset: `reset(key) -> (state, obs)`.
         step: `step(key, state, action) -> (state, obs, reward, terminated, info)`. `terminated`
@@ -110,7 +114,7 @@ def from_functions(
         _shared.check_function("action_mask", action_mask)
         if not any(isinstance(part, Discrete) for part in space.parts):
             raise ValueError(f"action_mask needs a Discrete action_space, got {action_space}.")
-    dynamics = _Functions(reset, step, space, action_mask, name=name, casts_dtypes=False)
+    dynamics = Functions(reset, step, space, action_mask, name=name, casts_dtypes=False)
     env = _env.new(dynamics, params)
     if max_steps is None:
         return env
@@ -124,7 +128,7 @@ def _call(name: str, function: Callable[..., Any], args: dict[str, Any], params:
     if params is not None:
         args = {**args, "params": params}
     with checks.calling(f"{name} is called as {name}({', '.join(args)}), for one environment."):
-        out = closures.call(function, *args.values())
+        out = _purity.call(name, function, *args.values())
     if not isinstance(out, tuple) or len(out) not in map(len, _RESULTS[name]):
         got = f"{len(out)} values" if isinstance(out, tuple) else type(out).__name__
         wanted = " or ".join(f"({', '.join(form)})" for form in _RESULTS[name])

@@ -10,9 +10,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxroll._core import checks, closures, trees
+from jaxroll._core import checks, trees
 from jaxroll._core.trees import PyTree
-from jaxroll.envs import _env, _params
+from jaxroll.envs import _env, _params, _purity
 from jaxroll.envs._dynamics import Outcome, conform, known, mismatched
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Box, Discrete
@@ -71,7 +71,7 @@ class _Gymnax(_adapter.Adapter):
         modules = (type(layer).__module__ for layer in _adapter.layers(self.env, "_env"))
         if all(module.startswith(("gymnax.", "craftax.", "jaxroll.")) for module in modules):
             return method(*args)
-        return closures.call(method, *args)
+        return _purity.call(getattr(method, "__name__", "step"), method, *args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         layers = _adapter.layers(self.env, "_env")

@@ -12,6 +12,7 @@ from gymnax.wrappers.purerl import LogWrapper
 
 import jaxroll
 from jaxroll import collector, envs, monitor
+from jaxroll.envs._check import _play
 from tests.envs.support import SUITE_MARKS, OldWalk, assert_same, numpy_rules
 
 LIMIT, NUM_ENVS = 4, 3
@@ -89,8 +90,12 @@ def flat(obs):
     [pytest.param(make, id=name) for name, make in LIGHT.items()]
     + [pytest.param(make, id=name, marks=SUITE_MARKS) for name, make in SUITES.items()],
 )
-def test_contract(make):
+def test_contract(make, monkeypatch):
     env, (start_key, *keys) = make(), jax.random.split(jax.random.key(0), 3 * LIMIT + 1)
+    with monkeypatch.context() as patch:  # A few episodes do, since they are so short.
+        patch.setattr(_play, "_STEPS", (3 * LIMIT,) * 2)
+        patch.setattr(_play, "_NUM_ENVS", NUM_ENVS)
+        envs.check(env)
     policy = collector.random_policy(env)
     col, parts = collector.init(env, start_key, num_envs=NUM_ENVS), []
     for key in keys:

@@ -1,4 +1,5 @@
 import pickle
+import random
 
 import jax
 import jax.numpy as jnp
@@ -111,6 +112,24 @@ def test_spaces_take_lists_and_a_bare_size(space, shape):
 def test_mistakes_in_the_definition_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         collector.example(standing(**options), lambda _, obs, key: (obs, None), None)
+
+
+@pytest.mark.parametrize("draw", [np.random.rand, random.random, lambda: random.randrange(2)])
+def test_a_draw_from_a_global_generator_is_refused(draw):
+    random.seed(0)
+    with pytest.raises(ValueError, match="reset gives other results"):
+        trace(envs.from_functions(lambda key: (0, draw()), step, action_space=envs.Discrete(2)))
+    with pytest.raises(ValueError, match="step gives other results"):
+        trace(corridor(lambda *args: (*step(*args)[:4], draw())))
+
+
+def test_a_function_may_seed_a_global_generator_to_make_a_constant():
+    def with_table(*args):
+        np.random.seed(7)
+        return *step(*args)[:4], np.random.rand(3)
+
+    np.random.seed(0)
+    assert trace(corridor(with_table)).info.shape == (3, 2, 3)
 
 
 def test_a_step_can_report_its_own_truncation():
