@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import chex
@@ -22,6 +22,9 @@ BATCHED = (
     "environment, without its vmap wrapper."
 )
 _OWN_TRUNCATION = "jaxroll: own truncation"
+
+# `draw(state, params)` returns a picture of one state, in any form that `plot.video` takes.
+Draw = Callable[[PyTree, PyTree], Any]
 
 
 class Outcome(NamedTuple):
@@ -105,6 +108,14 @@ class Dynamics:
     def without_auto_reset(self) -> "Dynamics":
         """Returns dynamics with the same state whose outcomes have no `obs`."""
         return self
+
+    def renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
+        """Returns the suite's way to draw a state, if any. What it opens goes into `cleanup`."""
+        return None
+
+    def step_seconds(self, params: PyTree) -> Any:
+        """Returns the simulated time that a step takes, or None if it is not known."""
+        return None
 
 
 def known(limit: Any) -> float:

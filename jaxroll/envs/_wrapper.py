@@ -1,12 +1,13 @@
 """The base of wrappers."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
 import chex
 
 from jaxroll._core.trees import PyTree
-from jaxroll.envs._dynamics import Dynamics, Outcome
+from jaxroll.envs._dynamics import Draw, Dynamics, Outcome
 from jaxroll.envs._params import Layer
 
 
@@ -46,6 +47,19 @@ class Wrapper(Dynamics):
 
     def random_action(self, key: chex.PRNGKey, obs: PyTree, params: Layer) -> PyTree:
         return self.inner.random_action(key, obs, params.inner)
+
+    def renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
+        draw = self.inner.renderer(cleanup)
+        if draw is None:
+            return None
+        return lambda state, params: draw(state["inner"], self.inner_params(state, params))
+
+    def inner_params(self, state: PyTree, params: Layer) -> PyTree:
+        """Returns the parameters that `inner` has in this episode."""
+        return params.inner
+
+    def step_seconds(self, params: Layer) -> Any:
+        return self.inner.step_seconds(params.inner)
 
 
 class NestsObs(Wrapper):

@@ -2,5 +2,6 @@
 
 from jaxroll.plot._learning import learning_curve
 from jaxroll.plot._rollout import rollout
+from jaxroll.plot._video import Video, video
 
-__all__ = ["learning_curve", "rollout"]
+__all__ = ["Video", "learning_curve", "rollout", "video"]

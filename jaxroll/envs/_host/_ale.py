@@ -10,6 +10,7 @@ from jaxroll.envs._dynamics import Outcome
 from jaxroll.envs._host._autoreset import Masked, SameStep
 from jaxroll.envs._host._vectors import Info, Progress, Seed, Vector, put
 
+FRAME_SECONDS = 1 / 60
 ONE_LIFE = (
     "starts a new game after the first life, so the agent never plays the others. For lives as "
     "episodes, use ALE's vector environment with life_loss_info=True, or EnvPool's episodic_life."
@@ -39,6 +40,9 @@ class Ale(Vector):
 
     def always_ends(self) -> bool:
         return True
+
+    def step_seconds(self, params: PyTree) -> float:
+        return FRAME_SECONDS * (self._options or {}).get("frameskip", 4)
 
     def _training_options(self) -> list[str]:
         defaults = {"life_loss_info": False, "reward_clipping": True}

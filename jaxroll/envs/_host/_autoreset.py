@@ -19,6 +19,7 @@ class SameStep(Vector):
     """The environment has reset itself, and reports the end of the episode in `info`."""
 
     has_dummy_steps = False
+    has_final_state = False
 
     def __init__(self, env: Any, info_keys: tuple[str, ...]) -> None:
         infos.gather_exactly(env.unwrapped)  # for `final_obs`

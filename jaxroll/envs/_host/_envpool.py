@@ -1,5 +1,6 @@
 """EnvPool, which is seeded only when it is made, and can be stepped in part."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,11 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from jaxroll._core.trees import PyTree
-from jaxroll.envs._dynamics import Outcome
+from jaxroll.envs._dynamics import Draw, Outcome
 from jaxroll.envs._host import _envpool_limits as limits
 from jaxroll.envs._host import _gymnasium_info as infos
 from jaxroll.envs._host import _gymnasium_spaces as spaces
+from jaxroll.envs._host._ale import FRAME_SECONDS
 from jaxroll.envs._host._autoreset import Masked
 from jaxroll.envs._host._vectors import Info, Progress, Vector, put
 from jaxroll.envs._suites import _adapter
@@ -34,6 +36,14 @@ class WrappedPool(Vector):
 
     def always_ends(self) -> bool:
         return self._rule.always_ends
+
+    def renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
+        pool = self.env.unwrapped
+        return (lambda *_: pool.render([0])[0]) if pool.render_mode == "rgb_array" else None
+
+    def step_seconds(self, params: PyTree) -> float | None:
+        is_atari = self.name == "Atari"
+        return FRAME_SECONDS * self.env.unwrapped.config["frame_skip"] if is_atari else None
 
     def _training_options(self) -> list[str]:
         config = self.env.unwrapped.config

@@ -1,5 +1,6 @@
 """Stepping a vector environment on the host. `_autoreset` has the other ways that it resets."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -14,7 +15,7 @@ import numpy as np
 
 from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
-from jaxroll.envs._dynamics import Dynamics, Outcome
+from jaxroll.envs._dynamics import Draw, Dynamics, Outcome
 from jaxroll.envs._host import _gymnasium_info as infos
 from jaxroll.envs._host import _gymnasium_spaces as spaces
 
@@ -118,6 +119,22 @@ class Vector(Dynamics):
         holders = self.specs[1:] or [self.env.unwrapped]
         limits: list[Any] = [getattr(holder, "max_episode_steps", None) for holder in holders]
         return None if None in limits or min(limits) < 1 else max(limits)
+
+    def raw(self, state: PyTree) -> Any:
+        return self.env
+
+    def renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
+        """Draws the first environment, as it is at the time of the call."""
+        inner = self.env.unwrapped
+        if inner.render_mode != "rgb_array":
+            return None
+        if hasattr(inner, "envs"):  # The vector's own `render` would draw all of them.
+            return lambda *_: inner.envs[0].render()
+        return lambda *_: inner.render()[0]
+
+    def step_seconds(self, params: PyTree) -> Any:
+        fps = self.env.unwrapped.metadata.get("render_fps")
+        return 1 / fps if fps else None
 
     def obs_example(self) -> PyTree:
         """Describes one environment's observation."""

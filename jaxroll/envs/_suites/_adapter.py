@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxroll._core import checks, extras, fragile, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _params
-from jaxroll.envs._dynamics import Dynamics, Outcome, numpy_promotion, one_flag
+from jaxroll.envs._dynamics import Draw, Dynamics, Outcome, numpy_promotion, one_flag
 
 # Raising a time limit by this much moves it past the step that reached it, whether the
 # environment compares before or after it counts the step.
@@ -40,6 +40,15 @@ class Adapter(Dynamics):
             terminated=flag(out.terminated),
             truncated=flag(out.truncated),
         )
+
+    def renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
+        with constructing(is_32_bit=self.is_32_bit):
+            draw = self.suite_renderer(cleanup)
+        return None if draw is None else constructing(is_32_bit=self.is_32_bit)(draw)
+
+    def suite_renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
+        """`renderer`. It and its result run with the settings of JAX that the suite expects."""
+        return None
 
 
 def load(module: str, extra: str, *, is_32_bit: bool = False) -> ModuleType:

@@ -1,5 +1,6 @@
 """Brax and MuJoCo Playground environments."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable
@@ -12,10 +13,10 @@ import jax.numpy as jnp
 from jaxroll._core import checks
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _params
-from jaxroll.envs._dynamics import Outcome
+from jaxroll.envs._dynamics import Draw, Outcome
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Box
-from jaxroll.envs._suites import _adapter, _physics, _warp
+from jaxroll.envs._suites import _adapter, _physics, _renderers, _warp
 from jaxroll.envs._transforms._time_limit import TimeLimit
 
 _DEFAULT_LIMIT = 1000  # what brax.envs.create and brax's trainers apply
@@ -64,6 +65,14 @@ class _Brax(_adapter.Adapter):
 
     def built_in_params(self) -> PyTree:
         return dict(self.physics) or None
+
+    def suite_renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
+        return _renderers.mujoco(self.env, cleanup)
+
+    def step_seconds(self, params: PyTree) -> Any:
+        seconds = getattr(self.env, "dt", None)
+        repeat = getattr(self.env, "action_repeat", 1) if self.own_limit else self.repeat
+        return None if seconds is None else seconds * repeat
 
 
 def from_brax(

@@ -1,13 +1,15 @@
 """Craftax and Craftax-Classic."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 import chex
+import jax
 
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env
-from jaxroll.envs._dynamics import Outcome, known
+from jaxroll.envs._dynamics import Draw, Outcome, known
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Discrete
 from jaxroll.envs._suites import _adapter
@@ -36,6 +38,12 @@ class _Craftax(_adapter.Adapter):
 
     def shortest_truncation(self, params: PyTree) -> float:
         return known(params.max_timesteps) if _adapter.comes_from(self.env, "craftax") else 1
+
+    def suite_renderer(self, cleanup: contextlib.ExitStack) -> Draw:
+        game = "craftax_classic" if "Classic" in self.name else "craftax"
+        suite = _adapter.load(f"craftax.{game}.renderer", "craftax")
+        pixels = jax.jit(suite.make_craftax_pixel_renderer(suite.BLOCK_PIXEL_SIZE_IMG))
+        return lambda state, params: pixels(state).clip(0, 255).astype("uint8")
 
 
 def from_craftax(

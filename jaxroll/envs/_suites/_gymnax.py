@@ -1,5 +1,6 @@
 """gymnax environments, bare or wrapped."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -13,10 +14,10 @@ import jax.numpy as jnp
 from jaxroll._core import checks, closures, trees
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _params
-from jaxroll.envs._dynamics import Outcome, conform, known, mismatched
+from jaxroll.envs._dynamics import Draw, Outcome, conform, known, mismatched
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Box, Discrete
-from jaxroll.envs._suites import _adapter, _five_values, _gymnax_import
+from jaxroll.envs._suites import _adapter, _five_values, _gymnax_import, _renderers
 
 _EXACT_INFO = ("terminated", "truncated", "final_observation")
 _UNUSED = _params.Unread("gymnax never reads it. Leave it out")
@@ -188,6 +189,13 @@ class _Gymnax(_adapter.Adapter):
         # A user's class or wrapper may count time in any way.
         is_plain = self.bare and _adapter.comes_from(self.env, "gymnax")
         return known(params.max_steps_in_episode) if is_plain else 1
+
+    def suite_renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
+        return _renderers.gymnax(self.env, cleanup)
+
+    def step_seconds(self, params: PyTree) -> Any:
+        known = _params.by_name(params)
+        return known.get("tau" if self.name == "CartPole-v1" else "dt")
 
 
 def make(name: str, *, info_keys: Iterable[str] = (), **params: Any) -> Env:

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env
-from jaxroll.envs._dynamics import Outcome
+from jaxroll.envs._dynamics import Draw, Outcome
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Box, Discrete
-from jaxroll.envs._suites import _adapter, _agents
+from jaxroll.envs._suites import _adapter, _agents, _renderers
 
 _LOG_WRAPPERS = {"LogWrapper", "MPELogWrapper", "SMAXLogWrapper", "OvercookedV2LogWrapper"}
 _MABRAX_IDS = {"ant_4x2", "halfcheetah_6x1", "hopper_3x1", "humanoid_9|8", "walker2d_2x3"}
@@ -79,6 +79,14 @@ class _JaxMarl(_adapter.Adapter):
             return -(-self.env.episode_length // self.env.action_repeat)
         known = self.kinds & _EXTRA_STEPS.keys()
         return self.env.max_steps + _EXTRA_STEPS[min(known)] if known else None
+
+    def suite_renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
+        return _renderers.jaxmarl(self.env, self.kinds, cleanup)
+
+    def step_seconds(self, params: PyTree) -> Any:
+        if "MABraxEnv" in self.kinds:
+            return self.env.env.dt * self.env.action_repeat
+        return getattr(self.env, "dt", None)
 
     def _observe(self, obs: Any, state: PyTree, alive: jax.Array) -> dict[str, PyTree]:
         if "InTheGrid" in self.kinds:  # which has stacked its agents, on two different axes

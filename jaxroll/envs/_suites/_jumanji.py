@@ -1,5 +1,6 @@
 """Jumanji environments."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,10 +11,10 @@ import numpy as np
 
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env, _spaces
-from jaxroll.envs._dynamics import Outcome
+from jaxroll.envs._dynamics import Draw, Outcome
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Box, Discrete
-from jaxroll.envs._suites import _adapter
+from jaxroll.envs._suites import _adapter, _renderers
 
 # Their masks have one axis per component of the action, not one row per agent. The shapes tell
 # the two apart except in a case like Minesweeper on a 2 x 2 board.
@@ -71,6 +72,9 @@ class _Jumanji(_adapter.Adapter):
         if mask.shape != tuple(np.ravel(space.n)):
             raise ValueError(f"{self.name}: an action_mask of {mask.shape} does not fit {space}.")
         return jnp.stack(jnp.unravel_index(_spaces.draw_allowed(key, mask.ravel()), mask.shape))
+
+    def suite_renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
+        return _renderers.jumanji(self.env.unwrapped, cleanup)
 
 
 def from_jumanji(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> Env:

@@ -1,15 +1,17 @@
 """Navix environments."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env
-from jaxroll.envs._dynamics import Outcome
+from jaxroll.envs._dynamics import Draw, Outcome
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Discrete
 from jaxroll.envs._suites import _adapter
@@ -31,6 +33,10 @@ class _Navix(_adapter.Adapter):
 
     def max_steps(self, params: PyTree) -> int:
         return self.env.max_steps
+
+    def suite_renderer(self, cleanup: contextlib.ExitStack) -> Draw:
+        pixels = jax.jit(_adapter.load("navix.observations", "navix").rgb)
+        return lambda timestep, params: pixels(timestep.state)
 
 
 def from_navix(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> Env:

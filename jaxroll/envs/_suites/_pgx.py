@@ -1,5 +1,6 @@
 """Pgx's games."""
 
+import contextlib
 import dataclasses
 import inspect
 from typing import Any
@@ -10,10 +11,10 @@ import jax.numpy as jnp
 
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env
-from jaxroll.envs._dynamics import Outcome
+from jaxroll.envs._dynamics import Draw, Outcome
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Discrete
-from jaxroll.envs._suites import _adapter
+from jaxroll.envs._suites import _adapter, _renderers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,9 @@ class _Pgx(_adapter.Adapter):
 
     def action_mask(self, obs: PyTree) -> jax.Array:
         return obs["action_mask"]
+
+    def suite_renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
+        return _renderers.pgx(self.env)
 
 
 def from_pgx(env: Any) -> Env:

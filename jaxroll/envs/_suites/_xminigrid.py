@@ -1,5 +1,6 @@
 """XLand-MiniGrid environments."""
 
+import contextlib
 from typing import Any
 
 import chex
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxroll._core.trees import PyTree
 from jaxroll.envs import _env
-from jaxroll.envs._dynamics import Outcome
+from jaxroll.envs._dynamics import Draw, Outcome
 from jaxroll.envs._env import Env
 from jaxroll.envs._spaces import Discrete
 from jaxroll.envs._suites import _adapter
@@ -31,6 +32,9 @@ class _XMiniGrid(_adapter.Adapter):
 
     def max_steps(self, params: PyTree) -> Any:
         return params.max_steps
+
+    def suite_renderer(self, cleanup: contextlib.ExitStack) -> Draw:
+        return lambda state, params: self.env.render(params.replace(render_mode="rgb_array"), state)
 
 
 def from_xminigrid(env: Any, params: PyTree = None, **changes: Any) -> Env:

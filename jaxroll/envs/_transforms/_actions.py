@@ -196,6 +196,10 @@ class _RepeatAction(Wrapper):
     def shortest_truncation(self, params: Layer) -> float:
         return float(np.ceil(super().shortest_truncation(params) / self.count))
 
+    def step_seconds(self, params: Layer) -> Any:
+        seconds = super().step_seconds(params)
+        return None if seconds is None else seconds * self.count
+
 
 def repeat_action(env: Env, n: int, *, reduce: Reduce = None) -> Env:
     """Takes each action `n` times, or until the episode ends, and sums the rewards.

@@ -73,6 +73,10 @@ class Randomize(Wrapper):
     def shortest_truncation(self, params: Layer) -> float:
         return 1 if self.draws_limit else super().shortest_truncation(params)
 
+    def inner_params(self, state: PyTree, params: Layer) -> PyTree:
+        with self._using(state["drawn"], params) as changed:
+            return changed.inner
+
     @contextlib.contextmanager
     def _using(self, drawn: dict[str, Any], params: Layer) -> Iterator[Layer]:
         """Yields `params` with the drawn values, and explains an error from their being traced."""

@@ -1,0 +1,150 @@
+"""Playing one episode step by step, so that Python can draw each state."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxroll._core import checks, closures, trees
+from jaxroll._core.trees import PyTree
+from jaxroll.collector import _compiled, _host, _policy, _resets
+from jaxroll.collector._collect import runner_for
+from jaxroll.collector._policy import Agent, Policy
+from jaxroll.envs import Env, _env, _params
+from jaxroll.envs._host import _idle
+
+_Look = Callable[[PyTree], Any]
+
+
+class Moment(NamedTuple):
+    """The first environment, at the start or after a step."""
+
+    picture: Any  # None if nothing draws it, or if the environment has already reset itself
+    obs: PyTree
+    done: bool
+
+
+class Watcher:
+    """Plays the episode that `evaluate` would, with the same key and `num_episodes=1`."""
+
+    def __init__(
+        self, env: Env, policy: Policy, params: PyTree, key: chex.PRNGKey, carry: PyTree
+    ) -> None:
+        self.on_host = runner_for(env) is _host
+        checks.key(key)
+        self._agent = _policy.agent(policy, params, carry)
+        traced = (isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((env, self._agent, key)))
+        if closures.is_staging() or any(traced):
+            raise TypeError("A video is drawn on the host: make it outside jit, scan and vmap.")
+        self._key = key
+        self._env = dataclasses.replace(env, _dynamics=env._dynamics.without_auto_reset())
+        self._params = _params.replace(_env.all_params(env), trees.take(env._per_env, 0))
+        self._draw: _Look | None = None
+
+    @property
+    def step_seconds(self) -> float | None:
+        """The simulated time that a step takes, if it is known."""
+        seconds = self._env._dynamics.step_seconds(self._params)
+        return None if seconds is None else float(seconds)
+
+    @property
+    def always_ends(self) -> bool:
+        """Whether episodes have a time limit, or end without one."""
+        has_limit = self._env.max_steps is not None
+        return has_limit or (self.on_host and _env.vector(self._env).always_ends())
+
+    @property
+    def has_agents(self) -> bool:
+        """Whether an observation has a row for each agent."""
+        return bool(self._env._dynamics.agents)
+
+    def obs_example(self) -> PyTree:
+        """Describes one observation, and leaves the environment alone."""
+        return runner_for(self._env).example(self._env, self._agent, self._num_envs).obs
+
+    def use_renderer(self, render: _Look | None, cleanup: contextlib.ExitStack) -> bool:
+        """Has states drawn by `render`, or else by the suite. Tells whether either will."""
+        dynamics = self._env._dynamics
+        if render is not None:
+            self._draw = lambda state: render(dynamics.raw(state))
+            return True
+        draw = dynamics.renderer(cleanup)
+        self._draw = None if draw is None else lambda state: draw(state, self._params)
+        return draw is not None
+
+    def play(self) -> Generator[Moment, None, None]:
+        """Yields the start, and each step up to the episode's end. Close it to stop earlier."""
+        return self._play_on_host() if self.on_host else self._play_compiled()
+
+    @property
+    def _num_envs(self) -> int:
+        return _env.fixed_num_envs(self._env) or 1
+
+    def _picture(self, state: PyTree, done: bool) -> Any:
+        is_lost = done and not self._env._dynamics.has_final_state
+        return None if self._draw is None or is_lost else self._draw(state)
+
+    def _play_compiled(self) -> Generator[Moment, None, None]:
+        env = self._env
+        now, keys, (state, obs) = _start(env, self._agent.initial_carry, self._key, self._num_envs)
+        yield Moment(self._picture(state, False), obs, False)
+        # `closures.jit` would trace the policy again at every step, to see if it has changed.
+        leaves, structure = jax.tree.flatten((env, self._agent))
+        step = closures.compiled(_step, (structure, tuple(map(np.shape, leaves))))
+        for time in itertools.count():
+            now, (state, obs, done, is_bad) = step(env, self._agent, now, keys, np.int32(time))
+            if is_bad:
+                raise ValueError(
+                    f"The policy chose an action outside {env.name}'s {env.action_space}."
+                )
+            yield Moment(self._picture(state, bool(done)), obs, bool(done))
+            if done:
+                return
+
+    def _play_on_host(self) -> Generator[Moment, None, None]:
+        reset_key, key = jax.random.split(jax.random.fold_in(self._key, 0))
+        col = _host.init(self._env, reset_key, self._agent.initial_carry, self._num_envs, None)
+        loop = _host._resume_loop(col, self._env, self._agent, key)
+        pictures = []
+        with _idle.after_one_episode(loop.vector, loop.progress):
+            keep_idle = loop.progress.on_end
+
+            def draw_before_reset(ended: np.ndarray) -> None:
+                pictures.append(self._picture(None, bool(ended[0])))
+                if keep_idle is not None:
+                    keep_idle(ended)
+
+            loop.progress.on_end = draw_before_reset
+            done = False
+            try:
+                with contextlib.suppress(GeneratorExit):  # so that `_idle` evens out the resets
+                    yield Moment(self._picture(None, False), trees.take(loop.obs, 0), False)
+                    while not done:
+                        step = loop.step().transition()
+                        loop.check_actions(step.action, 1)
+                        done = bool(step.terminated[0] | step.truncated[0])
+                        yield Moment(pictures.pop(), trees.take(step.next_obs, 0), done)
+            finally:
+                loop.progress.on_end = None
+
+
+@closures.jit("num_envs")
+def _start(env: Env, carry: PyTree, key: chex.PRNGKey, num_envs: int) -> PyTree:
+    reset_key, env_key, policy_key = jax.random.split(key, 3)
+    start = _resets.draw(env, reset_key, jnp.arange(num_envs, dtype=jnp.uint32))
+    keys = jax.random.fold_in(policy_key, 0), env_key
+    return (*start, trees.repeat(carry, num_envs)), keys, trees.take(start, 0)
+
+
+def _step(env: Env, agent: Agent, now: _compiled.Loop, keys: PyTree, time: jax.Array) -> PyTree:
+    index = jnp.arange(_env.fixed_num_envs(env) or 1, dtype=jnp.uint32)
+    keys = [jax.random.fold_in(key, time) for key in keys]
+    step, out, carry = _compiled._step(env, agent, index, now, *keys)
+    shown = out.state, out.next_obs, step.done, _env.bad_actions(env, step.action)
+    return (out.state, out.next_obs, carry), trees.take(shown, 0)
