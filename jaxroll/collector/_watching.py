@@ -44,7 +44,7 @@ class Watcher:
             raise TypeError("A video is drawn on the host: make it outside jit, scan and vmap.")
         self._key = key
         self._env = dataclasses.replace(env, _dynamics=env._dynamics.without_auto_reset())
-        self._params = _params.replace(_env.all_params(env), trees.take(env._per_env, 0))
+        self._params = _params.replace(_env.all_params(env), _first(env._per_env))
         self._draw: _Look | None = None
 
     @property
@@ -75,8 +75,11 @@ class Watcher:
             self._draw = lambda state: render(dynamics.raw(state))
             return True
         draw = dynamics.renderer(cleanup)
-        self._draw = None if draw is None else lambda state: draw(state, self._params)
-        return draw is not None
+        if draw is None:
+            return False
+        note = f"This was raised in {dynamics.name}'s own renderer. render= takes its place."
+        self._draw = checks.calling(note, Exception)(lambda state: draw(state, self._params))
+        return True
 
     def play(self) -> Generator[Moment, None, None]:
         """Yields the start, and each step up to the episode's end. Close it to stop earlier."""
@@ -124,12 +127,12 @@ class Watcher:
             done = False
             try:
                 with contextlib.suppress(GeneratorExit):  # so that `_idle` evens out the resets
-                    yield Moment(self._picture(None, False), trees.take(loop.obs, 0), False)
+                    yield Moment(self._picture(None, False), _first(loop.obs), False)
                     while not done:
                         step = loop.step().transition()
                         loop.check_actions(step.action, 1)
                         done = bool(step.terminated[0] | step.truncated[0])
-                        yield Moment(pictures.pop(), trees.take(step.next_obs, 0), done)
+                        yield Moment(pictures.pop(), _first(step.next_obs), done)
             finally:
                 loop.progress.on_end = None
 
@@ -139,7 +142,7 @@ def _start(env: Env, carry: PyTree, key: chex.PRNGKey, num_envs: int) -> PyTree:
     reset_key, env_key, policy_key = jax.random.split(key, 3)
     start = _resets.draw(env, reset_key, jnp.arange(num_envs, dtype=jnp.uint32))
     keys = jax.random.fold_in(policy_key, 0), env_key
-    return (*start, trees.repeat(carry, num_envs)), keys, trees.take(start, 0)
+    return (*start, trees.repeat(carry, num_envs)), keys, _first(start)
 
 
 def _step(env: Env, agent: Agent, now: _compiled.Loop, keys: PyTree, time: jax.Array) -> PyTree:
@@ -147,4 +150,8 @@ def _step(env: Env, agent: Agent, now: _compiled.Loop, keys: PyTree, time: jax.A
     keys = [jax.random.fold_in(key, time) for key in keys]
     step, out, carry = _compiled._step(env, agent, index, now, *keys)
     shown = out.state, out.next_obs, step.done, _env.bad_actions(env, step.action)
-    return (out.state, out.next_obs, carry), trees.take(shown, 0)
+    return (out.state, out.next_obs, carry), _first(shown)
+
+
+def _first(batch: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x[0], batch)

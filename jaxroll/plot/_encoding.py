@@ -2,6 +2,7 @@
 
 import fractions
 import io
+import itertools
 import math
 import os
 from collections.abc import Callable
@@ -36,9 +37,10 @@ def gif(frames: Frames, fps: float, stride: int = 1, scale: float = 1) -> bytes:
     stride = max(stride, math.ceil(fps / _GIF_FPS))
     last = len(frames) - 1
     kept = [*range(0, max(last - stride + 1, min(last, 1)), stride), last]
+    kept[1:] = [new for old, new in itertools.pairwise(kept) if not frames.equal(old, new)]
     # A GIF counts in hundredths of a second. Rounding the times, not their gaps, keeps the pace.
     ticks = np.diff(np.floor(np.array([*kept, last + 1]) * 100 / fps + 0.5))
-    durations = [10 * max(int(x), 100 // _GIF_FPS) for x in ticks]
+    durations = (10 * ticks.clip(100 // _GIF_FPS, 2**16 - 1).astype(int)).tolist()
     images = (_with_palette(_image(frames[i], scale)) for i in kept)
     file = io.BytesIO()
     options = {"save_all": True, "duration": durations, "loop": 0, "optimize": False}

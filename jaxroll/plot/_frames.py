@@ -39,6 +39,10 @@ class Frames:
         self._dtype = frame.dtype
         self._packed.append(zlib.compress(frame.tobytes(), 1))
 
+    def equal(self, i: int, j: int) -> bool:
+        """Tells whether two of the frames are the same."""
+        return self._packed[i] == self._packed[j]
+
     def __len__(self) -> int:
         return len(self._packed)
 

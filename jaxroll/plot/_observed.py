@@ -69,7 +69,8 @@ def _channels_last(image: np.ndarray) -> np.ndarray:
     """Returns `[H, W, C]`. Of a stack `[n, H, W, C]` or `[n, C, H, W]`, it takes the newest."""
     image = np.atleast_3d(image[-1] if image.ndim == 4 else image)
     first, middle, last = image.shape
-    are_first = first != middle and last not in (1, 3) and (middle == last or first < last)
+    last_is_width = last == middle or (first < last and (first < _SMALLEST_SIDE or last > 16))
+    are_first = last_is_width and first != middle
     return np.moveaxis(image, 0, -1) if are_first else image
 
 

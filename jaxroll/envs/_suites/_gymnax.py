@@ -191,7 +191,7 @@ class _Gymnax(_adapter.Adapter):
         return known(params.max_steps_in_episode) if is_plain else 1
 
     def suite_renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
-        return _renderers.gymnax(self.env, cleanup)
+        return _renderers.gymnax(self.env)
 
     def step_seconds(self, params: PyTree) -> Any:
         known = _params.by_name(params)

@@ -45,6 +45,9 @@ class _Pgx(_adapter.Adapter):
     def suite_renderer(self, cleanup: contextlib.ExitStack) -> Draw | None:
         return _renderers.pgx(self.env)
 
+    def step_seconds(self, params: PyTree) -> float | None:
+        return 0.5 if self.env.num_players > 1 else None  # time enough to follow a move
+
 
 def from_pgx(env: Any) -> Env:
     """Adapts a Pgx game. A step is one move, by whichever player's turn it is.

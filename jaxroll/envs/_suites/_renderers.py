@@ -18,17 +18,17 @@ _PIXELS = 480  # the width of a picture, where we can choose it
 _GRID_GAMES = ("-MinAtar", "Catch-bsuite", "DeepSea-bsuite", "Pong-misc")
 
 
-def gymnax(env: Any, cleanup: contextlib.ExitStack) -> Draw | None:
+def gymnax(env: Any) -> Draw | None:
     """Draws the innermost environment."""
     core = _adapter.layers(env, "_env")[-1]
-    draw = _bare_gymnax(core, cleanup)
+    draw = _bare_gymnax(core)
     if draw is None:
         return None
     # A wrapper that has a state keeps the one inside it as `env_state`.
     return lambda state, params: draw(_adapter.layers(state, "env_state")[-1], params)
 
 
-def _bare_gymnax(env: Any, cleanup: contextlib.ExitStack) -> Draw | None:
+def _bare_gymnax(env: Any) -> Draw | None:
     modules = [kind.__module__ for kind in type(env).__mro__]
     if _adapter.comes_from(env, "gymnax") and env.name.endswith(_GRID_GAMES):
         observe = jax.jit(env.get_obs)
@@ -37,7 +37,7 @@ def _bare_gymnax(env: Any, cleanup: contextlib.ExitStack) -> Draw | None:
         return env.render
     if not any(x.startswith("gymnax.environments.classic_control") for x in modules):
         return None
-    extras.require("pygame", "video", f"Drawing {env.name}")
+    pygame = extras.require("pygame", "video", f"Drawing {env.name}")
     import gymnasium
     from gymnax.visualize import vis_gym
 
@@ -45,7 +45,8 @@ def _bare_gymnax(env: Any, cleanup: contextlib.ExitStack) -> Draw | None:
         return None
     # gymnax's own `render_gym_frame` starts and quits pygame for every frame.
     twin: Any = gymnasium.make(env.name, render_mode="rgb_array").unwrapped
-    cleanup.callback(twin.close)
+    # Given a surface, it does not start pygame, which would open the sound card and catch SIGTERM.
+    twin.screen = pygame.Surface((600, 400) if hasattr(twin, "screen_width") else (500, 500))
 
     def draw(state: PyTree, params: PyTree) -> Any:
         vis_gym.set_gym_params(twin, env.name, params)
@@ -138,14 +139,15 @@ def pgx(env: Any) -> Draw | None:
     fonts |= dict.fromkeys(["font_family", "serif_family"], "DejaVu Sans")
 
     def draw(state: PyTree, params: PyTree) -> Any:
-        png = resvg.svg_to_bytes(state.to_svg(), width=_PIXELS, background="white", **fonts)
+        svg = jax.device_get(state).to_svg()  # It reads cell by cell, which is quicker in NumPy.
+        png = resvg.svg_to_bytes(svg, width=_PIXELS, background="white", **fonts)
         return Image.open(io.BytesIO(png))
 
     return draw
 
 
 def jaxmarl(env: Any, kinds: frozenset[str], cleanup: contextlib.ExitStack) -> Draw | None:
-    """Each family of games has its own way. Hanabi and SwitchRiddle only print."""
+    """Each family of games has its own way."""
     core = _adapter.layers(env, "_env")[-1]
     if "MABraxEnv" in kinds:
         return mujoco(core.env, cleanup)
@@ -158,7 +160,8 @@ def jaxmarl(env: Any, kinds: frozenset[str], cleanup: contextlib.ExitStack) -> D
     for kind, draw in drawers.items():
         if kind in kinds:
             return lambda state, params: draw(core, state)
-    if hasattr(core, "render") and not kinds & {"HanabiEnv", "SwitchRiddle"}:
+    # JaxMARL's other games only print, or fail with today's NumPy and matplotlib.
+    if hasattr(core, "render") and not core.render.__module__.startswith("jaxmarl."):
         return lambda state, params: core.render(state)
     return None
 
