@@ -126,13 +126,14 @@ class Watcher:
             loop.progress.on_end = draw_before_reset
             done = False
             try:
-                with contextlib.suppress(GeneratorExit):  # so that `_idle` evens out the resets
-                    yield Moment(self._picture(None, False), _first(loop.obs), False)
-                    while not done:
-                        step = loop.step().transition()
-                        loop.check_actions(step.action, 1)
-                        done = bool(step.terminated[0] | step.truncated[0])
-                        yield Moment(pictures.pop(), _first(step.next_obs), done)
+                yield Moment(self._picture(None, False), _first(loop.obs), False)
+                while not done:
+                    step = loop.step().transition()
+                    loop.check_actions(step.action, 1)
+                    done = bool(step.terminated[0] | step.truncated[0])
+                    yield Moment(pictures.pop(), _first(step.next_obs), done)
+            except GeneratorExit:
+                pass  # A cut is no error, and `_idle` must still even out the resets.
             finally:
                 loop.progress.on_end = None
 

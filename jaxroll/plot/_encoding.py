@@ -1,4 +1,4 @@
-"""Frames as the bytes of a GIF, an MP4 or a PNG."""
+"""Frames as the bytes of a GIF, an MP4, or a small picture for a notebook."""
 
 import fractions
 import io
@@ -19,6 +19,7 @@ _GIF_FPS = 50  # Browsers slow a faster GIF down to 10 frames a second.
 _PREVIEW_BYTES = 1_000_000
 _PREVIEW_FRAMES = 500
 _PREVIEW_FPS = 25
+_PREVIEW_SIDE = 640
 
 
 def for_path(path: str | os.PathLike[str]) -> Callable[[Frames, float], bytes]:
@@ -32,7 +33,12 @@ def for_path(path: str | os.PathLike[str]) -> Callable[[Frames, float], bytes]:
     return mp4
 
 
-def gif(frames: Frames, fps: float, stride: int = 1, scale: float = 1) -> bytes:
+def gif(frames: Frames, fps: float) -> bytes:
+    """Encodes a GIF, which is exact if no frame has over 256 colours."""
+    return _animated("gif", frames, fps)
+
+
+def _animated(kind: str, frames: Frames, fps: float, stride: int = 1, scale: float = 1) -> bytes:
     """Encodes every `stride`-th frame and the last. The others' time goes to those kept."""
     stride = max(stride, math.ceil(fps / _GIF_FPS))
     last = len(frames) - 1
@@ -41,10 +47,10 @@ def gif(frames: Frames, fps: float, stride: int = 1, scale: float = 1) -> bytes:
     # A GIF counts in hundredths of a second. Rounding the times, not their gaps, keeps the pace.
     ticks = np.diff(np.floor(np.array([*kept, last + 1]) * 100 / fps + 0.5))
     durations = (10 * ticks.clip(100 // _GIF_FPS, 2**16 - 1).astype(int)).tolist()
-    images = (_with_palette(_image(frames[i], scale)) for i in kept)
+    images = (_image(frames[i], scale) for i in kept)
     file = io.BytesIO()
-    options = {"save_all": True, "duration": durations, "loop": 0, "optimize": False}
-    next(images).save(file, "GIF", append_images=images, **options)
+    options = {"duration": durations, "loop": 0, "optimize": False, "quality": 50}
+    next(images).save(file, kind, save_all=True, append_images=images, **options)
     return file.getvalue()
 
 
@@ -68,14 +74,16 @@ def mp4(frames: Frames, fps: float) -> bytes:
     return file.getvalue()
 
 
-def preview(frames: Frames, fps: float) -> bytes:
-    """Returns a GIF that is small enough to keep in a notebook: smaller and choppier if need be."""
+def preview(frames: Frames, fps: float) -> tuple[str, bytes]:
+    """Returns a format and an animation to keep in a notebook: smaller and choppier if need be."""
+    # GIF is exact for flat colours, but several times as large as WebP for a shaded scene.
+    kind = "gif" if Image.fromarray(frames[0]).getcolors(256) else "webp"
     stride = math.ceil(max(len(frames) / _PREVIEW_FRAMES, fps / _PREVIEW_FPS))
-    scale = 1.0
+    scale = min(1, _PREVIEW_SIDE / max(frames.shape))
     while True:
-        data = gif(frames, fps, stride, scale)
+        data = _animated(kind, frames, fps, stride, scale)
         if len(data) <= _PREVIEW_BYTES:
-            return data
+            return kind, data
         # The width, the height and the rate each give up a like share.
         share = (0.8 * _PREVIEW_BYTES / len(data)) ** (1 / 3)
         scale *= share
@@ -99,7 +107,3 @@ def _image(frame: np.ndarray, scale: float = 1) -> Image.Image:
         return image.resize(size, Image.Resampling.NEAREST)
     size = math.ceil(image.width * scale), math.ceil(image.height * scale)
     return image.resize(size, Image.Resampling.BOX)
-
-
-def _with_palette(image: Image.Image) -> Image.Image:
-    return image.quantize(method=Image.Quantize.MEDIANCUT)

@@ -99,8 +99,10 @@ def as_layers(image: np.ndarray, white: float) -> np.ndarray:
 
 
 def _pixels(figure: Any) -> np.ndarray:
+    dpi = figure.dpi  # Closing undoes a `set_dpi`.
     if figure.canvas.manager is not None:  # pyplot would keep it, and a notebook would show it.
         sys.modules["matplotlib.pyplot"].close(figure)
     canvas = FigureCanvasAgg(figure)
+    figure.set_dpi(dpi)
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())

@@ -1,7 +1,5 @@
 """Finding an image in an environment's observations, and making frames of it."""
 
-from collections.abc import Iterable
-
 import jax
 import numpy as np
 
@@ -77,7 +75,7 @@ def _channels_last(image: np.ndarray) -> np.ndarray:
 def _channels_of_a_frame(images: Frames) -> int:
     """Recognizes stacked frames, whatever stacked them: a step shifts their channels by a frame."""
     count = images.shape[-1]
-    times: Iterable[int] = np.unique(np.linspace(1, len(images) - 1, 32).astype(int))
+    times = np.unique(np.linspace(1, len(images) - 1, 32).astype(int))
     pairs = [(images[t - 1], images[t]) for t in times]
     for size in (count // n for n in _STACKS if count % n == 0):
         shifts = [np.array_equal(old[..., size:], new[..., :-size]) for old, new in pairs]

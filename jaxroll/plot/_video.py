@@ -61,10 +61,11 @@ class Video:
         return f"Video({self._name}, {size}, {self.fps:.3g} fps{cut})"
 
     def _repr_html_(self) -> str:
-        # Unlike a <video> or the type image/gif, an <img> survives both sanitizers and nbconvert.
-        data = base64.b64encode(_encoding.preview(self._frames, self.fps)).decode()
+        # nbconvert has no template for the type image/gif, and sanitizers let an <img> through.
+        kind, data = _encoding.preview(self._frames, self.fps)
+        source = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
         text = html.escape(repr(self))
-        return f'<img src="data:image/gif;base64,{data}" alt="{text}"><br><small>{text}</small>'
+        return f'<img src="{source}" alt="{text}"><br><small>{text}</small>'
 
     def _repr_png_(self) -> bytes:
         """The last frame, for what shows no HTML, such as a PDF."""

@@ -63,7 +63,7 @@ def read_gif(file):
 
 
 def shown(video):
-    data = re.search(r'src="data:image/gif;base64,([^"]+)"', video._repr_html_())[1]
+    data = re.search(r'src="data:image/\w+;base64,([^"]+)"', video._repr_html_())[1]
     return base64.b64decode(data)
 
 
@@ -123,11 +123,14 @@ def test_a_notebook_gets_a_moving_picture_and_a_still():
     assert "<b>" not in video._repr_html_() and "&lt;b&gt;" in video._repr_html_()
 
 
-def test_a_notebook_gets_a_small_copy_of_a_large_video(monkeypatch):
+@pytest.mark.parametrize(("colours", "kind"), [(1, "GIF"), (3, "WEBP")])
+def test_a_notebook_gets_a_small_copy_of_a_large_video(colours, kind, monkeypatch):
     monkeypatch.setattr(_encoding, "_PREVIEW_BYTES", 20_000)
-    noise = np.random.default_rng(0).integers(0, 2, (7, 210, 210), np.uint8) * 255
+    noise = np.random.default_rng(0).integers(0, 256, (7, 210, 210, colours), np.uint8)
     video = plot.video(WALK, stride, 1, KEY, render=lambda x: noise[x])
     assert len(shown(video)) <= 20_000 < len(_encoding.gif(video._frames, 10))
+    assert Image.open(io.BytesIO(shown(video))).format == kind
+    assert f"image/{kind.lower()};" in video._repr_html_()
     assert sum(read_gif(io.BytesIO(shown(video)))[1]) == 700
 
 
