@@ -1,9 +1,7 @@
 """Playing one episode step by step, so that Python can draw each state."""
 
-import contextlib
-import dataclasses
 import itertools
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
 import chex
@@ -16,10 +14,9 @@ from jaxroll._core.trees import PyTree
 from jaxroll.collector import _compiled, _host, _policy, _resets
 from jaxroll.collector._collect import runner_for
 from jaxroll.collector._policy import Agent, Policy
-from jaxroll.envs import Env, _env, _params
+from jaxroll.envs import Env, _env
 from jaxroll.envs._host import _idle
-
-_Look = Callable[[PyTree], Any]
+from jaxroll.envs._scene import Scene, first
 
 
 class Moment(NamedTuple):
@@ -43,60 +40,22 @@ class Watcher:
         if closures.is_staging() or any(traced):
             raise TypeError("A video is drawn on the host: make it outside jit, scan and vmap.")
         self._key = key
-        self._env = dataclasses.replace(env, _dynamics=env._dynamics.without_auto_reset())
-        self._params = _params.replace(_env.all_params(env), _first(env._per_env))
-        self._draw: _Look | None = None
-
-    @property
-    def step_seconds(self) -> float | None:
-        """The simulated time that a step takes, if it is known."""
-        seconds = self._env._dynamics.step_seconds(self._params)
-        return None if seconds is None else float(seconds)
-
-    @property
-    def always_ends(self) -> bool:
-        """Whether episodes have a time limit, or end without one."""
-        has_limit = self._env.max_steps is not None
-        return has_limit or (self.on_host and _env.vector(self._env).always_ends())
-
-    @property
-    def has_agents(self) -> bool:
-        """Whether an observation has a row for each agent."""
-        return bool(self._env._dynamics.agents)
+        self.scene = Scene(env)
+        self._env = self.scene.env
+        self._num_envs = _env.fixed_num_envs(env) or 1
 
     def obs_example(self) -> PyTree:
         """Describes one observation, and leaves the environment alone."""
         return runner_for(self._env).example(self._env, self._agent, self._num_envs).obs
 
-    def use_renderer(self, render: _Look | None, cleanup: contextlib.ExitStack) -> bool:
-        """Has states drawn by `render`, or else by the suite. Tells whether either will."""
-        dynamics = self._env._dynamics
-        if render is not None:
-            self._draw = lambda state: render(dynamics.raw(state))
-            return True
-        draw = dynamics.renderer(cleanup)
-        if draw is None:
-            return False
-        note = f"This was raised in {dynamics.name}'s own renderer. render= takes its place."
-        self._draw = checks.calling(note, Exception)(lambda state: draw(state, self._params))
-        return True
-
     def play(self) -> Generator[Moment, None, None]:
         """Yields the start, and each step up to the episode's end. Close it to stop earlier."""
         return self._play_on_host() if self.on_host else self._play_compiled()
 
-    @property
-    def _num_envs(self) -> int:
-        return _env.fixed_num_envs(self._env) or 1
-
-    def _picture(self, state: PyTree, done: bool) -> Any:
-        is_lost = done and not self._env._dynamics.has_final_state
-        return None if self._draw is None or is_lost else self._draw(state)
-
     def _play_compiled(self) -> Generator[Moment, None, None]:
         env = self._env
         now, keys, (state, obs) = _start(env, self._agent.initial_carry, self._key, self._num_envs)
-        yield Moment(self._picture(state, False), obs, False)
+        yield Moment(self.scene.picture(state, False), obs, False)
         # `closures.jit` would trace the policy again at every step, to see if it has changed.
         leaves, structure = jax.tree.flatten((env, self._agent))
         step = closures.compiled(_step, (structure, tuple(map(np.shape, leaves))))
@@ -106,7 +65,7 @@ class Watcher:
                 raise ValueError(
                     f"The policy chose an action outside {env.name}'s {env.action_space}."
                 )
-            yield Moment(self._picture(state, bool(done)), obs, bool(done))
+            yield Moment(self.scene.picture(state, bool(done)), obs, bool(done))
             if done:
                 return
 
@@ -119,31 +78,32 @@ class Watcher:
             keep_idle = loop.progress.on_end
 
             def draw_before_reset(ended: np.ndarray) -> None:
-                pictures.append(self._picture(None, bool(ended[0])))
+                pictures.append(self.scene.picture(None, bool(ended[0])))
                 if keep_idle is not None:
                     keep_idle(ended)
 
             loop.progress.on_end = draw_before_reset
             done = False
             try:
-                yield Moment(self._picture(None, False), _first(loop.obs), False)
+                yield Moment(self.scene.picture(None, False), first(loop.obs), False)
                 while not done:
                     step = loop.step().transition()
                     loop.check_actions(step.action, 1)
                     done = bool(step.terminated[0] | step.truncated[0])
-                    yield Moment(pictures.pop(), _first(step.next_obs), done)
+                    yield Moment(pictures.pop(), first(step.next_obs), done)
             except GeneratorExit:
                 pass  # A cut is no error, and `_idle` must still even out the resets.
             finally:
                 loop.progress.on_end = None
 
 
+# The keys are derived as in `_compiled.run_episodes`.
 @closures.jit("num_envs")
 def _start(env: Env, carry: PyTree, key: chex.PRNGKey, num_envs: int) -> PyTree:
     reset_key, env_key, policy_key = jax.random.split(key, 3)
     start = _resets.draw(env, reset_key, jnp.arange(num_envs, dtype=jnp.uint32))
     keys = jax.random.fold_in(policy_key, 0), env_key
-    return (*start, trees.repeat(carry, num_envs)), keys, _first(start)
+    return (*start, trees.repeat(carry, num_envs)), keys, first(start)
 
 
 def _step(env: Env, agent: Agent, now: _compiled.Loop, keys: PyTree, time: jax.Array) -> PyTree:
@@ -151,8 +111,4 @@ def _step(env: Env, agent: Agent, now: _compiled.Loop, keys: PyTree, time: jax.A
     keys = [jax.random.fold_in(key, time) for key in keys]
     step, out, carry = _compiled._step(env, agent, index, now, *keys)
     shown = out.state, out.next_obs, step.done, _env.bad_actions(env, step.action)
-    return (out.state, out.next_obs, carry), _first(shown)
-
-
-def _first(batch: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x[0], batch)
+    return (out.state, out.next_obs, carry), first(shown)

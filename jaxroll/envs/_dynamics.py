@@ -114,7 +114,7 @@ class Dynamics:
         return None
 
     def step_seconds(self, params: PyTree) -> Any:
-        """Returns the simulated time that a step takes, or None if it is not known."""
+        """Returns the time that a step takes, for the pace of a video, if it is known."""
         return None
 
 

@@ -58,7 +58,7 @@ def rendered(picture: Any, who: str) -> np.ndarray:
     if isinstance(picture, tuple) and picture and isinstance(picture[0], Artist):
         picture = picture[0]  # `(fig, ax)`, as gymnax returns
     if isinstance(picture, Artist):
-        picture = _pixels(picture.get_figure(root=True))  # type: ignore[call-arg]
+        picture = _pixels(picture.get_figure(root=True))
     if isinstance(picture, Image.Image):
         picture = np.asarray(picture.convert("RGB"))
     if not isinstance(picture, np.ndarray | jax.Array):

@@ -117,11 +117,11 @@ def video(
         _encoding.for_path(path)
         stores.at(paths.locate(path)).check_access()
     if fps is None:
-        seconds = watcher.step_seconds
+        seconds = watcher.scene.step_seconds()
         fps = round(1 / seconds, 3) if seconds else _FPS
     elif not (isinstance(fps, numbers.Real) and 0 < fps < math.inf):
         raise ValueError(f"fps must be a positive number, got {fps!r}.")
-    default = _MOST_STEPS if watcher.always_ends else _MOST_STEPS_WITHOUT_LIMIT
+    default = _MOST_STEPS if watcher.scene.always_ends() else _MOST_STEPS_WITHOUT_LIMIT
     limit = default if max_steps is None else checks.size("max_steps", max_steps)
 
     frames, complete = _record(watcher, env.name, render, limit)
@@ -147,8 +147,8 @@ def _record(
     frames = Frames()
     with contextlib.ExitStack() as cleanup:
         observed = None
-        if not watcher.use_renderer(render and checked_render, cleanup):
-            observed = Observed(None if watcher.has_agents else watcher.obs_example())
+        if not watcher.scene.use_renderer(render and checked_render, cleanup):
+            observed = Observed(None if watcher.scene.has_agents else watcher.obs_example())
             _require_image(observed, watcher, name)
         moments = cleanup.enter_context(contextlib.closing(watcher.play()))
         for moment in itertools.islice(moments, limit + 1):

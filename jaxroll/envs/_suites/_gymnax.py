@@ -194,8 +194,7 @@ class _Gymnax(_adapter.Adapter):
         return _renderers.gymnax(self.env)
 
     def step_seconds(self, params: PyTree) -> Any:
-        known = _params.by_name(params)
-        return known.get("tau" if self.name == "CartPole-v1" else "dt")
+        return _params.by_name(params).get("tau" if self.name == "CartPole-v1" else "dt")
 
 
 def make(name: str, *, info_keys: Iterable[str] = (), **params: Any) -> Env:
