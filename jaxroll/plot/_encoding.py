@@ -62,9 +62,10 @@ def mp4(frames: Frames, fps: float) -> bytes:
     with av.open(file, "w", format="mp4") as container:
         rate = fractions.Fraction(fps).limit_denominator(1001)
         stream = container.add_stream("libx264", rate, {"crf": "18", "preset": "veryfast"})
-        stream.pix_fmt = "yuv420p"
-        stream.width, stream.height = (n + n % 2 for n in _image(frames[0]).size)
-        stream.codec_context.colorspace = 6  # BT.601, which PyAV converts to. Players would guess.
+        codec = stream.codec_context
+        codec.pix_fmt = "yuv420p"
+        codec.width, codec.height = (n + n % 2 for n in _image(frames[0]).size)
+        codec.colorspace = 6  # BT.601, which PyAV converts to. Players would guess.
         for frame in frames:
             pixels = np.asarray(_image(frame))
             odd = [(0, n % 2) for n in pixels.shape[:2]]  # yuv420p needs even sizes

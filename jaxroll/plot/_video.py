@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import functools
 import html
 import itertools
 import math
@@ -41,13 +40,17 @@ class Video:
     def __init__(self, name: str, frames: Frames, fps: float, complete: bool) -> None:
         self._name = name
         self._frames = frames
+        self._array: np.ndarray | None = None
         self.fps = fps
         self.complete = complete
 
-    @functools.cached_property
+    @property
     def frames(self) -> np.ndarray:
         """`uint8[T + 1, H, W, 3]`: the start, and the state after each step."""
-        return np.fromiter(self._frames, (np.uint8, self._frames.shape), len(self._frames))
+        if self._array is None:
+            frames = self._frames
+            self._array = np.fromiter(frames, (np.uint8, frames.shape), len(frames))
+        return self._array
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.gif`, or with the `video` extra an `.mp4`, to a disk or to `gs://`."""

@@ -96,7 +96,8 @@ def test_an_mp4_holds_the_frames_in_a_form_that_browsers_play(video, tmp_path):
     video.save(tmp_path / "walk.mp4")
     with av.open(tmp_path / "walk.mp4") as file:
         [stream] = file.streams
-        assert (stream.codec.name, stream.pix_fmt, stream.average_rate) == ("h264", "yuv420p", 10)
+        codec = stream.codec_context
+        assert (codec.name, codec.pix_fmt, stream.average_rate) == ("h264", "yuv420p", 10)
         frames = np.stack([x.to_ndarray(format="rgb24") for x in file.decode(stream)])
     assert frames.shape == (7, 6, 222, 3)
     error = np.abs(frames[:, :5, :221].astype(int) - drawn(range(7)))
