@@ -130,9 +130,18 @@ def test_the_interface_is_only_methods_and_fields():
     assert {name for name in dir(Dynamics) if name[0] != "_"} <= {*METHODS, *FIELDS}
 
 
-@pytest.mark.parametrize("name", sorted({*METHODS} - {"action_mask", "without_auto_reset"}))
+def test_a_renderer_gets_the_innermost_state_and_parameters():
+    spy = type("Spy", (Dynamics,), {"renderer": lambda _, cleanup: lambda *x: (cleanup, *x)})
+    draw = Wrapper(spy(name="spy"), name="spy").renderer("cleanup")
+    assert draw({"inner": "state"}, Layer("params", {})) == ("cleanup", "state", "params")
+    assert Wrapper(Dynamics(name="bare"), name="bare").renderer("cleanup") is None
+
+
+@pytest.mark.parametrize(
+    "name", sorted({*METHODS} - {"action_mask", "without_auto_reset", "renderer"})
+)
 def test_every_method_is_forwarded(name):
-    """All but the two that only an adapter has."""
+    """All but the two that only an adapter has, and the one above."""
     calls = []
     result = {"reset": ("new", "obs"), "step": Outcome("new", "obs", 1.0, False, True, "info")}
     result = result.get(name, "result")
