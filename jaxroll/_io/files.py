@@ -1,4 +1,4 @@
-"""Locking a file or a folder, replacing a file atomically, and syncing to disk."""
+"""Locking a file or a folder, replacing or linking a file, and syncing to disk."""
 
 import contextlib
 import errno
@@ -82,6 +82,15 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         raise
     if durable:
         sync(path.parent)
+
+
+def link(source: Path, target: Path) -> None:
+    """Gives a file that never changes a second name, or a copy on a mount that cannot link."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def sync(path: Path) -> bool:

@@ -62,6 +62,7 @@ def save_with_notes(
     notes: dict[str, Any],
     *,
     before: Callable[[], None] = lambda: None,
+    after: Callable[[], None] = lambda: None,
     guard: _manifest.Guard = lambda: None,
     writer: _background.Writer | None = None,
 ) -> None:
@@ -72,6 +73,7 @@ def save_with_notes(
         tree: As for `save`.
         notes: JSON values that go into the manifest. Those of the first process are kept.
         before: Called in each process before anything is written.
+        after: Called in each process once the checkpoint is whole.
         guard: Keeps a job that has been replaced from saving to a bucket.
         writer: If given, this returns once the arrays are copied, and the writer does the rest.
     """
@@ -84,6 +86,7 @@ def save_with_notes(
             before()
         with _protocol(root).replacing(root, manifest, guard) as folder:
             _parts.write(folder, parts)
+        after()
 
     with jax.set_mesh(None):
         with processes.together():

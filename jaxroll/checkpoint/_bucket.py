@@ -18,15 +18,45 @@ from jaxroll.checkpoint import _manifest
 @contextlib.contextmanager
 def replacing(path: Path, manifest: dict[str, Any], guard: _manifest.Guard) -> Iterator[Path]:
     """Yields a folder for arrays. If the block ends well, they and `manifest` take over."""
-    folder = path / processes.from_first(lambda: claim(path, guard))
+    folder = path / processes.from_first(lambda: claim(path, guard, recheck=True))
     yield folder
     processes.from_first(lambda: _commit(folder, manifest))
 
 
-def claim(path: Path, guard: _manifest.Guard, *, clear: bool = False) -> str:
+def copy(source: Path, path: Path, notes: dict[str, Any], guard: _manifest.Guard) -> None:
+    """Replaces a checkpoint with another that gets these notes. The storage moves the bytes."""
+    manifest = _manifest.read(source)
+    _verify(source, manifest)
+    arrays = source / manifest["folder"]
+    found = buckets.objects(arrays)
+    folder = path / claim(path, guard)
+    try:
+        buckets.for_each(
+            lambda x: buckets.copy(arrays / x, found[x]["generation"], folder / x), found
+        )
+        guard()
+    except OSError:
+        _delete(folder / name for name in found)  # No later save may come here to do it.
+        guard()  # A newer job may have deleted the source.
+        raise
+    same = {name: x for name, x in manifest.items() if name not in ("folder", "saving")}
+    _commit(folder, same | {"notes": notes})
+
+
+def delete(path: Path, guard: _manifest.Guard) -> None:
+    """Deletes a checkpoint, which is first marked as unfinished. Other objects there stay."""
+    claim(path, guard, clear=True)
+    left = buckets.objects(path)
+    guard()
+    if left.keys() == {_manifest.MANIFEST}:
+        buckets.delete(path / _manifest.MANIFEST, left[_manifest.MANIFEST]["generation"])
+
+
+def claim(path: Path, guard: _manifest.Guard, *, clear: bool = False, recheck: bool = False) -> str:
     """Displaces any save in progress, and returns the name of a folder for the next.
 
-    With `clear`, the checkpoint is deleted.
+    With `clear`, the checkpoint is deleted. With `recheck`, the first claim of a folder asks
+    `guard` again: a job that took over meanwhile found no manifest there, so displaced nothing.
     """
     buckets.refuse_zonal(path)
     name = f"jaxroll-arrays-{secrets.randbits(60)}"
@@ -40,6 +70,8 @@ def claim(path: Path, guard: _manifest.Guard, *, clear: bool = False) -> str:
         return _manifest.encode(path, before | {"saving": name})
 
     buckets.replace(path / _manifest.MANIFEST, claimed)
+    if recheck and _manifest.MANIFEST not in old:
+        guard()
     leftovers = (x for x in old if _manifest.ARRAYS.fullmatch(x.partition("/")[0]))
     _delete(path / x for x in leftovers if x.partition("/")[0] != before["folder"])
     return name

@@ -32,6 +32,35 @@ def replacing(path: Path, manifest: dict[str, Any], guard: _manifest.Guard) -> I
         processes.from_first(lambda: _commit(path, marker, manifest))
 
 
+def copy(source: Path, path: Path, notes: dict[str, Any]) -> None:
+    """Replaces a checkpoint with another that gets these notes. Only one process calls it."""
+    manifest = _manifest.read(source)
+    with contextlib.ExitStack() as stack:
+        marker = path / _begin(path, stack)
+        marker.unlink()
+        folder = marker.parent
+        for name in manifest["files"]:
+            files.link(source / manifest["folder"] / name, folder / name)
+        _sync(folder)
+        _store(path, manifest | {"folder": folder.name, "notes": notes})
+        _delete_old_arrays(path, keep=folder.name)
+
+
+def delete(path: Path) -> None:
+    """Deletes a checkpoint, which is first marked as unfinished. Other files in its folder stay."""
+    _store(path, {"folder": None})
+    _delete_old_arrays(path, keep=None)
+    if [x.name for x in path.iterdir()] == [_manifest.MANIFEST]:
+        (path / _manifest.MANIFEST).unlink()
+        path.rmdir()
+
+
+def tidy(path: Path) -> None:
+    """Deletes what a killed save has left beside a whole checkpoint."""
+    _delete_old_arrays(path, keep=_manifest.read(path)["folder"])
+    (path / (_manifest.MANIFEST + files.TEMPORARY_SUFFIX)).unlink(missing_ok=True)
+
+
 def verify(path: Path, manifest: dict[str, Any]) -> None:
     """Checks that the files are as they were written. Orbax does not notice flipped bits."""
     listed = {path / manifest["folder"] / name: saved for name, saved in manifest["files"].items()}
@@ -102,14 +131,18 @@ def _store(path: Path, manifest: dict[str, Any]) -> None:
         temporary.write_bytes(data)
 
 
-def _sync_and_describe(folder: Path) -> dict[str, Any]:
-    """Forces everything in a folder onto the disk, and describes each file."""
+def _sync(folder: Path) -> list[Path]:
+    """Forces everything in a folder onto the disk, and lists it."""
     entries = sorted(folder.rglob("*"))
     for entry in (*entries, folder):
         files.sync(entry)
+    return entries
+
+
+def _sync_and_describe(folder: Path) -> dict[str, Any]:
     return {
         x.relative_to(folder).as_posix(): {"bytes": x.stat().st_size, "crc32": _checksum(x)}
-        for x in entries
+        for x in _sync(folder)
         if x.is_file()
     }
 

@@ -2,5 +2,6 @@
 
 from jaxroll.driver._result import Result
 from jaxroll.driver._run import run
+from jaxroll.driver._stop import Stop
 
-__all__ = ["Result", "run"]
+__all__ = ["Result", "Stop", "run"]

@@ -28,6 +28,7 @@ class Evaluations:
     Attributes:
         is_wanted: Whether the run has an `evaluate`.
         last: The latest result.
+        last_at: The number of updates at which the latest logged one was made.
         missed: If one is owed, as when a signal broke it off, the cells to go with it, as JSON.
     """
 
@@ -53,6 +54,7 @@ class Evaluations:
         self._compile = compile
         self.is_wanted = evaluate is not None
         self.last: dict[str, Any] | None = None
+        self.last_at: int | None = None
         self.missed: dict[str, Any] | None = None
 
     def check(self, state: Any) -> dict[str, Any]:
@@ -60,6 +62,10 @@ class Evaluations:
         if self._evaluate is None or not self._compile:
             return {}
         return jax.eval_shape(self._evaluate, state, self._key)
+
+    def unlogged(self, state: Any, done: int) -> dict[str, Any]:
+        """Calls an eager `evaluate`, which has no other way to tell its names."""
+        return _inputs.fetch(self._run(state, self._key_at(done))) if self._run else {}
 
     def add_if_due(self, rows: dict[int, Any], state: Any, done: int) -> None:
         """Evaluates at the end of a chunk."""
@@ -84,6 +90,7 @@ class Evaluations:
             traceback.print_exc()
             self.missed = cells
             return
+        self.last_at = done
         row = joined(rows.get(done), self.last)
         rows[done] = {name: np.asarray(value) for name, value in cells.items()} | row
 

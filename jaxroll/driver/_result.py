@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -29,6 +29,9 @@ class Result:
         evaluation: What `evaluate` last returned in this call, on the host, or None.
         diverged: A NumPy bool for each key: whether that run has turned NaN. Its `state` is then
             its last finite one, and its `metrics` and `evaluation` are NaN.
+        stopped: Whether the callback raised `Stop`.
+        best: With `keep_best`, the `"score"` and the `"num_updates"` of the state in `out/best`,
+            for each key. They are NaN and -1 for a run that has had no score. Otherwise None.
     """
 
     state: Any
@@ -37,6 +40,8 @@ class Result:
     interrupted: bool
     evaluation: Any = None
     diverged: Any = np.False_
+    stopped: bool = False
+    best: dict[str, Any] | None = None
 
 
 class DivergedRuns:
@@ -77,7 +82,10 @@ class DivergedRuns:
 class ResultTracker:
     """The state after the latest chunk, from which every `Result` is made."""
 
-    def __init__(self, evaluations: Evaluations, diverged: DivergedRuns) -> None:
+    def __init__(
+        self, evaluations: Evaluations, diverged: DivergedRuns, best: Callable[[], Any]
+    ) -> None:
+        self._best = best
         self._diverged = diverged
         self._evaluations = evaluations
         self._has_trained = False
@@ -92,7 +100,7 @@ class ResultTracker:
         self._result = dataclasses.replace(self._result, state=state)
         self._has_trained = True
 
-    def result(self, signal: int) -> Result:
+    def result(self, signal: int, *, stopped: bool = False) -> Result:
         """Returns where the run has got to, given the signal that stops it, or 0."""
         return dataclasses.replace(
             self._result,
@@ -100,6 +108,8 @@ class ResultTracker:
             interrupted=bool(signal),
             evaluation=self._diverged.blank(self._evaluations.last),
             diverged=self._diverged.mask,
+            stopped=stopped,
+            best=self._best(),
         )
 
     @contextlib.contextmanager

@@ -9,11 +9,12 @@ from typing import Any, Literal
 import chex
 
 from jaxroll._core import checks, faults, statics
-from jaxroll.driver import _bar, _divergence, _inputs, _programs
+from jaxroll.driver import _bar, _divergence, _inputs, _programs, _stop
 from jaxroll.driver._chunks import _compiled, _eager
 from jaxroll.driver._chunks._chunk import Chunk, Needs
 from jaxroll.driver._evaluation import Evaluate, Evaluations
-from jaxroll.driver._out._owner import Options, Run
+from jaxroll.driver._out._options import Options
+from jaxroll.driver._out._owner import Run
 from jaxroll.driver._result import DivergedRuns, Result, ResultTracker
 from jaxroll.driver._schedule import Schedule, next_length
 from jaxroll.driver._team import Team
@@ -45,6 +46,8 @@ def run(
     save_in_background: bool | None = None,
     config: Any = None,
     compiler_options: Mapping[str, bool | int | float | str] | None = None,
+    keep: int | Literal["all"] = 1,
+    keep_best: str | None = None,
 ) -> Result:
     """Repeats `update` in compiled chunks, and reports between them.
 
@@ -88,6 +91,7 @@ def run(
             compiled update that returns the Collector or the Monitor that it was given.
         donate: Use up the arrays of `state`, which saves holding a second copy of it.
         callback: Called after every chunk. The state it is given is valid only during the call.
+            It may raise `Stop` to end the run.
         compile: If false, `update` is called from Python as it is, so it may step environments on
             the host. Those cannot be restored: a resumed run starts them afresh, and ends the
             episodes that were running.
@@ -105,6 +109,10 @@ def run(
         config: The run's settings, as a mapping or a dataclass. They are written to `out`, and
             compared on resuming. Plots and summaries can group runs by them.
         compiler_options: XLA's flags for `update` and `evaluate`, as for `jax.jit`.
+        keep: How many of the latest checkpoints to keep, or `"all"`. Above 1, each is at
+            `out/checkpoint-N`, where `N` is its number of updates.
+        keep_best: The name of a number that `evaluate` returns. The state for which it was highest
+            is kept at `out/best`. With several seeds, that holds each one's own best.
 
     Raises:
         FaultError: If the state turns NaN in every run, or has counted a fault.
@@ -131,20 +139,30 @@ def run(
         save_in_background = callback is None
     state = statics.for_training("state", state)
     team = Team(state)
-    schedule = Schedule(start, num_updates, log_every, chunk_size, checkpoint_every, evaluate_every)
+    schedule = Schedule(
+        start, num_updates, log_every, chunk_size, checkpoint_every, evaluate_every, keep
+    )
     flags = _programs.checked_options(compiler_options, key, compile=compile)
     evaluations = Evaluations(evaluate, key, schedule, team, compile=compile, options=flags)
     diverged = DivergedRuns(_inputs.key_shape(key))
-    options = Options(out, env_id, outputs, labels, config, resume, overwrite, save_in_background)
+    options = Options(
+        out, env_id, outputs, labels, config, resume, overwrite, save_in_background, keep_best
+    )
     owner = Run(options, key, schedule, team, evaluations, diverged)
-    latest = ResultTracker(evaluations, diverged)
-    [has_outputs] = team.agree(bool(outputs))  # Only the first process may have a tracker.
+    latest = ResultTracker(evaluations, diverged, owner.best)
+    # It may be that only one process has a tracker or a callback.
+    has_outputs, has_callback = team.agree(bool(outputs), callback is not None)
     needs = Needs(schedule.log_every, drain=out is not None, env_steps=bool(has_outputs))
     prepare: Callable[..., Any] = functools.partial(_eager.prepare, team=team)
     if compile:
         prepare = functools.partial(_compiled.prepare, options=flags)
 
-    with latest.on_errors(team.signals), team.signals.deferred(owner.saves), owner.opened(state):
+    with (
+        latest.on_errors(team.signals),
+        team.signals.deferred(owner.saves),
+        _stop.refused_elsewhere(),
+        owner.opened(state),
+    ):
         state, run_chunk, trace = prepare(update, state, key, needs)
         if check and trace is not None:
             trace.refuse_dropped_states()
@@ -154,9 +172,10 @@ def run(
         state, done = owner.start(state)
         latest.set(state, done)
         length = 1
+        stopped = 0
         interrupted = team.share_signals()
         with _bar.opened(done, schedule.num_updates, visible=progress and team.is_leader) as show:
-            while done < schedule.num_updates and not interrupted:
+            while done < schedule.num_updates and not (interrupted or stopped):
                 state, chunk = watch.run_chunk(state, done, schedule.next_stop(done, length))
                 if chunk is None:  # A signal broke off its first update.
                     owner.save(state, wait=True)
@@ -171,12 +190,16 @@ def run(
                 length, due, interrupted = team.agree(
                     next_length(chunk), owner.save_is_due(), team.signals.number
                 )
-                if due or interrupted:
+                saves = bool(due or interrupted)
+                if owner.has_new_best() or saves:
                     watch.check_rest(state, chunk)
-                    owner.save(state, wait=bool(interrupted))
-                if callback is not None:
-                    callback(latest.result(interrupted))
-    return latest.result(team.signals.number)
+                    owner.save(state, wait=bool(interrupted), only_best=not saves)
+                if has_callback:
+                    [stopped] = team.agree(_stop.is_raised_by(callback, latest.result(interrupted)))
+                if stopped and not saves:
+                    watch.check_rest(state, chunk)
+                    owner.save(state, wait=True)
+    return latest.result(team.signals.number, stopped=bool(stopped))
 
 
 def _check(state: Any, chunk: Chunk) -> None:

@@ -25,6 +25,7 @@ class Schedule:
         chunk_size: int | None,
         checkpoint_every: int | timedelta | None,
         evaluate_every: int | None,
+        keep: int | str,
     ) -> None:
         self.start = _int32("start", start, 0)
         self.num_updates = _int32("num_updates", num_updates, self.start)
@@ -40,6 +41,11 @@ class Schedule:
         if evaluate_every is not None:
             evaluate_every = _int32("evaluate_every", evaluate_every)
         self.evaluate_every = evaluate_every
+        if isinstance(keep, str) and keep != "all":
+            raise ValueError(f'keep must be a number of checkpoints or "all", got {keep!r}')
+        self.keep = 2**31 if isinstance(keep, str) else _int32("keep", keep)
+        if self.keep > 1 and self.checkpoint_every is None:
+            raise ValueError(f"keep={keep!r} has nothing to keep with checkpoint_every=False")
 
     def next_stop(self, done: int, length: int) -> int:
         """Returns where the next chunk ends. Without a `chunk_size`, `length` is its limit."""
@@ -52,6 +58,12 @@ class Schedule:
     def evaluates(self, done: int) -> bool:
         """Tells whether an evaluation is due after this many updates."""
         return done == self.num_updates or done % (self.evaluate_every or self.num_updates) == 0
+
+    def keeps(self, done: int) -> bool:
+        """Tells whether a checkpoint is kept. A stop must not push a planned one out."""
+        every = self.checkpoint_every
+        is_planned = not isinstance(every, int) or done % every == 0 or done == self.num_updates
+        return self.keep > 1 and is_planned
 
     def logged(self, metrics: dict[int, Any]) -> dict[int, Any]:
         """Keeps the metrics of every `log_every`-th update, and of the last."""

@@ -122,9 +122,9 @@ def main(out):
     blank_paths(out)
 
 
-def blank_paths(out):
+def blank_paths(out, saved="checkpoint"):
     """Empties the file in which Orbax notes the absolute path. It has no place in a repository."""
-    name, folder = "0/commit_success.txt", out / "checkpoint"
+    name, folder = "0/commit_success.txt", out / saved
     manifest = json.loads((folder / "jaxroll-checkpoint.json").read_text())
     (folder / manifest["folder"] / name).write_bytes(b"")
     manifest["files"][name] = {"bytes": 0, "crc32": 0}

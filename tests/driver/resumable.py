@@ -70,6 +70,9 @@ def main():
     parser.add_argument("--port", type=int)
     parser.add_argument("--every", type=int)
     parser.add_argument("--wait-at", type=int, help="wait there for a line on standard input")
+    parser.add_argument("--stop-at", type=int)
+    parser.add_argument("--no-callback", action="store_true")
+    parser.add_argument("--keep", action="store_true", help="three checkpoints, and the best")
     args = parser.parse_args()
     stores.Store.quick_bytes = 0  # so that saves are in the background, as a real buffer's are
     step, state = update, None
@@ -95,6 +98,8 @@ def main():
             print("waiting", flush=True)
             input()
             waiting = False
+        if result.num_updates == args.stop_at:
+            raise driver.Stop
 
     result = driver.run(
         step,
@@ -106,11 +111,12 @@ def main():
         out=args.out,
         checkpoint_every=args.every or timedelta(hours=1),
         resume=True,
-        callback=report,
+        callback=None if args.no_callback else report,
         save_in_background=True,
         evaluate=evaluate,
         evaluate_every=7,
         labels={"agent": "toy"},
+        **({"keep": 3, "keep_best": "return"} if args.keep else {}),
     )
     shards = (shard.data for x in jax.tree.leaves(result.state) for shard in x.addressable_shards)
     print("digest", hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in shards)).hexdigest())

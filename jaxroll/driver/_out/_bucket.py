@@ -18,7 +18,7 @@ from typing import Any
 from jaxroll import logs
 from jaxroll._io import buckets
 from jaxroll.checkpoint import _bucket, _manifest
-from jaxroll.driver._out import _folder
+from jaxroll.driver._out import _folder, _kept
 from jaxroll.logs import _labels
 
 _UPLOAD_SECONDS = 30.0
@@ -53,12 +53,18 @@ class BucketFolder(_folder.Folder):
         buckets.write(self.path / _labels.LOCK, self._token)
         if saving or _manifest.exists(self.path / _folder.CHECKPOINT):
             _bucket.claim(self.path / _folder.CHECKPOINT, self.guard)
+        found = buckets.objects(self.path)
+        kept = _kept.find(self.path, found)
+        # This fails a save or a deletion that the older job has begun there.
+        ours = [x for x in kept if kept[x] != {} and f"{x}/{_manifest.MANIFEST}" in found]
+        buckets.for_each(lambda x: _bucket.claim(self.path / x, self.guard), ours)
         if overwrite:
             self._move_aside()
+            found = buckets.objects(self.path)
         self.local = Path(tempfile.mkdtemp(prefix="jaxroll-"))
         with contextlib.ExitStack() as on_error:
             on_error.callback(shutil.rmtree, self.local)
-            names = self._logs_among(buckets.objects(self.path))
+            names = self._logs_among(found)
             buckets.for_each(self._download, (x for x in names if ".tfevents." not in x))
             on_error.pop_all()
         stack.push(self._close)
@@ -73,6 +79,12 @@ class BucketFolder(_folder.Folder):
                 f"Another job has taken over {self.path}, so this one stops. Its {_labels.LOCK} "
                 f"now holds {token[:200].decode(errors='replace')}."
             )
+
+    def copy(self, source: Path, target: Path, notes: dict[str, Any]) -> None:
+        _bucket.copy(source, target, notes, self.guard)
+
+    def delete(self, path: Path) -> None:
+        _bucket.delete(path, self.guard)
 
     def upload_is_due(self) -> bool:
         return time.monotonic() >= self._next_upload
@@ -127,8 +139,9 @@ class BucketFolder(_folder.Folder):
         found = buckets.objects(self.path)
         saved = self.path / _folder.CHECKPOINT
         is_saved = _manifest.exists(saved)
-        arrays = [x for x in found if is_saved and x.startswith(f"{_folder.CHECKPOINT}/")]
-        names = arrays + self._logs_among(found)
+        kept = [name for name, notes in _kept.find(self.path, found).items() if notes]
+        folders = {*kept, _folder.CHECKPOINT} if is_saved else set(kept)
+        names = [x for x in found if x.partition("/")[0] in folders] + self._logs_among(found)
         if not names:
             return
         aside = _folder.choose_aside(self.path, found)
@@ -138,6 +151,7 @@ class BucketFolder(_folder.Folder):
         )
         if is_saved:
             _bucket.claim(saved, self.guard, clear=True)
+        buckets.for_each(self.delete, (self.path / name for name in kept))
         self.guard()
         buckets.for_each(
             lambda x: buckets.delete(self.path / x, found[x]["generation"]), self._logs_among(found)

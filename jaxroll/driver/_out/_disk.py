@@ -2,9 +2,11 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 from jaxroll._io import files
-from jaxroll.checkpoint import _manifest
+from jaxroll.checkpoint import _disk, _manifest
+from jaxroll.driver._out import _kept
 from jaxroll.driver._out._folder import CHECKPOINT, Folder, choose_aside
 from jaxroll.logs import _labels
 
@@ -29,9 +31,13 @@ class DiskFolder(Folder):
         stack.enter_context(files.lock(self.path / _labels.LOCK, busy=busy, warning=warning))
 
     def take_over(self, stack: contextlib.ExitStack, *, overwrite: bool, saving: bool) -> None:
+        kept = [name for name, notes in _kept.find(self.path).items() if notes]
         if not overwrite:
+            is_saved = saving and _manifest.exists(self.path / CHECKPOINT)
+            for name in [*kept, CHECKPOINT] if is_saved else kept:
+                _disk.tidy(self.path / name)
             return
-        names = self._logs_in(self.path)
+        names = kept + self._logs_in(self.path)
         if (self.path / CHECKPOINT / _manifest.MANIFEST).exists():
             names.insert(0, CHECKPOINT)  # first, so that a kill never leaves it without its logs
         if names:
@@ -39,3 +45,9 @@ class DiskFolder(Folder):
             for name in names:
                 (aside / name).parent.mkdir(parents=True, exist_ok=True)
                 (self.path / name).rename(aside / name)
+
+    def copy(self, source: Path, target: Path, notes: dict[str, Any]) -> None:
+        _disk.copy(source, target, notes)
+
+    def delete(self, path: Path) -> None:
+        _disk.delete(path)

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from jaxroll.logs import _description, _labels
 from jaxroll.logs._read._results import SET_ASIDE
@@ -47,6 +48,12 @@ class Folder:
     def guard(self) -> None:
         """Raises if another job has taken the run over."""
 
+    def copy(self, source: Path, target: Path, notes: dict[str, Any]) -> None:
+        """Replaces a checkpoint with another and these notes, without writing the arrays again."""
+
+    def delete(self, path: Path) -> None:
+        """Deletes a checkpoint, so that no part of it ever passes for the whole."""
+
     def upload_is_due(self) -> bool:
         """Tells whether it is time to `upload`."""
         return False
@@ -69,12 +76,12 @@ class Folder:
         return self._logs_among(x.relative_to(folder).as_posix() for x in found if x.is_file())
 
 
-def choose_aside(out: Path, names: Iterable[str]) -> Path:
+def choose_aside(out: Path, names: Iterable[str], what: str = "run") -> Path:
     """Returns a new folder for an earlier run, given what `out` holds, and tells the user of it."""
     used = {name.partition("/")[0] for name in names}
     candidates = (f"{i}{SET_ASIDE}" for i in itertools.count(1))
     aside = out / next(name for name in candidates if name not in used)
-    print(f"Moving the earlier run to {aside}", file=sys.stderr)
+    print(f"Moving the earlier {what} to {aside}", file=sys.stderr)
     return aside
 
 

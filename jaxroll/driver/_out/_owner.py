@@ -1,14 +1,12 @@
 """`Run`: the one owner of a run's folder, checkpoint and logs."""
 
 import contextlib
-import os
 import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import chex
-import jax
 
 from jaxroll._core import state as states
 from jaxroll._io import paths, processes, stores
@@ -20,11 +18,13 @@ from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._chunks._trace import Trace
 from jaxroll.driver._evaluation import Evaluations
 from jaxroll.driver._out import _config, _identity, _rows
+from jaxroll.driver._out._best import Best
 from jaxroll.driver._out._bucket import BucketFolder
 from jaxroll.driver._out._checkpoints import Checkpoints, Notes
 from jaxroll.driver._out._disk import DiskFolder
 from jaxroll.driver._out._folder import Folder
 from jaxroll.driver._out._logs import Logs, monitor_folders
+from jaxroll.driver._out._options import Options
 from jaxroll.driver._result import DivergedRuns
 from jaxroll.driver._schedule import Schedule
 from jaxroll.driver._team import Team
@@ -34,19 +34,6 @@ from jaxroll.logs._description import Divergence
 _FOLDERS = {stores.Store: DiskFolder, stores.Bucket: BucketFolder}
 
 
-class Options(NamedTuple):
-    """The arguments of `driver.run` that decide what is kept, and how."""
-
-    out: str | os.PathLike[str] | None
-    env_id: str | None
-    outputs: Sequence[Any] | None
-    labels: Mapping[str, Any] | Sequence[str] | None
-    config: Any
-    resume: bool | str
-    overwrite: bool
-    save_in_background: bool
-
-
 class Run:
     """Opens, restores, records, saves and closes a run. Nothing else knows the order of these.
 
@@ -54,7 +41,7 @@ class Run:
     2. The caller traces the update, if it compiles it, and `check` looks at that. So a mistake, or
        an edit of a run that is resumed, leaves the earlier run alone too.
     3. `start` takes the folder over, restores the state, rewinds the logs, and saves a new run.
-    4. `record` follows each chunk, and `save` comes after it, so that it covers the chunk's rows.
+    4. `record` follows each chunk, then `has_new_best`, then `save`, which covers the chunk's rows.
     5. The end of `opened` draws the picture, finishes the last write, closes the logs and unlocks.
 
     All processes make the same calls. Only the leader's has a folder and logs.
@@ -72,12 +59,8 @@ class Run:
         evaluations: Evaluations,
         diverged: DivergedRuns,
     ) -> None:
-        if isinstance(options.resume, str) and options.resume != "changed":
-            raise ValueError(f'resume must be True, False or "changed", got {options.resume!r}')
-        if options.overwrite and options.resume:
-            raise ValueError("Pass resume=True to continue a run, or overwrite=True, but not both.")
+        options.check(schedule, team, evaluates=evaluations.is_wanted)
         self._options = options
-        self._key = key
         self._schedule = schedule
         self._team = team
         self._evaluations = evaluations
@@ -87,22 +70,13 @@ class Run:
         self._labels = _labels.checked(labels, diverged.shape)
         self._path = None if options.out is None else paths.locate(options.out)
         self._stack = contextlib.ExitStack()
-        self._checkpoints = self._find_checkpoints()
+        self._best = None if options.keep_best is None else Best(options.keep_best, diverged)
+        self._checkpoints = None
+        if self._path is not None and options.uses_checkpoints(schedule):
+            resume = bool(options.resume)
+            self._checkpoints = Checkpoints(self._path, key, schedule, self._best, resume=resume)
         self.saves = self._checkpoints is not None and schedule.checkpoint_every is not None
         self._link = _pool.Link()  # to the pools that the run collects from
-
-    def _find_checkpoints(self) -> Checkpoints | None:
-        is_asked = self._schedule.asks_to_save or self._options.resume
-        if self._path is None and is_asked:
-            raise ValueError("checkpoint_every and resume need a folder, out=")
-        if self._path is None or (self._schedule.checkpoint_every is None and not is_asked):
-            return None
-        if self._team.alone and jax.process_count() > 1:
-            raise ValueError(
-                "With several processes, checkpoints need a state from sharding.create. For a run "
-                "of each process's own, pass checkpoint_every=False."
-            )
-        return Checkpoints(self._path, self._key, self._schedule, resume=bool(self._options.resume))
 
     @contextlib.contextmanager
     def opened(self, state: Any) -> Iterator[None]:
@@ -132,11 +106,18 @@ class Run:
             if self._path is not None:
                 stores.at(self._path).check_access()
         self._saved_identity = None
+        done = self._schedule.start
+        notes = None
         if not self._options.overwrite:
             done, notes = self._read_checkpoint()
             self._saved_identity = None if notes is None else notes.identity
             with self._team.together():
                 self._folder.check_logs(done, self._labels, resuming=notes is not None)
+        if self._checkpoints is not None:
+            with self._team.together():
+                self._checkpoints.kept.check(
+                    done, subfolders, resuming=notes is not None, overwrite=self._options.overwrite
+                )
 
     def check(self, state: Any, trace: Trace | None) -> None:
         """Raises if the metrics cannot be logged, or the run is not the one that it resumes."""
@@ -144,6 +125,8 @@ class Run:
         evaluation = self._evaluations.check(state)
         metrics = None if trace is None else trace.metrics
         self._check_names(state, _rows.zeros(metrics), _rows.zeros(evaluation))
+        if self._best is not None and self._is_compiled:
+            self._best.check(_rows.zeros(evaluation))
         if self._checkpoints is None:
             return
         saved = self._saved_identity
@@ -173,6 +156,19 @@ class Run:
         is_replaced = self._options.resume == "changed" and self._done == 0
         if self._checkpoints is not None and notes is not None and not is_replaced:
             state = self._restore(self._checkpoints, notes, state)
+        if notes is not None:
+            self._evaluations.missed = notes.missed_evaluation
+        elif self._done == 0 and self._evaluations.is_wanted:
+            self._evaluations.missed = self._evaluations.cells(state)
+        is_new = notes is None or (
+            self._options.resume == "changed" and notes.identity != self._identity
+        )
+        if self._checkpoints is not None:
+            self._checkpoints.kept.read_best(afresh=is_new and self._done == 0)
+            if self._best and self._best.column is None and self._evaluations.missed is None:
+                with self._team.together():  # Or a wrong name would show only after training.
+                    self._best.check(self._evaluations.unlogged(state, self._done))
+            self._checkpoints.kept.catch_up(self._folder, resuming=notes is not None)
         env_id = self._options.env_id
         if env_id is None and self._done == 0 and notes is None:  # A continued log has its own.
             env_id = _task(state)
@@ -189,15 +185,9 @@ class Run:
             )
             self._logs.continue_from(None if notes is None else notes.logs, self._done, state)
         self._writer = self._stack.enter_context(_background.writing_to(self._path))
-        if notes is not None:
-            self._evaluations.missed = notes.missed_evaluation
-        elif self._done == 0 and self._evaluations.is_wanted:
-            self._evaluations.missed = self._evaluations.cells(state)
         if notes is None or self._done < self._schedule.num_updates:
             # No row is ever without a checkpoint, and no description is ahead of it.
-            if notes is None or (
-                self._options.resume == "changed" and notes.identity != self._identity
-            ):
+            if is_new:
                 self._save_first(state)
             with self._team.together():
                 self._logs.describe(self._done, env_id, self._config)
@@ -206,6 +196,8 @@ class Run:
             self._evaluations.missed = None
             with self._team.together():
                 self._evaluate_owed(state, owed)
+            if self.has_new_best():
+                self.save(state, wait=True, only_best=True)
         return state, self._done
 
     def _save_first(self, state: Any) -> None:
@@ -222,6 +214,8 @@ class Run:
         rows: dict[int, Any] = {}
         self._evaluations.add(rows, state, self._done, cells)
         self._check_names(state, None, self._evaluations.last or {})
+        if self._best is not None and self._evaluations.last is not None:
+            self._best.check(self._evaluations.last)
         self._logs.write_metrics(rows, state)
 
     def _restore(self, checkpoints: Checkpoints, notes: Notes, fresh: Any) -> Any:
@@ -276,24 +270,38 @@ class Run:
             return True
         return self._checkpoints is not None and self._checkpoints.is_due(self._done, self._writer)
 
-    def save(self, state: Any, *, wait: bool) -> None:
-        """Syncs the logs, then replaces the checkpoint. Without `wait`, a thread may finish it."""
-        if self._checkpoints is None or not self.saves:
+    def has_new_best(self) -> bool:
+        """Tells whether the state has just been evaluated, and has beaten some run's best."""
+        if self._best is None or self._evaluations.last_at != self._done:
+            return False
+        self._best.offer(self._evaluations.last or {}, self._done)
+        return bool(self._best.improved(self._done).any())
+
+    def best(self) -> dict[str, Any] | None:
+        """Returns `Result.best`."""
+        return None if self._best is None else self._best.summary()
+
+    def save(self, state: Any, *, wait: bool, only_best: bool = False) -> None:
+        """Syncs the logs, then replaces the checkpoints. Without `wait`, a thread may finish it."""
+        if self._checkpoints is None or not (self.saves or self._best):
             return
+        notes = None
         with processes.together():
             self._writer.finish()
             self._logs.write_metrics({}, state)  # for a run that has just been found diverged
-            notes = Notes(
-                self._done,
-                self._logs.sync(),
-                self._evaluations.missed,
-                self._link.is_used,
-                self._identity,
-                tuple(self._diverged.entries),
-            )
+            if self.saves and not only_best:
+                notes = Notes(
+                    self._done,
+                    self._logs.sync(),
+                    self._evaluations.missed,
+                    self._link.is_used,
+                    self._identity,
+                    tuple(self._diverged.entries),
+                )
         is_last = self._done == self._schedule.num_updates
         in_background = self._options.save_in_background and not wait and not is_last
-        self._checkpoints.save(state, notes, self._folder, self._writer if in_background else None)
+        writer = self._writer if in_background else None
+        self._checkpoints.save(state, self._done, notes, self._folder, writer)
 
 
 def _task(state: Any) -> str | None:
