@@ -11,8 +11,9 @@ import pytest
 
 import jaxroll
 from jaxroll import checkpoint, fifo, logs, monitor, replay, sharding
-from tests.checkpoint import stopped_run, stopped_sweep
+from tests.checkpoint import stopped_keeping, stopped_run, stopped_sweep
 from tests.checkpoint.stopped_run import STOPPED, WHOLE, N, T
+from tests.driver.keeping import folders, updates_in
 
 FIXTURES = Path(__file__).parent
 RELEASES = {"run-eaba4f0": False, "run-ae5eb31": True}
@@ -77,6 +78,14 @@ def test_a_stopped_sweep_keeps_its_config_and_its_diverged_seed(tmp_path):
     result = stopped_sweep.run(out, WHOLE)
     assert (result.diverged.tolist(), result.state["x"].tolist()) == ([False, True], [4, 0])
     assert [x["r"].tolist() for x in logs.load_runs(out).values()] == [[10, 9, 8, 7, 6, 5], [1]]
+
+
+def test_a_stopped_run_goes_on_with_its_best_and_its_kept_checkpoints(tmp_path):
+    out = shutil.copytree(FIXTURES / "run-kept", tmp_path / "run")
+    assert (updates_in(out / "best"), updates_in(out / "checkpoint-0")) == ([1, 3, 3], [0, 0, 0])
+    result = stopped_keeping.run(out)
+    assert result.best["num_updates"].tolist() == updates_in(out / "best") == [1, 3, 4]
+    assert folders(out) == ["best", "checkpoint", "checkpoint-2", "checkpoint-4"]
 
 
 def test_vmapped_and_sharded_monitors_are_upgraded_where_they_lie(tmp_path):

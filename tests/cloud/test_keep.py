@@ -11,20 +11,24 @@ from jaxroll import checkpoint
 from jaxroll.checkpoint import _manifest
 from tests.cloud.test_driver import scratch
 from tests.driver import keeping
-from tests.driver.keeping import folders, held, run
+from tests.driver.keeping import folders, held, run, without_orbax
 from tests.driver.test_resume import no_plots
 
-__all__ = ["no_plots", "scratch"]
+__all__ = ["no_plots", "scratch", "without_orbax"]
 
 pytestmark = pytest.mark.cloud
 
-SCORES = [0, 5, 1]
+SCORES = [0, 1, 5]
 OPTIONS = {"keep": 2, "checkpoint_every": 1, "resume": True, "save_in_background": False}
-WANTED = {"best": 1, "checkpoint": 2, "checkpoint-1": 1, "checkpoint-2": 2}
+WANTED = {"best": 2, "checkpoint": 2, "checkpoint-1": 1, "checkpoint-2": 2}
 
 
+@pytest.mark.usefixtures("without_orbax")
 def test_a_run_keeps_the_same_from_whatever_a_kill_can_leave(emulator, url):
-    """Each request is atomic, so a kill leaves the bucket as it was after one of them."""
+    """Each request is atomic, so a kill leaves the bucket as it was after one of them.
+
+    The last update has every step: a new best, two copies of it, and a deletion.
+    """
     moments = {}
 
     def note(*_):
@@ -32,13 +36,13 @@ def test_a_run_keeps_the_same_from_whatever_a_kill_can_leave(emulator, url):
         saved = {x: json.loads(y) for x, y in objects.items() if x.endswith(_manifest.MANIFEST)}
         # Moments that differ only within a folder of arrays, which is not yet or no longer listed.
         arrays = frozenset(tuple(x.split("/")[:2]) for x in objects if "-arrays-" in x)
-        if saved.get(f"checkpoint-0/{_manifest.MANIFEST}", {}).get("folder") or moments:
+        if saved.get(f"checkpoint-1/{_manifest.MANIFEST}", {}).get("folder") or moments:
             moments[arrays, frozenset((x, y["folder"]) for x, y in saved.items())] = objects
 
     emulator.after = note
     run(url, SCORES, **OPTIONS | {"save_in_background": True})
     emulator.after = lambda *_: None
-    assert len(moments) > 20
+    assert len(moments) > 10
     for i, objects in enumerate(moments.values()):
         run(killed := emulator.upload(f"{url}-{i}", objects), SCORES, **OPTIONS)
         assert (held(killed), folders(killed)) == (WANTED, list(WANTED))
@@ -57,6 +61,7 @@ def test_a_run_keeps_the_same_from_whatever_a_kill_can_leave(emulator, url):
     ],
     ids=["new best", "its commit", "next commit", "new copy", "its commit", "deletion"],
 )
+@pytest.mark.usefixtures("without_orbax")
 def test_a_stale_job_neither_writes_nor_deletes(emulator, url, name, skip):
     """Its write of a manifest arrives after a job with the defaults has taken over and ended."""
     sprung, released, writes = threading.Event(), threading.Event(), itertools.count()

@@ -1,11 +1,13 @@
 """A run whose scores are given in advance, and what its folder should then keep."""
 
+import io
 import json
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxroll import checkpoint, driver
 from jaxroll._io import paths, stores
@@ -39,6 +41,21 @@ def run(out, scores, state=None, key=None, **options):
     return driver.run(update, state or init(scores), key, out=out, **defaults | options)
 
 
+@pytest.fixture
+def without_orbax(monkeypatch):
+    """Stores a part as one file. Tests of hundreds of saves would spend their time in Orbax."""
+
+    def save(path, arrays):
+        np.savez(data := io.BytesIO(), **arrays)
+        stores.at(path / "arrays.npz").write(data.getvalue())
+
+    def load(path, shardings):
+        return dict(np.load(io.BytesIO(stores.at(path / "arrays.npz").read())))
+
+    monkeypatch.setattr("jaxroll.checkpoint._orbax.save", save)
+    monkeypatch.setattr("jaxroll.checkpoint._orbax.load", load)
+
+
 def first_highest(scores):
     """The oracle: where the highest number first stands, or -1."""
     numbers = [x for x in scores if not math.isnan(x)]
@@ -56,6 +73,11 @@ def updates_in(path):
 
 def folders(out):
     return sorted(stores.at(paths.locate(out)).entries()[0])
+
+
+def kept(out):
+    """The number of updates that each checkpoint claims."""
+    return {name: manifest(f"{out}/{name}")["notes"]["num_updates"] for name in folders(out)}
 
 
 def held(out):

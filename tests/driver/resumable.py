@@ -70,8 +70,7 @@ def main():
     parser.add_argument("--port", type=int)
     parser.add_argument("--every", type=int)
     parser.add_argument("--wait-at", type=int, help="wait there for a line on standard input")
-    parser.add_argument("--stop-at", type=int)
-    parser.add_argument("--no-callback", action="store_true")
+    parser.add_argument("--stop", action="store_true", help="aim for 80 updates, and stop at 60")
     parser.add_argument("--keep", action="store_true", help="three checkpoints, and the best")
     args = parser.parse_args()
     stores.Store.quick_bytes = 0  # so that saves are in the background, as a real buffer's are
@@ -98,20 +97,20 @@ def main():
             print("waiting", flush=True)
             input()
             waiting = False
-        if result.num_updates == args.stop_at:
+        if args.stop and result.num_updates == 60:
             raise driver.Stop
 
     result = driver.run(
         step,
         state or init(),
         jax.random.key(0),
-        num_updates=60,
+        num_updates=80 if args.stop else 60,
         log_every=1,
         chunk_size=4,  # so that a signal has chunks left to cut off
         out=args.out,
         checkpoint_every=args.every or timedelta(hours=1),
         resume=True,
-        callback=None if args.no_callback else report,
+        callback=None if args.stop and args.rank == 0 else report,
         save_in_background=True,
         evaluate=evaluate,
         evaluate_every=7,

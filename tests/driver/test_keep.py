@@ -8,7 +8,6 @@ import shutil
 import tempfile
 import threading
 from datetime import timedelta
-from pathlib import Path
 
 import chex
 import jax
@@ -21,12 +20,19 @@ from hypothesis import strategies as st
 import jaxroll
 from jaxroll import checkpoint, driver, logs, monitor
 from jaxroll.checkpoint import _parts
-from tests.checkpoint import stopped_keeping
 from tests.driver import keeping, resumable, test_resume
-from tests.driver.keeping import first_highest, folders, held, manifest, run, updates_in
+from tests.driver.keeping import (
+    first_highest,
+    folders,
+    held,
+    manifest,
+    run,
+    updates_in,
+    without_orbax,
+)
 from tests.driver.test_resume import Crash, crash_at, no_plots
 
-__all__ = ["no_plots"]
+__all__ = ["no_plots", "without_orbax"]
 
 NAN = math.nan
 HILL = [0, 1, 5, 2, 5, 3]
@@ -65,7 +71,8 @@ def test_all_are_kept_on_a_mount_that_cannot_link(tmp_path, monkeypatch):
 SCORES = st.lists(st.sampled_from([NAN, -math.inf, -1, 0.1, 2, math.inf]), min_size=4, max_size=4)
 
 
-@settings(max_examples=6)
+@pytest.mark.usefixtures("without_orbax")
+@settings(max_examples=12)
 @given(st.lists(SCORES, min_size=2, max_size=2), st.integers(1, 3), st.integers(1, 3))
 @example([[NAN, NAN, NAN, NAN], [NAN, -math.inf, 2, 2]], 1, 1)
 @example([[0.1, 2, -1, -1], [-1, 0.1, 2, 0.1]], 3, 2)
@@ -176,6 +183,7 @@ def test_mistakes_are_refused_before_training(tmp_path, options, error, message)
         run(**{"out": tmp_path, "scores": HILL, "callback": trains} | options)
 
 
+@pytest.mark.usefixtures("without_orbax")
 def test_a_resumed_run_may_add_drop_and_change_what_it_keeps(tmp_path, capsys):
     def resume(num_updates, **options):
         options = {"checkpoint_every": 1, "resume": True, "keep_best": None} | options
@@ -194,6 +202,7 @@ def test_a_resumed_run_may_add_drop_and_change_what_it_keeps(tmp_path, capsys):
     assert [updates_in(tmp_path / x) for x in ("best", "1.set-aside/best")] == [5, 2]
 
 
+@pytest.mark.usefixtures("without_orbax")
 def test_a_run_that_starts_again_with_another_state_has_its_own_best(tmp_path):
     with pytest.raises(Crash):
         run(tmp_path, HILL, keep=2, callback=crash_at(2))
@@ -203,6 +212,7 @@ def test_a_run_that_starts_again_with_another_state_has_its_own_best(tmp_path):
     assert updates_in(tmp_path / "1.set-aside/best") == 2
 
 
+@pytest.mark.usefixtures("without_orbax")
 def test_a_users_own_files_are_neither_replaced_nor_deleted_nor_moved(tmp_path):
     def own_copies(result):
         if result.num_updates == 1:
@@ -230,6 +240,7 @@ def test_a_users_own_files_are_neither_replaced_nor_deleted_nor_moved(tmp_path):
     )
 
 
+@pytest.mark.usefixtures("without_orbax")
 def test_overwrite_sets_the_best_aside_too(tmp_path):
     run(tmp_path, [0, 9], keep=2)
     run(tmp_path, [1, 0], overwrite=True)
@@ -242,6 +253,7 @@ def test_overwrite_sets_the_best_aside_too(tmp_path):
     }
 
 
+@pytest.mark.usefixtures("without_orbax")
 def test_a_state_with_a_fault_does_not_become_the_best(tmp_path):
     def update(state, key):
         step = jaxroll.Transition(None, None, jnp.inf, False, False, None)
@@ -254,6 +266,7 @@ def test_a_state_with_a_fault_does_not_become_the_best(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_orbax")
 def test_a_run_resumes_to_the_same_checkpoints_from_whatever_a_kill_can_leave(
     tmp_path, monkeypatch
 ):
@@ -293,11 +306,3 @@ def test_a_run_resumes_to_the_same_checkpoints_from_whatever_a_kill_can_leave(
         run(killed, scores, **options)
         assert (held(killed), folders(killed)) == (wanted, list(wanted))
         keeping.assert_nothing_else(files_in(killed))
-
-
-def test_the_stored_run_keeps_its_best_and_its_checkpoints(tmp_path):
-    out = shutil.copytree(Path(stopped_keeping.__file__).with_name("run-kept"), tmp_path / "run")
-    assert updates_in(out / "best")[:2] == [1, 3] and updates_in(out / "checkpoint-0") == [0] * 3
-    result = stopped_keeping.run(out)
-    assert result.best["num_updates"].tolist() == updates_in(out / "best") == [1, 3, 4]
-    assert folders(out) == ["best", "checkpoint", "checkpoint-2", "checkpoint-4"]

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 from jaxroll import checkpoint, driver, logs
-from tests.driver import resumable
+from tests.driver import keeping, resumable
 
 KEY = jax.random.key(0)
 
@@ -233,34 +233,45 @@ def finish(process, status=0):
     return out.partition("digest")[2].split()[:1], err
 
 
+def assert_kept(out, updates):
+    """The folder has these checkpoints and the best, each with the weight that was logged."""
+    table = logs.load_progress(out).set_index("step")
+    wanted = {"best": table["eval/return"].idxmax(), "checkpoint": updates[-1]}
+    assert keeping.kept(out) == wanted | {f"checkpoint-{n}": n for n in updates}
+    for name, step in keeping.kept(out).items():
+        assert checkpoint.restore(out / name, 0.0, at="weight") == pytest.approx(table["w"][step])
+
+
 @pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, start):
-    expected, _ = finish(start("whole"))
-    process = start("cut", "--every", 10, "--wait-at", 11)
+    flags = "--every", 10, "--keep"
+    expected, _ = finish(start("whole", *flags))
+    process = start("cut", *flags, "--wait-at", 11)
     wait_for(process, "waiting")
     with pytest.raises(FileExistsError, match="in use by another run"):
         run(tmp_path / "cut", resume=True)
     process.kill()
     process.wait()
-    process = start("cut", "--wait-at", 25)
+    process = start("cut", *flags, "--wait-at", 25)
     wait_for(process, "waiting")
     process.terminate()
     assert "Interrupted after" in finish(process, 143)[1]
-    assert finish(start("cut"))[0] == expected != []
+    assert finish(start("cut", *flags))[0] == expected != []
+    assert_kept(tmp_path / "cut", [40, 50, 60])
     assert_same_logs(tmp_path / "cut", tmp_path / "whole")
 
 
 @pytest.mark.slow
 def test_two_processes_stop_together_and_resume_bit_for_bit(tmp_path, start, loopback_only):
     def pair(name, port, *flags):
-        shared = "--port", port, "--every", 20
+        shared = "--port", port, "--every", 20, "--keep", "--stop"  # Only the second stops.
         return [
             start(name, "--rank", rank, *shared, *flags * rank, prefix=loopback_only)
             for rank in (0, 1)
         ]
 
     whole = [finish(process) for process in pair("whole", 7001)]
-    assert ["60/60" in err for _, err in whole] == [True, False]  # one progress bar
+    assert ["60/80" in err for _, err in whole] == [True, False]  # one progress bar
     first, second = pair("cut", 7002, "--wait-at", 25)
     wait_for(second, "waiting")
     second.terminate()  # only one of them is told
@@ -268,6 +279,7 @@ def test_two_processes_stop_together_and_resume_bit_for_bit(tmp_path, start, loo
     assert "Interrupted after" in finish(first, 143)[1]
     assert [finish(process)[0] for process in pair("cut", 7003)] == [digest for digest, _ in whole]
     assert_same_logs(tmp_path / "cut", tmp_path / "whole")
+    assert_kept(tmp_path / "cut", [20, 40, 60])
     assert set(logs.load_results(tmp_path / "cut")["env"]) == set(range(resumable.NUM_ENVS))
 
     # One process with four devices does the same arithmetic, and can take the run over.

@@ -10,11 +10,10 @@ import pytest
 
 import jaxroll
 from jaxroll import driver, logs
-from tests.driver import keeping, resumable, test_resume
-from tests.driver.test_resume import assert_same_logs, count, finish, run, start, wait_for
+from tests.driver import resumable, test_resume
+from tests.driver.keeping import kept
+from tests.driver.test_resume import assert_same_logs, count, run
 from tests.recipes import recipe
-
-__all__ = ["start"]
 
 KEEPING = {"evaluate": resumable.evaluate, "evaluate_every": 7, "keep": 3, "keep_best": "return"}
 
@@ -25,12 +24,6 @@ def stop_at(count):
             raise driver.Stop
 
     return callback
-
-
-def kept(out):
-    return {
-        name: keeping.manifest(out / name)["notes"]["num_updates"] for name in keeping.folders(out)
-    }
 
 
 def test_a_stopped_run_is_saved_and_drawn_and_resumes_to_the_same_end(tmp_path, monkeypatch):
@@ -72,38 +65,6 @@ def test_raised_elsewhere_it_says_where_it_belongs(place):
     with pytest.raises(RuntimeError, match="only when callback= raises it") as caught:
         run(None, state={"n": 0}, **options)
     assert caught.value.result.state["n"] >= 2
-
-
-@pytest.mark.slow
-def test_a_killed_run_keeps_what_an_unbroken_one_does(tmp_path, start):
-    process = start("cut", "--every", 10, "--keep", "--wait-at", 28)  # as it saves in a thread
-    wait_for(process, "waiting")
-    process.kill()
-    process.wait()
-    options = {"num_updates": 60, "checkpoint_every": 10, "labels": {"agent": "toy"}, **KEEPING}
-    resumed, whole = (run(tmp_path / x, resume="changed", **options) for x in ("cut", "whole"))
-    assert resumed.best == whole.best
-    assert kept(tmp_path / "cut") == kept(tmp_path / "whole")
-    for name in kept(tmp_path / "whole"):
-        pair = (
-            jaxroll.checkpoint.restore(tmp_path / x / name, whole.state) for x in ("cut", "whole")
-        )
-        chex.assert_trees_all_equal(*pair)
-
-
-@pytest.mark.slow
-def test_one_process_stops_both_and_they_keep_the_best(tmp_path, start, loopback_only):
-    shared = "--port", 7004, "--every", 10, "--keep"
-    flags = [("--no-callback",), ("--stop-at", 32)]
-    pair = [start("out", "--rank", i, *shared, *flags[i], prefix=loopback_only) for i in (0, 1)]
-    assert all(finish(process)[0] for process in pair)
-    table = logs.load_progress(out := tmp_path / "out").set_index("step")
-    best = table["eval/return"].idxmax()
-    older = {f"checkpoint-{n}": n for n in (10, 20, 30)}
-    assert kept(out) == {"best": best, "checkpoint": 32, **older}
-    for name, step in kept(out).items():
-        weight = jaxroll.checkpoint.restore(out / name, 0.0, at="weight")
-        assert weight == pytest.approx(table["w"][step])
 
 
 def descend(state, key):
