@@ -45,9 +45,7 @@ class Checkpoints:
         self, out: Path, key: chex.PRNGKey, schedule: Schedule, best: Best | None, *, resume: bool
     ) -> None:
         self._best = best
-        self._written: dict[
-            int | None, Path
-        ] = {}  # where this call last put a state, by its updates
+        self._written: dict[int | None, Path] = {}  # the last state's place, by its updates
         self._path = _manifest.locate(out / CHECKPOINT)
         self._key = _inputs.on_host(jax.random.key_data(key) if is_key(key) else key).tolist()
         self.kept = _kept.Kept(_manifest.locate(out), self._key, schedule, best)
