@@ -18,7 +18,7 @@ __all__ = ["no_plots", "scratch", "without_orbax"]
 
 pytestmark = pytest.mark.cloud
 
-SCORES = [0, 1, 5]
+SCORES = [float("nan"), 1, 5]  # so that the first best is written, and not copied
 OPTIONS = {"keep": 2, "checkpoint_every": 1, "resume": True, "save_in_background": False}
 WANTED = {"best": 2, "checkpoint": 2, "checkpoint-1": 1, "checkpoint-2": 2}
 
