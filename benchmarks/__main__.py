@@ -12,7 +12,7 @@ from benchmarks import _compilers, _harness, _table
 
 # These time work on the host, and have nothing to count.
 HOST_MODULES = ("actors", "checkpoint", "driver", "host", "host_replay", "logs")
-HOST_MODULES += ("devices", "programs")
+HOST_MODULES += ("compare", "devices", "programs")
 
 
 def main():

@@ -1,4 +1,4 @@
-"""The `jaxroll` command: summaries and plots of logs."""
+"""The `jaxroll` command: summaries, plots and comparisons of logs."""
 
 import argparse
 import functools
@@ -7,14 +7,15 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from jaxroll._io import paths, stores
-from jaxroll.logs._read import _experiments, _groups, _progress, _runs, _sample
+from jaxroll.logs._read import _bounds, _experiments, _groups, _progress, _runs, _sample, _scores
 
-_EPISODES = 100
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,10 +56,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxroll", description="Look at the logs of runs.")
     commands = parser.add_subparsers(required=True)
 
-    summary = commands.add_parser("summary", parents=[common], help="print a line for each run")
-    summary.add_argument(
+    scored = argparse.ArgumentParser(add_help=False, parents=[common])
+    scored.add_argument(
         "--last", type=_positive, help="rows to average (default: 100 episodes, or 1 progress row)"
     )
+
+    summary = commands.add_parser("summary", parents=[scored], help="print a line for each run")
     summary.set_defaults(command=_summary)
 
     plot = commands.add_parser("plot", parents=[common], help="draw a learning curve for each DIR")
@@ -69,6 +72,25 @@ def _parser() -> argparse.ArgumentParser:
     plot.add_argument("--estimator", choices=["mean", "iqm"], default="mean", help="across runs")
     plot.add_argument("--bins", type=_positive, default=50, help="points (default: %(default)s)")
     plot.set_defaults(command=_plot)
+
+    compare = commands.add_parser(
+        "compare", parents=[scored], help="compare each DIR, as a method, across tasks"
+    )
+    compare.add_argument(
+        "-o",
+        "--out",
+        default="comparison.png",
+        help="a PNG, SVG or PDF, beside which go a .md and a .tex table (default: %(default)s)",
+    )
+    compare.add_argument("--normalize", metavar="CSV", help="a table of task, low, high")
+    compare.add_argument(
+        "--without",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a task, method or run to leave out; may be repeated",
+    )
+    compare.set_defaults(command=_compare)
     return parser
 
 
@@ -121,12 +143,9 @@ def _describe(run: _runs.Run, column: str, last: int | None) -> tuple[float, dic
     if _progress.is_progress(table):
         steps = _experiments.step_column([table])
         line = {"rows": len(table), steps: table[steps].max() if steps in table else None}
-        recent = table.tail(last or 1)
     else:
         line = {"episodes": len(table), "steps": table["l"].sum(), "seconds": table["t"].max()}
-        recent = _sample.latest(table, last or _EPISODES) if len(table) else table
-    if run.flaw == _runs.DIVERGED:  # Its last good score is not its result.
-        recent = table[:0]
+    recent = table[_scores.is_final(run, last)]
     values = pd.Series(_runs.numbers(table, column) if len(table) else [], dtype=float)
     latest = pd.Series(_runs.numbers(recent, column) if len(recent) else [], dtype=float)
     mean = latest.mean(skipna=False)
@@ -172,8 +191,38 @@ def _plot(args: argparse.Namespace) -> None:
                 draw(experiment._replace(runs=own), y=experiment.column, label=label, ax=ax)
             except ValueError as error:
                 raise ValueError(f"{folder}: {error}") from None
-    known = Path(args.out).suffix[1:].lower() in figure.canvas.get_supported_filetypes()
-    out = paths.locate(args.out if known else args.out + ".png")
+    _save(figure, _picture_path(figure, args.out))
+
+
+def _compare(args: argparse.Namespace) -> None:
+    from jaxroll.compare import _report, _tables
+    from jaxroll.plot import _compare
+
+    normalize = _bounds.read(paths.locate(args.normalize)) if args.normalize else None
+    by = args.by and [name for name in args.by if name]
+    found = _scores.load(args.folders, args.y, by, args.last, args.without, strict=args.strict)
+    report = _report.of(found, normalize)
+    figure = _compare.draw(report)
+    out = _picture_path(figure, args.out)
+    texts = {
+        out.with_suffix(".md"): _tables.markdown(report),
+        out.with_suffix(".tex"): _tables.latex(report),
+    }
+    for file in texts:  # `--out paper.pdf` must not cost anyone their paper.tex.
+        if file.exists() and _tables.MARK.encode() not in stores.at(file).read()[:200]:
+            raise FileExistsError(f"{file} is not a table of this command. Choose another --out.")
+    _save(figure, out)
+    for file, text in texts.items():
+        stores.at(file).write(text.encode(errors="backslashreplace"))
+        print(f"Wrote {file}")
+
+
+def _picture_path(figure: "Figure", name: str) -> Path:
+    known = Path(name).suffix[1:].lower() in figure.canvas.get_supported_filetypes()
+    return paths.locate(name if known else name + ".png")
+
+
+def _save(figure: "Figure", out: Path) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, dpi=150, format=out.suffix[1:].lower())
     stores.at(out).write(picture.getvalue())

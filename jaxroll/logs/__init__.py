@@ -8,6 +8,7 @@ from jaxroll.logs._read._results import (
     load_results,
     load_runs,
 )
+from jaxroll.logs._read._scores import load_scores
 from jaxroll.logs._write._logger import Logger
 from jaxroll.logs._write._records import to_dataframe
 from jaxroll.logs._write._stream import stream
@@ -22,6 +23,7 @@ __all__ = [
     "load_progress",
     "load_results",
     "load_runs",
+    "load_scores",
     "stream",
     "to_dataframe",
 ]

@@ -20,7 +20,7 @@ from jaxroll.plot import _captions, _panels
 _Source = str | os.PathLike[str] | Records | pd.DataFrame
 
 _X_LABELS = {"steps": "environment steps", "episodes": "episodes", "time": "wall time (s)"}
-_Y_LABELS = {"r": "episode return", "l": "episode length"}
+Y_LABELS = {"r": "episode return", "l": "episode length"}
 _RESAMPLES = 2000
 _MAX_MARKERS = 25
 
@@ -102,12 +102,12 @@ def learning_curve(
     ax = ax or _panels.new_axes()
     for i, (name, seeds) in enumerate(curves):
         style = _captions.style(i, len(curves), name)
-        _draw(ax, name, seeds, style, bins, estimator, confidence, is_progress)
+        draw(ax, name, seeds, style, bins, estimator, confidence, is_progress)
     unit = "step" if steps == "step" else _X_LABELS[x]
     if is_progress and {unit, ax.get_xlabel()} == {"step", _X_LABELS[x]}:
         warnings.warn(f"These axes now mix {ax.get_xlabel()!r} with {unit!r}", stacklevel=2)
     ax.set_xlabel(unit)
-    ax.set_ylabel(_Y_LABELS.get(y, y), parse_math=False)
+    ax.set_ylabel(Y_LABELS.get(y, y), parse_math=False)
     if x != "time":
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.grid(alpha=0.3)
@@ -115,7 +115,7 @@ def learning_curve(
     return ax
 
 
-def _draw(
+def draw(
     ax: Axes,
     name: str,
     seeds: list[tuple[Run, _curves.Points]],
@@ -162,7 +162,8 @@ def _band(means: np.ndarray, estimator: str, confidence: float) -> np.ndarray:
     """Returns the ends [2, B] of a percentile bootstrap interval over the runs [runs, B]."""
     draws = np.random.default_rng(0).integers(len(means), size=(len(means), _RESAMPLES))
     tails = [(1 - confidence) / 2, (1 + confidence) / 2]
-    return np.array([np.quantile(_across_runs(x[draws], estimator), tails) for x in means.T]).T
+    resampled = np.array([_across_runs(x[draws], estimator) for x in means.T])
+    return np.quantile(np.sort(resampled), tails, axis=1)  # NumPy sorts faster than it selects.
 
 
 def _load(
@@ -182,5 +183,7 @@ def _load(
 
 
 def _across_runs(values: np.ndarray, estimator: str) -> np.ndarray:
-    trim = len(values) // 4 if estimator == "iqm" else 0
+    if estimator == "mean":
+        return values.mean(axis=0)
+    trim = len(values) // 4
     return np.sort(values, axis=0)[trim : len(values) - trim].mean(axis=0)

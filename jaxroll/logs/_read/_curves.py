@@ -65,12 +65,18 @@ def binned(runs: list[Points], bins: int, *, are_episodes: bool) -> tuple[np.nda
         indices.append(np.where(inside, np.minimum(index, bins - 1), np.maximum(index, bins)))
     if are_episodes:
         indices = _merged(indices, [_needed(run, bins) for run in runs], bins)
-    pairs = zip(runs, indices, strict=True)
-    means = [pd.DataFrame({"x": run.x, "y": run.y}).groupby(index).mean() for run, index in pairs]
-    grid = pd.concat(means).groupby(level=0)["x"].mean().loc[0 : bins - 1]
-    curves = [np.interp(grid.index, mean.index, mean["y"]) for mean in means]
+    means = [_means(index, run.x, run.y) for run, index in zip(runs, indices, strict=True)]
+    filled, grid = _means(*np.concatenate(means, axis=1)[:2])
+    inside = (filled >= 0) & (filled < bins)
+    curves = [np.interp(filled[inside], index, ys) for index, _, ys in means]
     # Where episodes quickly get shorter, those that began later may end earlier.
-    return grid.cummax().to_numpy(), np.array(curves)
+    return np.maximum.accumulate(grid[inside]), np.array(curves)
+
+
+def _means(index: np.ndarray, *columns: np.ndarray) -> np.ndarray:
+    """Stacks the bins that have rows, and each column's mean in them."""
+    filled, inverse, counts = np.unique(index, return_inverse=True, return_counts=True)
+    return np.stack([filled, *(np.bincount(inverse, x) / counts for x in columns)])
 
 
 def _needed(run: Points, bins: int) -> float:

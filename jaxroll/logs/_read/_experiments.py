@@ -28,10 +28,13 @@ class Experiment(NamedTuple):
     is_table: bool = False  # and not read from a path, so that NaN may stand for an empty cell
 
 
-def load(path: str | os.PathLike[str], column: str, x: str, *, strict: bool = False) -> Experiment:
+def load(
+    path: str | os.PathLike[str], column: str, x: str, *, strict: bool = False, whole: bool = False
+) -> Experiment:
     """Reads monitor logs if they have the column, and otherwise the progress rows that give it.
 
     Where there are only Stable-Baselines3's evaluations, `r` stands for their mean return.
+    With `whole`, a folder whose logs lack the column is an error.
     """
     root = paths.locate(path)
     stores.at(root).check_access()
@@ -40,18 +43,41 @@ def load(path: str | os.PathLike[str], column: str, x: str, *, strict: bool = Fa
     tables = _results.read_runs(root, folders, strict, tell_workers=True)
     runs = [run for name, table in tables.items() for run in _runs.of(table, name)]
     if any(column in run.table for run in runs):
+        if whole and not root.is_file():
+            _report_others([x.parent for x in _progress_files(root)], folders, column, whole)
         return Experiment(runs if root.is_file() else _label_monitors(runs, folders), column)
 
     files = [root] if is_progress else _progress_files(root)
+    expected = [*folders, *(file.parent for file in files)]
     if column == "r":
         files = [file for file in files if file.suffix == ".npz"]
         column = _evaluations.RETURN
     known = [name for run in runs for name in run.table]
     tasks = {run.place: run.task for run in runs}  # Not every folder has a description.
-    runs = _read_progress(root, files, column, known, strict)
+    runs, used = _read_progress(root, files, column, known, strict)
+    _report_others(expected if whole else [file.parent for file in files], used, column, whole)
     if x != "steps":
         raise ValueError(f"{column!r} is a progress column, which has steps and no {x}")
-    return Experiment([run._replace(task=run.task or tasks.get(run.place)) for run in runs], column)
+    for i, run in enumerate(runs):
+        if not run.task:  # Stable-Baselines3's evaluations may lie below the monitor log.
+            places = run.place, *map(str, paths.locate(run.place).parents)
+            runs[i] = run._replace(task=next((tasks[x] for x in places if x in tasks), None))
+    return Experiment(runs, column)
+
+
+def _report_others(folders: list[Path], used: list[Path], column: str, whole: bool) -> None:
+    """Warns of the folders that are neither in nor above one that was read, or refuses them."""
+    read = set(used)
+    above = read.union(*(x.parents for x in used))
+    others = [x for x in dict.fromkeys(folders) if x not in above and read.isdisjoint(x.parents)]
+    if others and whole:
+        raise ValueError(
+            f"Other runs have {column!r}, but not those in {_runs.listed(others)}. Choose a column "
+            "that all have, or move those away."
+        )
+    if others:
+        message = f"Left out {len(others)} folder(s) with no {column!r}, such as {others[0]}"
+        warnings.warn(message, stacklevel=5)
 
 
 def _label_monitors(runs: list[Run], folders: list[Path]) -> list[Run]:
@@ -64,32 +90,30 @@ def _label_monitors(runs: list[Run], folders: list[Path]) -> list[Run]:
 
 def _read_progress(
     root: Path, files: list[Path], column: str, known: list, strict: bool
-) -> list[Run]:
-    """Reads the files that have the column. The error for none lists theirs, after `known`."""
+) -> tuple[list[Run], list[Path]]:
+    """Returns the runs that have the column, and their folders.
+
+    The error for none lists the files' columns, after `known`.
+    """
     runs: list[Run] = []
-    used: list[Path] = []
+    used: set[Path] = set()
     for file in files:
         # Stable-Baselines3 logs an evaluation twice: in progress.csv, and beside or below it.
-        if any(map(file.is_relative_to, used)):
+        if not used.isdisjoint(file.parents):
             continue
         table = _progress.read(file, strict, column)
         known.extend(table)
         found = _runs.of(table, Path(*file.relative_to(root).parts[:-1]).as_posix())
         if column in table:
             runs += found
-            used.append(file.parent)
+            used.add(file.parent)
         else:  # It may have diverged before it first logged the column.
             runs += [run._replace(table=table[:0]) for run in found if run.flaw]
     if not known:
         raise _results.no_logs_error(root)
     if not used:
         raise _runs.missing_column(f"The logs at {root} have", column, known)
-    folders = dict.fromkeys(file.parent for file in files)
-    others = [x for x in folders if not any(x.is_relative_to(y) or x in y.parents for y in used)]
-    if others:
-        message = f"Left out {len(others)} folder(s) with no {column!r}, such as {others[0]}"
-        warnings.warn(message, stacklevel=5)
-    return sorted(runs, key=lambda run: _results.natural_order(run.name))
+    return sorted(runs, key=lambda run: _results.natural_order(run.name)), list(used)
 
 
 def joined(experiments: Sequence[Experiment]) -> list[Run]:

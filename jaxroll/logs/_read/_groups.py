@@ -13,7 +13,7 @@ from jaxroll.logs._read._runs import Run
 # What tells a group from the others: a "task", a "folder", and a "NAME=" for each setting.
 Title = dict[str, str]
 
-_SEED = re.compile(r"(.*[/_])?seed", re.IGNORECASE)
+SEED = re.compile(r"(.*[/_])?seed", re.IGNORECASE)
 _FLAGS = ("resume", "overwrite", "num_seeds")
 _RUN_NAME = re.compile(
     r"(.*/)?(out|(run|job)[_/]?(name|id)|wandb[_/].*"
@@ -25,7 +25,7 @@ _SEED_IN_PATH = re.compile(
     r"(.*)(?<![^/_.,-])(?:seed|s|run|rep)[_=-]?\d+(?![^/_,-])", re.IGNORECASE
 )
 _NUMBER_IN_PATH = re.compile(r"(.*)(?<![^/])(\d+)(?![^/])")
-_MAX_NAMED = 3  # Configs that differ in more values are named by their folders.
+MAX_NAMED = 3  # Configs that differ in more values are named by their folders.
 
 
 def split(runs: Sequence[Run], by: Sequence[str] | None) -> list[Run]:
@@ -53,24 +53,24 @@ def gather(runs: Sequence[Run], by: Sequence[str] | None) -> list[tuple[Title, l
     """Groups the runs from `split`. Only `by=[]` joins unrelated folders, and nothing tasks."""
     labels = list(dict.fromkeys(name for run in runs for name in run.labels))
     config = list(dict.fromkeys(name for run in runs for name in run.config if name not in labels))
-    ignored = {name for name in config if _is_bookkeeping(name, runs)}
-    tasks = _grouped(runs, lambda run: [run.task])
+    ignored = {name for name in config if is_bookkeeping(name, runs)}
+    tasks = grouped(runs, lambda run: [run.task])
     if by is None:
-        labels = [name for name in labels if name != "seed" and _varies(name, runs)]
-        config = [name for name in config if name not in ignored and not _SEED.fullmatch(name)]
-        config = [name for name in config if any(_varies(name, task) for task in tasks)]
+        labels = [name for name in labels if name != "seed" and varies(name, runs)]
+        config = [name for name in config if name not in ignored and not SEED.fullmatch(name)]
+        config = [name for name in config if any(varies(name, task) for task in tasks)]
     else:
         labels = list(by)
         config = []
-    stems = _stems(runs)
+    stems = stems_of(runs)
     groups = []
-    for group in _grouped(runs, lambda run: [run.task, *map(run.settings.get, labels + config)]):
-        together = by == [] or _differ_by_their_own_account(group, ignored, stems)
-        groups += [group] if together else _grouped(group, lambda run: ["/".join(stems[run.place])])
+    for group in grouped(runs, lambda run: [run.task, *map(run.settings.get, labels + config)]):
+        together = by == [] or differ_by_their_own_account(group, ignored, stems)
+        groups += [group] if together else grouped(group, lambda run: ["/".join(stems[run.place])])
 
     parents = ["/".join(stem[:-1]) for stem in stems.values()]
     shared = len(Path(os.path.commonpath(parents or [""])).parts)
-    is_few = len(config) <= _MAX_NAMED and all(x in run.config for x in config for run in runs)
+    is_few = len(config) <= MAX_NAMED and all(x in run.config for x in config for run in runs)
     brief = labels + config if is_few else labels
     for names, has_folder in (brief, False), (brief, True), (labels + config, True):
         titles = []
@@ -84,11 +84,11 @@ def gather(runs: Sequence[Run], by: Sequence[str] | None) -> list[tuple[Title, l
     return list(zip(titles, groups, strict=True))
 
 
-def _varies(name: str, runs: Iterable[Run]) -> bool:
+def varies(name: str, runs: Iterable[Run]) -> bool:
     return len({run.settings.get(name) for run in runs}) > 1
 
 
-def _is_bookkeeping(name: str, runs: Sequence[Run]) -> bool:
+def is_bookkeeping(name: str, runs: Sequence[Run]) -> bool:
     """Tells whether a value of the configs only names the run, or says where it is kept."""
 
     def has_seed(run: Run) -> bool:
@@ -103,7 +103,7 @@ def _is_bookkeeping(name: str, runs: Sequence[Run]) -> bool:
 
     having = [run for run in runs if name in run.config]
     # A setting such as "resnet_1" may match one seed by chance, but then stays as the seed changes.
-    can_follow = _varies("seed", having) or not any("seed" in run.settings for run in having)
+    can_follow = varies("seed", having) or not any("seed" in run.settings for run in having)
     if name in _FLAGS or (can_follow and all(map(has_seed, having))):
         return True
     # What several folders share, as a dataset's path, is a setting whatever it looks like.
@@ -111,7 +111,7 @@ def _is_bookkeeping(name: str, runs: Sequence[Run]) -> bool:
     return is_unique and bool(_RUN_NAME.fullmatch(name) or all(map(is_own_path, having)))
 
 
-def _differ_by_their_own_account(
+def differ_by_their_own_account(
     runs: Sequence[Run], ignored: set[str], stems: dict[str, list[str]]
 ) -> bool:
     """Tells whether labels or configs, such as a `seed`, explain why these are in other folders."""
@@ -121,13 +121,12 @@ def _differ_by_their_own_account(
     return have_same_names and len(placed) == len(set(accounts))
 
 
-def _stems(runs: Sequence[Run]) -> dict[str, list[str]]:
+def stems_of(runs: Sequence[Run]) -> dict[str, list[str]]:
     """Returns the parts of each run's place, without the number of its seed."""
     paths = {run.place: run.place.replace(os.sep, "/") for run in runs}
     found = (_NUMBER_IN_PATH.match(x) for x in paths.values() if not _SEED_IN_PATH.match(x))
     numbers = {int(x[2]) for x in found if x}
-    # Folders 0, 1 and 2 are seeds. Folders 16 and 4096 are settings.
-    are_seeds = max(numbers, default=0) - min(numbers, default=0) < len(numbers)
+    are_seeds = are_consecutive(numbers)
     stems = {}
     for place, path in paths.items():
         pattern = _NUMBER_IN_PATH if are_seeds and not _SEED_IN_PATH.match(path) else _SEED_IN_PATH
@@ -136,7 +135,12 @@ def _stems(runs: Sequence[Run]) -> dict[str, list[str]]:
     return stems
 
 
-def _grouped(runs: Iterable[Run], key: Callable[[Run], list[Any]]) -> list[list[Run]]:
+def are_consecutive(numbers: set[int]) -> bool:
+    """Folders 0, 1 and 2 are seeds. Folders 16 and 4096 are settings."""
+    return max(numbers, default=0) - min(numbers, default=0) < len(numbers)
+
+
+def grouped(runs: Iterable[Run], key: Callable[[Run], list[Any]]) -> list[list[Run]]:
     """Groups runs by some values: numbers in rising order, then text, then None."""
     found: dict[tuple, list[Run]] = {}
     for run in runs:

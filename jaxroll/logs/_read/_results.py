@@ -303,9 +303,12 @@ def _sort_keys(t: np.ndarray, offset: float) -> tuple[np.ndarray, np.ndarray]:
 def _merge(logs: Sequence[_Log], origin: dict[str, Any]) -> pd.DataFrame:
     first = min(log.t_start for log in logs)
     filled = [log for log in logs if len(log.rows)]
-    frames = [rows.assign(t=rows["t"] + (t_start - first)) for t_start, _, rows in filled]
+    frames = [
+        rows if t_start == first else rows.assign(t=rows["t"] + (t_start - first))
+        for t_start, _, rows in filled
+    ]
     # Empty tables stay out of the concatenation, where they would change the others' dtypes.
-    frame = pd.concat(frames or [log.rows for log in logs])
+    frame = frames[0] if len(frames) == 1 else pd.concat(frames or [log.rows for log in logs])
     if len(frames) > 1:
         # What was written after a restart of the clock follows all that was written before one.
         keys = [_sort_keys(rows["t"].to_numpy(), t_start - first) for t_start, _, rows in filled]

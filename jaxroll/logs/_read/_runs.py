@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from jaxroll.logs._pandas import pd
 DIVERGED = "diverged"
 _LABELS = "jaxroll_labels"
 _ORIGIN = "jaxroll_origin"
+_MAX_LISTED = 8
 
 
 class Run(NamedTuple):
@@ -116,6 +117,13 @@ def flaws(runs: Sequence[Run]) -> list[str]:
     counts = Counter(run.flaw for run in runs)
     counts["env(s) unfinished"] = sum(run.unfinished for run in runs)
     return [f"{count} {flaw}" for flaw, count in counts.items() if flaw and count]
+
+
+def listed(names: Iterable[object]) -> str:
+    """Returns the first few names for a message, and how many more there are."""
+    texts = list(map(str, names))
+    more = f" and {len(texts) - _MAX_LISTED} more" if len(texts) > _MAX_LISTED else ""
+    return "; ".join(texts[:_MAX_LISTED]) + more
 
 
 def numbers(table: pd.DataFrame, name: str) -> np.ndarray:

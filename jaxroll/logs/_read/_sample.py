@@ -33,11 +33,12 @@ def taken(run: Run) -> Run:
     if table.empty or BEGAN in table or _progress.is_progress(table):
         return run
     length = numbers(table, "l") if "l" in table else np.ones(len(table))
-    ended = numbers(table, "step") if has_steps(table) else length.cumsum()
+    is_counted = has_steps(table)
+    ended = numbers(table, "step") if is_counted else length.cumsum()
     flaw = ""
     unfinished = 0
     if "env" in table and is_integer_dtype(table["env"]):
-        began, flaw, unfinished = _side_by_side(table, length, ended)
+        began, flaw, unfinished = _side_by_side(table, length, ended, is_counted)
         if run.is_slice and (unfinished or flaw == TOO_SHORT):  # The user has left those out.
             began = np.r_[0, ended[:-1]]
             flaw = ""
@@ -48,33 +49,37 @@ def taken(run: Run) -> Run:
         count = nth.transform("size")
         began = np.where(count == count.max(), nth.transform("min"), np.nan)
     else:
-        began = np.r_[max(ended[0] - length[0], 0) if has_steps(table) else 0, ended[:-1]]
+        began = np.r_[max(ended[0] - length[0], 0) if is_counted else 0, ended[:-1]]
     table = table.assign(**{BEGAN: began, ENDED: ended})
     return run._replace(table=table, flaw=run.flaw or flaw, unfinished=unfinished)
 
 
 def _side_by_side(
-    table: pd.DataFrame, length: np.ndarray, ended: np.ndarray
+    table: pd.DataFrame, length: np.ndarray, ended: np.ndarray, is_counted: bool
 ) -> tuple[np.ndarray, str, int]:
     """Returns `BEGAN`, the sample's flaw, and how many environments it does not wait for."""
     env = table["env"].to_numpy()
-    began = pd.Series(ended).groupby(env).shift(fill_value=0).to_numpy()
+    # In NumPy, since a pandas groupby for each of thousands of runs adds up to many seconds.
+    order = np.argsort(env, kind="stable")
+    firsts = np.unique(env[order], return_index=True)[1]
+    began = np.zeros(len(env))
+    began[order[1:]] = ended[order[:-1]]
+    began[order[firsts]] = 0
     num_envs = int(env.max()) + 1
-    if has_steps(table) and is_integer_dtype(table["step"]):
+    if is_counted and is_integer_dtype(table["step"]):
         # The last environments may have no row. Each time step adds the true number to `step`.
         per_time_step = (ended - began) // np.maximum(length, 1)
         most = min(np.gcd.reduce(ended.astype(int)), per_time_step.min())
         if most >= num_envs:  # Not in an evaluation, whose `step` is the sum of the lengths.
             # With one episode of one length in each environment, `most` may be a multiple.
-            is_one_each = 1 < len(env) == num_envs == len(set(env))
+            is_one_each = 1 < len(env) == num_envs == len(firsts)
             num_envs = num_envs if is_one_each else int(most)
             began = ended - num_envs * length
-    spans = pd.DataFrame({"began": began, "ended": ended}).groupby(env)
     # A log that starts in mid-run has only the long ones of the episodes that began before it.
-    start = min(spans["began"].min().max(), ended[0] - num_envs * length.min())
+    start = min(np.fmin.reduceat(began[order], firsts).max(), ended[0] - num_envs * length.min())
     # From its last end, an environment's episodes are unknown. One that has hung is not waited for.
-    last = spans["ended"].max()
-    lively = last[last >= last.median() - 2 * np.max(ended - began)]
+    last = np.fmax.reduceat(ended[order], firsts)
+    lively = last[last >= np.median(last) - 2 * np.max(ended - began)]
     few = max(1, num_envs // 20)  # More have not hung, but are in longer episodes than any so far.
     last = lively if num_envs - len(lively) <= few else last
     unfinished = num_envs - len(last)
@@ -101,8 +106,3 @@ def checked(run: Run, column: str, subject: str) -> Run:
     if gaps[-1] - 1 > 10 * (gaps[:-1].max(initial=1) - 1):
         return run._replace(flaw=DIVERGED)
     return run
-
-
-def latest(table: pd.DataFrame, count: int) -> pd.DataFrame:
-    """Returns the sample's episodes that began last, with any that began together with them."""
-    return table[table[BEGAN] >= table[BEGAN].nlargest(count).min()]

@@ -27,7 +27,7 @@ def mention_events(folder: Path) -> str:
     return f". It holds {_EVENTS}" if any("tfevents" in name for name in names) else ""
 
 
-def _read_bytes(path: Path) -> bytes:
+def _read_bytes(path: Path, is_log: bool) -> bytes:
     """Reads a file, but not past the start of a line that is far over the limit."""
     with stores.at(path).open() as file, io.BytesIO() as data:
         for block in iter(lambda: file.read(4 * MAX_LINE_BYTES), b""):
@@ -37,6 +37,8 @@ def _read_bytes(path: Path) -> bytes:
         whole = data.getvalue()
     if b"brain.Event:" in whole[:64]:
         raise ValueError(f"{path} holds {_EVENTS}")
+    if not is_log:
+        return whole
     # A kill can tear the last line inside a character. That line is left out, so mask its end.
     return whole.rstrip(_NOT_ASCII).ljust(len(whole), b"?") if b"\n" in whole else whole
 
@@ -44,12 +46,12 @@ def _read_bytes(path: Path) -> bytes:
 class Source:
     """A file's whole lines, as UTF-8 in `data`. Reading has reached `offset`, on line `line`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, is_log: bool = True) -> None:
         self.path = path
         self.offset = 0
         self.line = 1
         self.damaged: dict[int, str] = {}  # The reason that each row is left out, by line number.
-        data = decode(_read_bytes(path)).encode()
+        data = decode(_read_bytes(path, is_log)).encode()
         if data.startswith(_WORKBOOK_STARTS):
             raise self.error(1, "this is a workbook or an archive; save it as CSV text")
         if data.startswith(_STRAY_BOMS):
@@ -58,6 +60,8 @@ class Source:
             data = re.sub(rb"\0+", b"\0", data)
         if b"\n" not in data[: MAX_LINE_BYTES + 1] and b"\r" in data.rstrip():
             data = data.replace(b"\r", b"\n")
+        if not is_log:  # Nothing was cut short: people just leave out the last line end.
+            data += b"\n"
         start = 0
         while start + MAX_LINE_BYTES < len(data):
             end = data.rfind(b"\n", start, start + MAX_LINE_BYTES + 1)

@@ -65,10 +65,11 @@ def read(
     if frame.empty:
         return _empty({name: required.get(name, NUMBER) for name in reader.names})
     frame.columns = pd.Index(reader.names)
-    for name in reader.names:
+    for name, dtype in zip(reader.names, frame.dtypes, strict=True):
         if name in required:
-            frame[name] = frame[name].astype(required[name].dtype)
-        elif is_text(frame[name]):
+            if dtype != required[name].dtype:
+                frame[name] = frame[name].astype(required[name].dtype)
+        elif dtype.kind == "O" and is_text(frame[name]):
             texts = frame[name].dropna().unique().tolist()
             cell = None if name in labels else _malformed_number(texts)
             if cell is not None:
@@ -81,7 +82,8 @@ def read(
             if name in labels:
                 decoded = {x: _as_given(y, labels[name]) for x, y in decoded.items()}
             frame[name] = frame[name].map(decoded)
-    return frame.reset_index(drop=True)
+    frame.index = pd.RangeIndex(len(frame))
+    return frame
 
 
 def _as_given(text: str, values: Sequence[Any]) -> str:
@@ -170,15 +172,16 @@ class _CsvReader:
         # joins lines at a stray quote. NumPy counts the lines faster than bytes.count does.
         blocks = np.array_split(np.frombuffer(data, np.uint8, offset=offset), 1 + (len(data) >> 18))
         lines = sum(np.count_nonzero(block == ord("\n")) for block in blocks)
-        if frame.shape != (lines, len(self.names)) or frame.iloc[:, -1].hasnans:
+        if frame.shape != (lines, len(self.names)) or frame[len(self.names) - 1].hasnans:
             return None
         for name, kind in self._required.items():
-            column = frame.iloc[:, self.names.index(name)].to_numpy()
+            column = frame[self.names.index(name)].to_numpy()
             if column.dtype.kind not in ("i" if kind is WHOLE else "if"):
                 return None
             if not (column >= 0 if kind is WHOLE else np.isfinite(column)).all():
                 return None
-        return frame.set_axis(frame.index + self._source.line)
+        frame.index = pd.RangeIndex(self._source.line, self._source.line + lines)
+        return frame
 
     def read_line_by_line(self, having: str | None) -> pd.DataFrame:
         """Returns the valid rows, and tells the source which are damaged."""

@@ -1,0 +1,64 @@
+"""Comparing five methods on 57 tasks with ten seeds, from folders on a disk."""
+
+import io
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from benchmarks._harness import Comparison, Side
+from jaxroll import logs, plot
+
+METHODS, TASKS, SEEDS, EPISODES, ENVS = 5, 57, 10, 512, 8
+
+
+def write_runs(root):
+    """Writes a folder for each run, as `driver.run` would. Returns the paths and `normalize`."""
+    rng = np.random.default_rng(0)
+    highs = {f"Game{task}-v5": 10 ** rng.uniform(1, 5) for task in range(TASKS)}
+    progress = np.linspace(0, 1, EPISODES)
+    for method, (task, high), seed in (
+        (m, t, s) for m in range(METHODS) for t in highs.items() for s in range(SEEDS)
+    ):
+        length = rng.integers(50, 150, (2 * EPISODES // ENVS, ENVS))
+        step = ENVS * length.cumsum(0).ravel()
+        order = np.argsort(step, kind="stable")[:EPISODES]
+        skill = rng.lognormal(0.1 * method - 0.5, 0.3) * (1 - np.exp(-4 * progress))
+        r = (high * (skill + rng.normal(0, 0.1, EPISODES))).round(2)
+        columns = r, length.ravel()[order], progress.round(4), step[order], order % ENVS
+        rows = map("{},{},{},{},{},False\n".format, *(x.tolist() for x in columns))
+        folder = Path(root, f"method{method}", task, f"seed{seed}")
+        folder.mkdir(parents=True)
+        header = f'#{{"t_start": 0, "env_id": "{task}"}}\nr,l,t,step,env,truncated\n'
+        (folder / "monitor.csv").write_text(header + "".join(rows))
+        config = {"env": task, "seed": seed, "lr": 1 / high} | {f"x{i}": i for i in range(15)}
+        description = {"config": config, "starts": [{"env_id": task}], "diverged": []}
+        (folder / "jaxroll-run.json").write_text(json.dumps(description))
+    return sorted(Path(root).iterdir()), {task: (0, high) for task, high in highs.items()}
+
+
+def against_reading(work):
+    with tempfile.TemporaryDirectory() as root:
+        paths, normalize = write_runs(root)
+
+        def read(_):
+            return len([pd.read_csv(x, skiprows=1) for x in Path(root).rglob("monitor.csv")])
+
+        ours = Side(lambda _: work(paths, normalize), None, compiled=False)
+        theirs = Side(read, None, compiled=False)
+        return Comparison(ours, theirs, peer="pandas, only reading the logs", rounds=1).timed()
+
+
+def load(paths, _):
+    logs.load_scores(*paths)
+
+
+def draw(paths, normalize):
+    plot.compare(*paths, normalize=normalize).savefig(io.BytesIO(), format="png")
+
+
+def rows():
+    yield "load_scores, 2,850 runs", lambda: against_reading(load)
+    yield "plot.compare to a PNG, 2,850 runs", lambda: against_reading(draw)
