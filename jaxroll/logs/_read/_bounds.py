@@ -14,6 +14,8 @@ def read(path: Path) -> dict[str, tuple[float, float]]:
     table = table.rename(columns=lambda name: name.strip().lower())
     if list(table).count("task") != 1:
         raise ValueError(f"{path} needs the columns task, low and high, and has {list(table)}")
+    if table["task"].hasnans:
+        raise ValueError(f"{path} has a row with no task")
     tasks = table["task"].astype(str).str.strip()
     if tasks.duplicated().any():
         raise ValueError(f"{path} has several rows for {_runs.listed(tasks[tasks.duplicated()])}")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from jaxroll.logs._read import _groups
 from jaxroll.logs._read._runs import Run
 
-# A word of a path, and any number that follows it. A number alone is a seed, a date or a job's id.
-_WORD = re.compile(r"([^/_,-]*[^\W\d_][^/_,-]*)([_-]\d[\d.]*(?:e-?\d+)?(?![^/_,-]))?")
+# A word of a path, and any number that follows it.
+_WORD = re.compile(r"([^/_,-]+)([_-]\d[\d.]*(?:e-?\d+)?(?![^/_,-]))?")
 
 
 def names(runs: Sequence[Run], by: Sequence[str] | None) -> list[str]:
@@ -65,19 +65,31 @@ def _telling_words(tasks: list[list[Run]], stems: dict[str, list[str]]) -> dict[
     words: dict[str, list[str]] = {}
     telling: set[str] = set()
     for runs in tasks:
-        paths = {x.place: "/".join(stems[x.place]).replace(x.task or "/", "/") for x in runs}
-        found = {place: _WORD.findall(path) for place, path in paths.items()}
-        numbers: dict[str, set[str]] = {}
-        for word, number in (pair for pairs in found.values() for pair in pairs):
-            numbers.setdefault(word, set()).add(number[1:])
-        # Stable-Baselines3 counts its runs as PPO_1, PPO_2 and so on.
-        counted = {
-            word
-            for word, texts in numbers.items()
-            if all(map(str.isdecimal, texts)) and _groups.are_consecutive(set(map(int, texts)))
-        }
-        own = {place: [x if x in counted else x + n for x, n in found[place]] for place in found}
+        own = _words(runs, stems)
         sets = list(map(set, own.values()))
         telling |= set.union(*sets) - set.intersection(*sets)
         words |= own
     return {place: " ".join(x for x in own if x in telling) for place, own in words.items()}
+
+
+def _words(runs: list[Run], stems: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Splits the places of one task's runs into words, without the task and what numbers a seed."""
+    task = rf"(?<![^/_,-]){re.escape(runs[0].task or '/')}(?![^/_,-])"
+    paths = {run.place: re.sub(task, "/", "/".join(stems[run.place])) for run in runs}
+    found = {place: _WORD.findall(path) for place, path in paths.items()}
+    if len(set(paths.values())) < len(runs):  # The seeds are known, so other numbers are settings.
+        return {place: list(map("".join, pairs)) for place, pairs in found.items()}
+    numbers: dict[str, set[str]] = {}
+    for word, number in (pair for pairs in found.values() for pair in pairs):
+        numbers.setdefault(word, set()).add(number[1:])
+    # Stable-Baselines3 counts its runs as PPO_1, PPO_2 and so on.
+    counted = {
+        word
+        for word, texts in numbers.items()
+        if all(map(str.isdecimal, texts)) and _groups.are_consecutive(set(map(int, texts)))
+    }
+    # A number alone is a seed, a date or a job's id.
+    return {
+        place: [x if x in counted else x + number for x, number in pairs if not x.isdecimal()]
+        for place, pairs in found.items()
+    }
