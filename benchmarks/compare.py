@@ -1,14 +1,16 @@
 """Comparing five methods on 57 tasks with ten seeds, from folders on a disk."""
 
+import gc
 import io
 import json
 import tempfile
+import timeit
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from benchmarks._harness import Comparison, Side
+from benchmarks._harness import Row
 from jaxroll import logs, plot
 
 METHODS, TASKS, SEEDS, EPISODES, ENVS = 5, 57, 10, 512, 8
@@ -43,12 +45,13 @@ def against_reading(work):
     with tempfile.TemporaryDirectory() as root:
         paths, normalize = write_runs(root)
 
-        def read(_):
-            return len([pd.read_csv(x, skiprows=1) for x in Path(root).rglob("monitor.csv")])
+        def read():
+            return [pd.read_csv(x, skiprows=1) for x in Path(root).rglob("monitor.csv")]
 
-        ours = Side(lambda _: work(paths, normalize), None, compiled=False)
-        theirs = Side(read, None, compiled=False)
-        return Comparison(ours, theirs, peer="pandas, only reading the logs", rounds=1).timed()
+        # Once each, as a user would. timeit turns the garbage collector off, unless told.
+        ours = timeit.timeit(lambda: work(paths, normalize), gc.enable, number=1)
+        theirs = timeit.timeit(read, gc.enable, number=1)
+        return Row("pandas, only reading the logs", ours, theirs, [theirs / ours])
 
 
 def load(paths, _):

@@ -89,7 +89,7 @@ def why_bounds_are_needed(table: pd.DataFrame) -> str:
     """Says why the scores cannot be aggregated as they are, or nothing if they can."""
     if table["score"].hasnans:
         return f"A run that diverged has no score: {_named(table[table['score'].isna()])}."
-    spans = table.groupby("task")["score"].agg(["min", "max"])
+    spans: Any = table.groupby("task")["score"].agg(["min", "max"])
     sizes = spans.abs().max(axis=1).clip(lower=1)  # Success rates of 0.01 and 0.9 share a scale.
     if sizes.max() > _SAME_SCALE * sizes.min():
         apart = [sizes.idxmin(), sizes.idxmax()]

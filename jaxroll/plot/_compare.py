@@ -112,7 +112,8 @@ def draw(report: Report) -> Figure:
         0.8 + _LINE * _lines(caption),
     ]
     tops = 1 - np.r_[0, np.cumsum(heights)] / sum(heights)
-    figure = _Figure(figsize=(width, sum(heights)), layout="none")
+    figure = _Figure(figsize=(width, sum(heights)))
+    figure.set_layout_engine("none")  # whatever the user's rcParams say
 
     def cells(band: int, left: float, right: float, *shape: int, **spaces: float) -> Any:
         edges: Any = {"left": left / width, "right": right / width, **spaces}

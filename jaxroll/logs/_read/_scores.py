@@ -144,7 +144,7 @@ def _read(
     if len(set(places)) < len(places):
         raise ValueError(f"A path is given twice among {listed(paths)}")
     parent = os.path.commonpath([place.parent for place in places])
-    rows = []
+    rows: list[tuple[str, Run]] = []
     quantities = {}
     for root, place in zip(roots, places, strict=True):
         runs, column, _ = _experiments.load(root, y, "steps", strict=strict, whole=True)

@@ -180,7 +180,7 @@ class _CsvReader:
                 return None
             if not (column >= 0 if kind is WHOLE else np.isfinite(column)).all():
                 return None
-        frame.index = pd.RangeIndex(self._source.line, self._source.line + lines)
+        frame.index = pd.RangeIndex(self._source.line, self._source.line + len(frame))
         return frame
 
     def read_line_by_line(self, having: str | None) -> pd.DataFrame:
