@@ -48,10 +48,12 @@ def against_reading(work):
         def read():
             return [pd.read_csv(x, skiprows=1) for x in Path(root).rglob("monitor.csv")]
 
-        # Once each, as a user would. timeit turns the garbage collector off, unless told.
-        ours = timeit.timeit(lambda: work(paths, normalize), gc.enable, number=1)
-        theirs = timeit.timeit(read, gc.enable, number=1)
-        return Row("pandas, only reading the logs", ours, theirs, [theirs / ours])
+        # With no warm-up, as a user would. timeit turns the garbage collector off, unless told.
+        ours = np.array(
+            timeit.repeat(lambda: work(paths, normalize), gc.enable, number=1, repeat=2)
+        )
+        theirs = np.array(timeit.repeat(read, gc.enable, number=1, repeat=2))
+        return Row("pandas, only reading the logs", ours.mean(), theirs.mean(), list(theirs / ours))
 
 
 def load(paths, _):
