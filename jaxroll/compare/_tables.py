@@ -58,7 +58,8 @@ def latex(report: Report) -> str:
     blocks = [f"% {MARK}"]
     for table in _tables(report):
         heading, *rows = (" & ".join(map(_latex_cell, row)) + r" \\" for row in table)
-        begin = rf"\noindent{{\footnotesize\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}"
+        begin = r"\noindent{\footnotesize\setlength{\tabcolsep}{2pt}\begin{tabular}"
+        begin += "{@{}l" + "r" * (len(table[0]) - 1) + "@{}}"
         for start in range(0, len(rows), _MAX_LATEX_ROWS):
             body = rows[start : start + _MAX_LATEX_ROWS]
             lines = [begin, r"\hline", heading, r"\hline", *body, r"\hline", r"\end{tabular}}"]
