@@ -41,6 +41,8 @@ nav:
   - datasets.md
   - driver.md
   - logs.md
+  - compare.md
+  - video.md
   - checkpoints.md
   - cloud.md
   - scaling.md

@@ -63,7 +63,7 @@ def describe():
             parser: argparse.ArgumentParser = _experiment._parser(config, None)
             for name in vars(parser.parse_args([])):
                 yield f"examples.{module.name} --{name.replace('_', '-')}"
-    for command in ("summary", "plot"):
+    for command in ("summary", "plot", "compare"):
         for name in vars(_cli._parser().parse_args([command, "DIR"])).keys() - {
             "command",
             "folders",
@@ -104,7 +104,15 @@ def test_a_module_reads_only_its_own_private_fields(module):
     path = Path(jaxroll.__file__).with_name(module.name)
     files = path.rglob("*.py") if module.ispkg else [path.with_suffix(".py")]
     # Adapters reach into their suites, and `Env` shows the title that every State has.
-    in_envs = {"_envs", "_impl", "_observations", "_registry", "_title"}
+    in_envs = {
+        "_envs",
+        "_get_fig_ax",
+        "_impl",
+        "_observations",
+        "_registry",
+        "_render_grid",
+        "_title",
+    }
     allowed = in_envs if module.name == "envs" else set()
     assert foreign_private_names(file.read_text("utf-8") for file in files) == allowed
 

@@ -12,7 +12,7 @@ def local(path: str | os.PathLike[str]) -> Path:
     if _URL.match(os.fspath(path)):
         raise ValueError(
             f"{path} is a URL. Mount the storage, and give a path on the mount. Only driver.run, "
-            "checkpoint, and what reads or plots logs take URLs, and only gs://."
+            "checkpoint, plot.video and what reads or plots logs take URLs, and only gs://."
         )
     try:
         return Path(path).expanduser()

@@ -46,23 +46,21 @@ class Result:
     best: dict[str, Any] | None = None
 
     def __repr__(self) -> str:
-        state, metrics, evaluation = self._leaves()
-        size = [f"state: {len(state)} leaves in {display.size_of(self.state)}"]
-        groups = [display.items(x, _METRICS_IN_TEXT) for x in (metrics, evaluation)]
+        groups = [display.items(x, _METRICS_IN_TEXT) for x in self._reported()]
+        count = len(display.named("state", self.state))
+        size = [f"state: {count} leaves in {display.size_of(self.state)}"]
         return display.paragraph("Result", self._headline(), *groups, size)
 
     def _repr_html_(self) -> str:
-        state, metrics, evaluation = self._leaves()
         caption = ["Result", *self._headline(), display.size_of(self.state)]
-        return display.leaf_table(caption, [metrics, evaluation, state])
+        return display.leaf_table(caption, [*self._reported(), display.named("state", self.state)])
 
-    def _leaves(self) -> list[list[display.Named]]:
-        return [display.named(x, getattr(self, x)) for x in ("state", "metrics", "evaluation")]
+    def _reported(self) -> list[list[display.Named]]:
+        return [display.named(x, getattr(self, x)) for x in ("metrics", "evaluation", "best")]
 
     def _headline(self) -> list[str]:
         shown = [f"num_updates={self.num_updates}"]
-        if self.interrupted:
-            shown.append("interrupted=True")
+        shown += [f"{name}=True" for name in ("interrupted", "stopped") if getattr(self, name)]
         if np.any(self.diverged):
             shown.append(f"diverged={np.sum(self.diverged)} of {np.size(self.diverged)}")
         return shown

@@ -1,8 +1,10 @@
 """Jumanji environments."""
 
+import builtins
 import contextlib
 from collections.abc import Iterable
 from typing import Any
+from unittest import mock
 
 import chex
 import jax
@@ -91,7 +93,9 @@ def from_jumanji(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> 
             `"discount"`, which is 0 for each agent that has terminated.
         **options: With an id, arguments of the environment's constructor, such as `time_limit`.
     """
-    jumanji = _adapter.load("jumanji", "jumanji")
+    # In a notebook, its import would switch matplotlib to ipympl, or fail without that package.
+    with mock.patch.object(builtins, "__IPYTHON__", False, create=True):
+        jumanji = _adapter.load("jumanji", "jumanji")
     wrappers = _adapter.load("jumanji.wrappers", "jumanji")
     batching = (wrappers.AutoResetWrapper, wrappers.VmapWrapper, wrappers.VmapAutoResetWrapper)
     if isinstance(env, str):
