@@ -4,7 +4,6 @@ import builtins
 import contextlib
 from collections.abc import Iterable
 from typing import Any
-from unittest import mock
 
 import chex
 import jax
@@ -93,6 +92,8 @@ def from_jumanji(env: Any, *, info_keys: Iterable[str] = (), **options: Any) -> 
             `"discount"`, which is 0 for each agent that has terminated.
         **options: With an id, arguments of the environment's constructor, such as `time_limit`.
     """
+    from unittest import mock  # takes a moment, which the other suites are spared
+
     # In a notebook, its import would switch matplotlib to ipympl, or fail without that package.
     with mock.patch.object(builtins, "__IPYTHON__", False, create=True):
         jumanji = _adapter.load("jumanji", "jumanji")

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -126,3 +129,18 @@ def test_bad_input_is_named():
         envs.from_jumanji("snake")
     with pytest.raises(TypeError, match="got int"):
         envs.from_jumanji(3)
+
+
+def test_it_is_imported_in_a_notebook_and_leaves_the_backend_alone():
+    program = """
+import sys, types
+from IPython.core.interactiveshell import InteractiveShell
+from jaxroll import envs
+
+sys.modules["ipykernel"] = types.ModuleType("ipykernel")
+magics = []
+InteractiveShell.instance().run_line_magic = lambda *args: magics.append(args)
+envs.from_jumanji("Snake-v1")
+assert not magics and __IPYTHON__, magics
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
