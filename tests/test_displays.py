@@ -172,6 +172,21 @@ def test_a_result_of_the_driver_shows_its_metrics_and_sums_up_its_state():
     assert cells(result)["state['params'][0]"][:3] == ["(250,)", "float32", "1 kB"]
 
 
+def test_a_result_with_many_numbers_names_them_and_says_that_it_stopped():
+    metrics = {f"metric_{i:02}": np.zeros(5, np.float32) for i in range(18)}
+    best = {"score": np.float32([3, 4]), "num_updates": np.int32([2, 6])}
+    result = driver.Result((), 7, metrics, False, stopped=True, best=best)
+    names = ", ".join(list(metrics)[:16])
+    assert " ".join(repr(result).split()) == (
+        f"Result(num_updates=7, stopped=True; metrics: {names}, +2 more; "
+        "best: num_updates=[2, 6], score=[3.0, 4.0]; state: 0 leaves in 0 B)"
+    )
+    assert len(repr(result).splitlines()) <= 4
+    assert cells(result)["metrics['metric_17']"][3] == "[0.0, 0.0, 0.0, 0.0, 0.0]"
+    summary = monitor.summary(monitor.init(num_envs=3))
+    assert "episodes=0, " in repr(driver.Result((), 0, summary, False))
+
+
 def test_an_env_shows_its_observations_actions_and_limit():
     env = envs.make("Pendulum-v1")
     assert repr(env) == (

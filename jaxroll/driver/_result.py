@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,13 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroll._core import display, statics
+from jaxroll._core.count import Count
 from jaxroll.driver import _inputs
 from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._evaluation import Evaluations
 from jaxroll.driver._signals import Signals
 from jaxroll.logs._description import Divergence
 
-_METRICS_IN_TEXT = 12
+_REPORTED = ("metrics", "evaluation", "best")
+_NAMES_IN_TEXT = 16
+_NUMBERS_IN_TEXT = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,17 +50,15 @@ class Result:
     best: dict[str, Any] | None = None
 
     def __repr__(self) -> str:
-        groups = [display.items(x, _METRICS_IN_TEXT) for x in self._reported()]
+        groups = [_in_brief(name, getattr(self, name)) for name in _REPORTED]
         count = len(display.named("state", self.state))
         size = [f"state: {count} leaves in {display.size_of(self.state)}"]
         return display.paragraph("Result", self._headline(), *groups, size)
 
     def _repr_html_(self) -> str:
         caption = ["Result", *self._headline(), display.size_of(self.state)]
-        return display.leaf_table(caption, [*self._reported(), display.named("state", self.state)])
-
-    def _reported(self) -> list[list[display.Named]]:
-        return [display.named(x, getattr(self, x)) for x in ("metrics", "evaluation", "best")]
+        fields = [display.named(name, getattr(self, name)) for name in (*_REPORTED, "state")]
+        return display.leaf_table(caption, fields)
 
     def _headline(self) -> list[str]:
         shown = [f"num_updates={self.num_updates}"]
@@ -64,6 +66,19 @@ class Result:
         if np.any(self.diverged):
             shown.append(f"diverged={np.sum(self.diverged)} of {np.size(self.diverged)}")
         return shown
+
+
+def _in_brief(name: str, tree: Any) -> list[str]:
+    """Returns a tree's leaves after its name: with their values if those are few, else by name."""
+    found = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, Count))
+    leaves = [(jax.tree_util.keystr(path, simple=True, separator="/"), x) for path, x in found]
+    if len(leaves) < 2:
+        return display.items(display.named(name, tree))
+    if sum(math.prod(getattr(x, "shape", ())) for _, x in leaves) <= _NUMBERS_IN_TEXT:
+        texts = display.items(leaves, _NAMES_IN_TEXT)
+    else:
+        texts = display.first([path for path, _ in leaves], _NAMES_IN_TEXT)
+    return [f"{name}: {texts[0]}", *texts[1:]]
 
 
 class DivergedRuns:

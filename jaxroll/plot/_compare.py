@@ -30,7 +30,9 @@ _MARGIN = 0.9
 _GAP = 0.65
 
 
-class _Figure(Figure):
+class Comparison(Figure):
+    """A figure that shows itself in a notebook."""
+
     def _repr_png_(self) -> bytes:
         """A notebook shows a figure that pyplot does not know only if it has this."""
         picture = io.BytesIO()
@@ -112,7 +114,7 @@ def draw(report: Report) -> Figure:
         0.8 + _LINE * _lines(caption),
     ]
     tops = 1 - np.r_[0, np.cumsum(heights)] / sum(heights)
-    figure = _Figure(figsize=(width, sum(heights)))
+    figure = Comparison(figsize=(width, sum(heights)))
     figure.set_layout_engine("none")  # whatever the user's rcParams say
 
     def cells(band: int, left: float, right: float, *shape: int, **spaces: float) -> Any:
