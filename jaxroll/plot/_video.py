@@ -25,6 +25,7 @@ from jaxroll.plot._frames import Frames
 from jaxroll.plot._observed import Observed
 
 _FPS = 10.0  # where a step has no known duration
+_NEAR_BLACK = 16
 _MOST_STEPS = 10_000
 _MOST_STEPS_WITHOUT_LIMIT = 1_000
 
@@ -134,6 +135,13 @@ def video(
     if not complete and max_steps is None:
         message = f"{env.name}'s episode had not ended after {limit:,} steps, so the video is cut."
         warnings.warn(f"{message} Set max_steps for another length.", stacklevel=2)
+    is_dark = render is not None and all(x.max() <= _NEAR_BLACK for x in frames)
+    if is_dark and any(x.any() for x in frames):
+        warnings.warn(
+            "The video looks black, since integers from render are shades from 0 to 255. For a "
+            "grid of small numbers, divide it by the largest.",
+            stacklevel=2,
+        )
     return result
 
 

@@ -104,6 +104,15 @@ def test_an_mp4_holds_the_frames_in_a_form_that_browsers_play(video, tmp_path):
     assert error[:, :, 8::17].max() < 12  # in the middle of each cell
 
 
+def test_an_old_file_outlives_a_failure_to_encode(video, tmp_path, monkeypatch):
+    path = tmp_path / "walk.gif"
+    path.write_bytes(b"old")
+    monkeypatch.setattr(_encoding, "_image", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        video.save(path)
+    assert path.read_bytes() == b"old"
+
+
 @given(st.integers(2, 12), st.floats(1, 300))
 def test_a_gif_keeps_both_ends_and_the_pace(count, fps):
     frames, durations = read_gif(io.BytesIO(_encoding.gif(stored(drawn(range(count))), fps)))
@@ -198,6 +207,17 @@ def test_minatar_is_drawn_in_colours_through_wrappers(tmp_path):
     np.testing.assert_array_equal(video.frames, wanted)
     sharp = wanted.repeat(40, 1).repeat(40, 2)
     np.testing.assert_array_equal(read_gif(tmp_path / "game.gif")[0], sharp)
+
+
+def test_deep_sea_is_drawn_to_its_end_though_its_own_step_resets():
+    frames = plot.video(envs.make("DeepSea-bsuite", size=3), stride, 0, KEY).frames
+    # The agent sinks by a row at each step, and at last out of the grid.
+    np.testing.assert_array_equal(frames.max((2, 3)), 255 * np.eye(4, 3))
+
+
+def test_a_grid_of_small_integers_is_said_to_look_black():
+    with pytest.warns(UserWarning, match="looks black"):
+        plot.video(WALK, stride, 1, KEY, render=lambda x: np.full((2, 2), x))
 
 
 def test_an_image_is_found_in_a_stacked_and_nested_observation():

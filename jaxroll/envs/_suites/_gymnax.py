@@ -167,7 +167,9 @@ class _Gymnax(_adapter.Adapter):
             return self
         layers = _adapter.layers(self.env, "_env")
         depth = next((i for i, x in enumerate(layers) if isinstance(x, Environment)), -1)
-        if _owner(layers[depth], "step") is not Environment:  # its own code resets, and that stays
+        # A user's own `step` resets, and that stays. DeepSea's differs only in how it resets.
+        owner = _owner(layers[depth], "step")
+        if owner is None or not owner.__module__.startswith("gymnax.environments."):
             return dataclasses.replace(self, auto_reset=False)
         wrappers = [(type(layer), vars(layer)) for layer in layers[:depth]]
         env = _adapter.rebuild(wrappers, _NoReset(layers[depth]))
