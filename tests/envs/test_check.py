@@ -255,7 +255,9 @@ def test_other_orders():
 
     told = "step must return (state, obs, reward, terminated, info), and not Gymnasium's"
     assert_finds(make(start, gymnasium_step), told)
-    assert_finds(make(lambda key: (0.0, {}), gymnasium_step), "Its observation holds no", told)
+    # This step could not even run on the observation that it would get as its state.
+    [found] = problems(make(lambda key: (jnp.zeros(2), {}), dict_walk))
+    assert "not Gymnasium's (obs, info)" in found and "before (reward, terminated, info)" in found
     swap = flipped(lambda *results: results)
     assert_finds(subclass(swap, swap), SWAPPED + "reset_env must return (obs, state) and step_env")
     assert_finds(subclass(step=lambda o, s, r, d, i: (o, r, d, False, i)), "step_env must return")
@@ -288,6 +290,11 @@ def with_kept_key(key, state, action):
 def with_step_key(key, x, action):
     x, _, reward, done, _ = walk(key, x, action)
     return *where(done, start(key), (x, x)), reward, done, None
+
+
+def after_observing(key, x, action):
+    x, obs, reward, done, _ = walk(key, x, action)
+    return where(done, start(key)[0], x), obs, reward, done, None
 
 
 def written_twice_and_out_of_reach(key, x, action):
@@ -331,6 +338,7 @@ def through_gymnax_step():
     [
         lambda: envs.stack_frames(make(start, with_step_key, max_steps=9), 2, axis=0),
         lambda: make(keyed_start, with_kept_key),
+        lambda: make(start, after_observing),
         lambda: make(origin, written_twice_and_out_of_reach),
         lambda: make(origin, by_multiplying),
         lambda: make(start, in_branches),
@@ -380,6 +388,10 @@ def test_what_cannot_be_played_is_named():
     with pytest.raises(ValueError, match="It raised KeyError: 'y'") as caught:
         envs.check(make(dict_start, lambda key, state, action: state["y"]))
     assert isinstance(caught.value.__cause__, KeyError) and "swapped" not in str(caught.value)
+    branching = make(start, lambda key, x, action: walk(key, 0.0 if x > 3 else x, action))
+    assert_finds(branching, "It reads an array's value in Python")
+    key_last = make(start, lambda x, action, key: walk(key, x, action))
+    assert_finds(key_last, "step is called as step(key, state, action), for one environment. It")
     with pytest.raises(TypeError, match="env must be of type Env"):
         envs.check(Walk())
     with pytest.raises(TypeError, match="key must be a PRNG key"):

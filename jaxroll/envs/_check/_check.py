@@ -24,8 +24,14 @@ _NO_SPACE = (
     "envs.Discrete(2), or give the class an action_space method."
 )
 _NO_OBS = (
-    "Its observation holds no array, so a policy has nothing to act on. reset returns the state "
-    "and the observation, not Gymnasium's (obs, info). If there is nothing to see, observe 0.0."
+    "Its observation holds no array, so no step was checked. reset must return the state and the "
+    "observation, and not Gymnasium's (obs, info). Those two also come first in what step returns, "
+    "before (reward, terminated, info). If there is nothing to see, observe 0.0."
+)
+_NOT_TRACEABLE = (
+    "It reads an array's value in Python, but a compiled function has no values yet. Use jnp.where "
+    "in place of `if`, and jax.numpy and jax.random in place of NumPy. Leave out any "
+    "`if done: reset`: the collector resets."
 )
 _LEAK = (
     "It keeps an array in a Python variable or attribute from one call to the next. Keep what "
@@ -96,6 +102,7 @@ def _compiled(env: Env, key: chex.PRNGKey) -> Iterator[str]:
     start = jax.eval_shape(game.reset, game.keys)
     if not jax.tree.leaves(start[1]):
         yield _NO_OBS
+        return
     if env.action_space is None:
         yield _NO_SPACE
         return
@@ -114,7 +121,10 @@ def _explain(error: Exception, core: Env, key: chex.PRNGKey) -> str:
         return _LEAK
     first_line = str(error).partition("\n")[0]  # The rest is in the traceback.
     raised = f"It raised {type(error).__name__}: {first_line}"
-    return " ".join([*_order.behind_error(core, key), raised])
+    # JAX adds a note too, about its traceback.
+    notes = [x for x in getattr(error, "__notes__", []) if " is called as " in x]
+    hints = [_NOT_TRACEABLE] if isinstance(error, jax.errors.JAXTypeError) else notes
+    return " ".join([*(_order.behind_error(core, key) or hints), raised])
 
 
 def _core(env: Env) -> Env:

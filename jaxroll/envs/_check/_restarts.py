@@ -39,9 +39,10 @@ def find(env: Env, key: chex.PRNGKey) -> Iterator[str]:
         dynamics = dataclasses.replace(dynamics, done_terminates=True)  # to get its own flag
     if _resets(_env.new(dynamics, env._params), key):
         yield (
-            "step starts a new episode when one ends, so next_obs is that start and the last "
-            "observation is lost. Return the state and the observation that the action led to: "
-            "the collector resets. Of a gymnax environment, call step_env and not step."
+            "step starts a new episode when one ends, so the last state is lost, and with it any "
+            "observation made after that reset. Return the state and the observation that the "
+            "action led to: the collector resets. Of a gymnax environment, call step_env and not "
+            "step."
         )
 
 
@@ -95,20 +96,19 @@ def _resets(env: Env, key: chex.PRNGKey) -> bool:
 
     jaxpr = jax.make_jaxpr(forced)(0, *inputs).jaxpr
     obs_places = range(size, len(inputs) - 2)
-    reads_flag, _, _, *reads = fragile.used_arguments(jaxpr, len(jaxpr.invars), obs_places)
-    if not reads_flag:
-        return False
+    reads = fragile.used_arguments(jaxpr, len(jaxpr.invars), obs_places)[3:]
     key_places = [i for i, x in enumerate(inputs[2 : size + 2]) if _may_be_key(x)]
     seen = [i for i in range(size) if reads[i] and i not in key_places]
     # A reset sets each part of the state that the observation comes from, unless it never changes.
     kept = [i for i in seen if flat.jaxpr.outvars[i] is flat.jaxpr.invars[i + 2]]
     seen = [i for i in seen if i not in kept]
-    if not all(fragile.used_arguments(jaxpr, len(jaxpr.invars), [i])[0] for i in seen):
+    reads_flag = [fragile.used_arguments(jaxpr, len(jaxpr.invars), [i])[0] for i in seen]
+    if not seen or not all(reads_flag):
         return False
     keys = jax.random.split(key, (2 * _STEPS + 1, _NUM_ENVS))
     starts = jax.tree.leaves(jax.jit(jax.vmap(reset))(keys[-1]))
     run = jax.jit(jax.vmap(forced, (None, *[0] * len(inputs))))
-    restarts = _restarts(run, keys, starts, seen, obs_places, key_places)
+    restarts = _restarts(run, keys, starts, seen, size, key_places)
     # With one cause of several, it may be a rule of the game, as when a fall leads to the start.
     return any(flag and all(restarts(causes.index(x)) for x in flag) for flag in flags)
 
@@ -118,7 +118,7 @@ def _restarts(
     keys: jax.Array,
     starts: list[jax.Array],
     seen: list[int],
-    obs_places: range,
+    state_size: int,
     key_places: list[int],
 ) -> Callable[[int], bool]:
     """Plays a few steps. Returns a function that tells whether a cause then leads to a start."""
@@ -136,17 +136,17 @@ def _restarts(
 
     def restarts(cause: int) -> bool:
         ended = run(cause, keys[0], keys[1], *later)
-        if same(ended, going_on, obs_places) or same(ended, going_on, seen):
+        if same(ended, going_on, seen):
             return False
         # Where it leads must depend neither on the episode so far, nor on the action.
-        if not same(ended, run(cause, keys[0], keys[3], *earlier), [*seen, *obs_places]):
+        if not same(ended, run(cause, keys[0], keys[3], *earlier), seen):
             return False
         redrawn = run(cause, keys[2], keys[1], *other_keys)
         clock_went_back = any(
             jnp.issubdtype(starts[i].dtype, jnp.integer)
             and np.array_equal(going_on[i], np.asarray(later[i]) + 1)
             and same(ended, starts, [i])
-            for i in range(obs_places.start)
+            for i in range(state_size)
         )
         # One fixed point among random starts may be a goal, or an absorbing state.
         return all(
