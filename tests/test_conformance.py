@@ -260,7 +260,7 @@ def test_importing_is_light():
     program = """
 import sys, jaxroll, jax._src.xla_bridge as bridge
 for name in jaxroll.__all__:
-    if name != "plot":
+    if name not in ("plot", "compare"):  # All their functions need matplotlib or pandas.
         getattr(jaxroll, name)
 heavy = {"gymnax", "pandas", "matplotlib", "orbax.checkpoint"}
 print(sorted(heavy & set(sys.modules)), bridge.backends_are_initialized())

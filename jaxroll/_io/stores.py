@@ -62,9 +62,10 @@ class Store:
             return file.read()
 
     def write(self, data: bytes) -> None:
-        """Writes a whole file, making the folders above it if need be."""
+        """Writes a whole file, and the folders above it. A failure leaves any old file."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.write_bytes(data)
+        with files.replacing(self.absolute(), durable=False) as temporary:
+            temporary.write_bytes(data)
 
     def make_folder(self) -> None:
         """Makes this folder and those above it."""
