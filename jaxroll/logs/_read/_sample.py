@@ -9,7 +9,6 @@ from __future__ import annotations
 import warnings
 
 import numpy as np
-from pandas.api.types import is_integer_dtype
 
 from jaxroll.logs._pandas import pd
 from jaxroll.logs._read import _progress
@@ -37,7 +36,7 @@ def taken(run: Run) -> Run:
     ended = numbers(table, "step") if is_counted else length.cumsum()
     flaw = ""
     unfinished = 0
-    if "env" in table and is_integer_dtype(table["env"]):
+    if "env" in table and pd.api.types.is_integer_dtype(table["env"]):
         began, flaw, unfinished = _side_by_side(table, length, ended, is_counted)
         if run.is_slice and (unfinished or flaw == TOO_SHORT):  # The user has left those out.
             began = np.r_[0, ended[:-1]]
@@ -66,7 +65,7 @@ def _side_by_side(
     began[order[1:]] = ended[order[:-1]]
     began[order[firsts]] = 0
     num_envs = int(env.max()) + 1
-    if is_counted and is_integer_dtype(table["step"]):
+    if is_counted and pd.api.types.is_integer_dtype(table["step"]):
         # The last environments may have no row. Each time step adds the true number to `step`.
         per_time_step = (ended - began) // np.maximum(length, 1)
         most = min(np.gcd.reduce(ended.astype(int)), per_time_step.min())
