@@ -1,5 +1,7 @@
 """Both directions against the real Stable-Baselines3."""
 
+import itertools
+
 import jax
 import numpy as np
 import pandas as pd
@@ -84,3 +86,25 @@ def test_we_read_their_evaluations(tmp_path):
     ax = plot.learning_curve(tmp_path, y="eval/mean_reward", ax=Figure().subplots())
     np.testing.assert_allclose(ax.lines[0].get_xydata(), theirs.iloc[:, :2])
     assert not ax.collections  # The two files are one run.
+
+
+def test_their_folders_are_compared_on_the_scores_that_they_report(tmp_path):
+    from stable_baselines3 import A2C, PPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    from jaxroll import _cli
+
+    expected = {}
+    limit = {"max_episode_steps": 20}
+    for agent, task, seed in itertools.product([A2C, PPO], ["CartPole-v1", "Pendulum-v1"], [1, 2]):
+        method = agent.__name__.lower()
+        folder = str(tmp_path / method / f"{task}_{seed}")  # as RL Zoo names it
+        env = make_vec_env(task, seed=seed, monitor_dir=folder, env_kwargs=limit)
+        model = agent("MlpPolicy", env, n_steps=64, seed=seed, device="cpu").learn(64)
+        env.close()
+        expected[method, task, folder] = np.mean([x["r"] for x in model.ep_info_buffer])
+    folders = [str(tmp_path / "a2c"), str(tmp_path / "ppo")]
+    scores = logs.load_scores(*folders).set_index(["method", "task", "run"])["score"]
+    assert scores.to_dict() == pytest.approx(expected)
+    assert _cli.main(["compare", *folders, "--out", str(tmp_path / "both.png")]) == 0
+    assert "a2c over ppo" in (tmp_path / "both.md").read_text(encoding="utf-8")
