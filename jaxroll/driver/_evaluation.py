@@ -52,6 +52,7 @@ class Evaluations:
         self._schedule = schedule
         self._team = team
         self._compile = compile
+        self._early: dict[int, dict[str, Any]] = {}  # by the number of updates
         self.is_wanted = evaluate is not None
         self.last: dict[str, Any] | None = None
         self.last_at: int | None = None
@@ -63,13 +64,19 @@ class Evaluations:
             return {}
         return jax.eval_shape(self._evaluate, state, self._key)
 
-    def unlogged(self, state: Any, done: int) -> dict[str, Any]:
-        """Calls an eager `evaluate`, which has no other way to tell its names."""
-        return _inputs.fetch(self._run(state, self._key_at(done))) if self._run else {}
+    def call_early(self, state: Any, *, is_first: bool) -> dict[str, Any]:
+        """Evaluates the state passed in, since an eager `evaluate` tells its names in no other way.
+
+        If the run starts from that state, `is_first`, the result serves as its first evaluation.
+        """
+        start = self._schedule.start
+        result = self._call(state, start)
+        self._early = {start: result} if is_first else {}
+        return result
 
     def add_if_due(self, rows: dict[int, Any], state: Any, done: int) -> None:
         """Evaluates at the end of a chunk."""
-        if self._evaluate is not None and self._schedule.evaluates(done):
+        if self.is_wanted and self._schedule.evaluates(done):
             self.add(rows, state, done, self.cells(state))
 
     def cells(self, state: Any) -> dict[str, Any]:
@@ -79,11 +86,11 @@ class Evaluations:
 
     def add(self, rows: dict[int, Any], state: Any, done: int, cells: dict[str, Any]) -> None:
         """Evaluates, and puts the result and `cells` into the row for `done`."""
-        if self._run is None:
+        if not self.is_wanted:
             return
         try:
             with self._team.signals.workers_interrupt_as_error():
-                self.last = _inputs.fetch(self._run(state, self._key_at(done)))
+                self.last = self._early.pop(done, None) or self._call(state, done)
         except Exception:
             if not self._team.may_blame_signal():
                 raise
@@ -94,8 +101,9 @@ class Evaluations:
         row = joined(rows.get(done), self.last)
         rows[done] = {name: np.asarray(value) for name, value in cells.items()} | row
 
-    def _key_at(self, done: int) -> chex.PRNGKey:
-        return _inputs.fold_in(_inputs.fold_in(self._key, _STREAM), np.uint32(done))
+    def _call(self, state: Any, done: int) -> dict[str, Any]:
+        key = _inputs.fold_in(_inputs.fold_in(self._key, _STREAM), np.uint32(done))
+        return _inputs.fetch(self._run(state, key)) if self._run else {}
 
 
 def joined(metrics: Any, evaluation: Mapping[str, Any]) -> dict[str, np.ndarray]:

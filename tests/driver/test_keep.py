@@ -184,6 +184,36 @@ def test_mistakes_are_refused_before_training(tmp_path, options, error, message)
 
 
 @pytest.mark.usefixtures("without_orbax")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"overwrite": True, "keep_best": "retrun", "compile": False}, "not among"),
+        ({"resume": True, "evaluate": lambda *_: {"renamed": 0}, "compile": False}, "not among"),
+        ({"resume": True, "keep_best": "cost/both/1", "labels": {"a": 1}}, "has the labels"),
+    ],
+)
+def test_a_run_that_is_refused_moves_and_deletes_nothing(tmp_path, options, message):
+    run(tmp_path, HILL, num_updates=2, keep="all", checkpoint_every=1)
+    before = files_in(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        run(tmp_path, HILL, keep=2, checkpoint_every=1, **options)
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.usefixtures("without_orbax")
+def test_an_eager_evaluation_is_made_once_and_may_lack_the_score(tmp_path):
+    results = [{"return": x} for x in (1, None, "none ended", 3, NAN)] + [{}]
+    seen = []
+
+    def evaluate(state, key):
+        seen.append(int(state["n"]))
+        return results[seen[-1]]
+
+    result = run(tmp_path, HILL, compile=False, evaluate=evaluate)
+    assert (seen, result.best) == ([0, 1, 2, 3, 4, 5], {"score": 3, "num_updates": 3})
+
+
+@pytest.mark.usefixtures("without_orbax")
 def test_a_resumed_run_may_add_drop_and_change_what_it_keeps(tmp_path, capsys):
     def resume(num_updates, **options):
         options = {"checkpoint_every": 1, "resume": True, "keep_best": None} | options
@@ -200,6 +230,13 @@ def test_a_resumed_run_may_add_drop_and_change_what_it_keeps(tmp_path, capsys):
     assert resume(6, keep=2, keep_best="cost/both/1") == ["1.set-aside", "best", "5", "6"]
     assert "Moving the earlier best" in capsys.readouterr().err
     assert [updates_in(tmp_path / x) for x in ("best", "1.set-aside/best")] == [5, 2]
+
+
+@pytest.mark.usefixtures("without_orbax")
+def test_the_first_state_is_set_aside_too_if_it_was_the_best(tmp_path):
+    run(tmp_path, [9, 1, 2], num_updates=1)
+    run(tmp_path, [9, 1, 2], resume=True, keep_best="cost/both/1")
+    assert [updates_in(tmp_path / x) for x in ("best", "1.set-aside/best")] == [2, 0]
 
 
 @pytest.mark.usefixtures("without_orbax")

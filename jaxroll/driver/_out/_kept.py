@@ -37,7 +37,6 @@ class Kept:
         self._key = key
         self._schedule = schedule
         self._best = best
-        self._old_best: dict[str, Any] | None = None  # the notes of one that has to make way
 
     def check(self, done: int, subfolders: list[str], *, resuming: bool, overwrite: bool) -> None:
         """Raises if the run would replace the user's files, or mix its own with another run's."""
@@ -60,25 +59,29 @@ class Kept:
                     "run aside, or use another folder."
                 )
 
-    def read_best(self, *, afresh: bool) -> None:
-        """Takes the scores to beat from `out/best` itself, which may be ahead of the checkpoint."""
-        if self._best is None:
-            return
-        notes = processes.from_first(lambda: find(self.out, [BEST])[BEST])
-        if notes and (afresh or notes["key"] != self._key or not self._best.go_on_from(notes)):
-            self._old_best = notes
+    def catch_up(self, folder: Folder, *, resuming: bool, afresh: bool) -> None:
+        """Continues the best or sets it aside, and finishes what a kill broke off.
 
-    def catch_up(self, folder: Folder, *, resuming: bool) -> None:
-        """Finishes what a kill broke off, and sets aside a best that this run does not continue."""
+        The scores to beat come from `out/best` itself, which may be ahead of the checkpoint.
+        `afresh` says that the run starts at update 0 with a new state.
+        """
+        if self._best is not None:
+            notes = processes.from_first(lambda: find(self.out, [BEST])[BEST])
+            if notes and (afresh or notes["key"] != self._key or not self._best.go_on_from(notes)):
+                processes.from_first(lambda: self._set_best_aside(folder, notes, afresh=afresh))
         if self.is_wanted:
-            processes.from_first(lambda: self._catch_up(folder, resuming=resuming))
+            processes.from_first(lambda: self._finish(folder, resuming=resuming))
 
-    def _catch_up(self, folder: Folder, *, resuming: bool) -> None:
-        if self._old_best and _last_update(self._old_best) > 0:
+    def _set_best_aside(self, folder: Folder, notes: dict[str, Any], *, afresh: bool) -> None:
+        # As with `out/checkpoint`, a new run may replace an untrained state.
+        if not afresh or _last_update(notes) > 0:
             aside = choose_aside(self.out, (x.name for x in self.out.iterdir()), BEST)
-            folder.copy(self.out / BEST, aside / BEST, self._old_best)
+            folder.copy(self.out / BEST, aside / BEST, notes)
+        folder.delete(self.out / BEST)
+
+    def _finish(self, folder: Folder, *, resuming: bool) -> None:
         for name, notes in find(self.out).items():
-            if notes is None or (name == BEST and self._old_best):
+            if notes is None:
                 folder.delete(self.out / name)
         if resuming:
             self.add(_manifest.read(self.out / CHECKPOINT)["notes"], folder, is_new=False)

@@ -40,7 +40,8 @@ class Run:
     1. `opened` locks the folder and checks what it holds. It changes no earlier run.
     2. The caller traces the update, if it compiles it, and `check` looks at that. So a mistake, or
        an edit of a run that is resumed, leaves the earlier run alone too.
-    3. `start` takes the folder over, restores the state, rewinds the logs, and saves a new run.
+    3. `start` takes the folder over, restores the state and rewinds the logs, each of which may
+       still refuse the run. Only then does it delete old checkpoints, and save a new run.
     4. `record` follows each chunk, then `has_new_best`, then `save`, which covers the chunk's rows.
     5. The end of `opened` draws the picture, finishes the last write, closes the logs and unlocks.
 
@@ -105,14 +106,13 @@ class Run:
             self._folder.lock(self._stack)
             if self._path is not None:
                 stores.at(self._path).check_access()
-        self._saved_identity = None
         done = self._schedule.start
         notes = None
         if not self._options.overwrite:
             done, notes = self._read_checkpoint()
-            self._saved_identity = None if notes is None else notes.identity
             with self._team.together():
                 self._folder.check_logs(done, self._labels, resuming=notes is not None)
+        self._found = notes
         if self._checkpoints is not None:
             with self._team.together():
                 self._checkpoints.kept.check(
@@ -122,14 +122,12 @@ class Run:
     def check(self, state: Any, trace: Trace | None) -> None:
         """Raises if the metrics cannot be logged, or the run is not the one that it resumes."""
         self._is_compiled = trace is not None
-        evaluation = self._evaluations.check(state)
+        evaluation = _rows.zeros(self._evaluations.check(state))
         metrics = None if trace is None else trace.metrics
-        self._check_names(state, _rows.zeros(metrics), _rows.zeros(evaluation))
-        if self._best is not None and self._is_compiled:
-            self._best.check(_rows.zeros(evaluation))
+        self._check_names(state, _rows.zeros(metrics), evaluation)
         if self._checkpoints is None:
             return
-        saved = self._saved_identity
+        saved = None if self._found is None else self._found.identity
         if saved is not None and self._config is None:
             self._config = saved["config"]
         self._identity = _identity.of_run(self._config, state, trace, self._schedule.start)
@@ -137,6 +135,11 @@ class Run:
             # The first process decides, since hosts may differ in their packages.
             if saved is not None and self._options.resume != "changed" and self._team.is_leader:
                 _identity.refuse_changes(self._path, saved, self._identity)
+        if self._best is not None:
+            with self._team.together():
+                if not self._is_compiled:
+                    evaluation = self._evaluations.call_early(state, is_first=self._found is None)
+                self._best.check(evaluation)
 
     def _check_names(self, state: Any, metrics: Any, evaluation: Any) -> None:
         if self._path is not None or self._options.outputs:
@@ -163,12 +166,6 @@ class Run:
         is_new = notes is None or (
             self._options.resume == "changed" and notes.identity != self._identity
         )
-        if self._checkpoints is not None:
-            self._checkpoints.kept.read_best(afresh=is_new and self._done == 0)
-            if self._best and self._best.column is None and self._evaluations.missed is None:
-                with self._team.together():  # Or a wrong name would show only after training.
-                    self._best.check(self._evaluations.unlogged(state, self._done))
-            self._checkpoints.kept.catch_up(self._folder, resuming=notes is not None)
         env_id = self._options.env_id
         if env_id is None and self._done == 0 and notes is None:  # A continued log has its own.
             env_id = _task(state)
@@ -184,6 +181,9 @@ class Run:
                 diverged=self._diverged,
             )
             self._logs.continue_from(None if notes is None else notes.logs, self._done, state)
+        if self._checkpoints is not None:
+            afresh = is_new and self._done == 0
+            self._checkpoints.kept.catch_up(self._folder, resuming=notes is not None, afresh=afresh)
         self._writer = self._stack.enter_context(_background.writing_to(self._path))
         if notes is None or self._done < self._schedule.num_updates:
             # No row is ever without a checkpoint, and no description is ahead of it.
@@ -214,8 +214,6 @@ class Run:
         rows: dict[int, Any] = {}
         self._evaluations.add(rows, state, self._done, cells)
         self._check_names(state, None, self._evaluations.last or {})
-        if self._best is not None and self._evaluations.last is not None:
-            self._best.check(self._evaluations.last)
         self._logs.write_metrics(rows, state)
 
     def _restore(self, checkpoints: Checkpoints, notes: Notes, fresh: Any) -> Any:
@@ -274,8 +272,7 @@ class Run:
         """Tells whether the state has just been evaluated, and has beaten some run's best."""
         if self._best is None or self._evaluations.last_at != self._done:
             return False
-        self._best.offer(self._evaluations.last or {}, self._done)
-        return bool(self._best.improved(self._done).any())
+        return self._best.offer(self._evaluations.last or {}, self._done)
 
     def best(self) -> dict[str, Any] | None:
         """Returns `Result.best`."""
