@@ -187,11 +187,12 @@ def run(
                     show(chunk)
                     if check:
                         _check(state, chunk)
+                is_best = owner.has_new_best()
                 length, due, interrupted = team.agree(
-                    next_length(chunk), owner.save_is_due(), team.signals.number
+                    next_length(chunk), owner.save_is_due(is_best=is_best), team.signals.number
                 )
                 saves = bool(due or interrupted)
-                if owner.has_new_best() or saves:
+                if is_best or saves:
                     watch.check_rest(state, chunk)
                     owner.save(state, wait=bool(interrupted), only_best=not saves)
                 if has_callback:

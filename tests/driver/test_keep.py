@@ -128,6 +128,14 @@ def test_a_seeds_best_is_the_whole_state_that_was_evaluated(tmp_path, monkeypatc
     assert len(logs.load_runs(tmp_path)) == 3
 
 
+@pytest.mark.usefixtures("without_orbax")
+def test_new_bests_that_keep_the_writer_busy_do_not_put_off_a_save_by_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxroll.checkpoint._background.Writer.busy", True)
+    with pytest.raises(Crash):
+        run(tmp_path, HILL, checkpoint_every=timedelta(0), callback=crash_at(3))
+    assert held(tmp_path) == {"best": 2, "checkpoint": 2}
+
+
 def test_a_seed_that_diverges_keeps_the_best_from_before(tmp_path):
     def update(x, key):
         return jnp.where(x == 2, jnp.nan, x + 1), {}

@@ -96,11 +96,11 @@ class Checkpoints:
             leaf.delete()  # Its shape, dtype and sharding stay.
         return _restored(self._path, state)
 
-    def is_due(self, done: int, writer: _background.Writer) -> bool:
-        """Tells whether `checkpoint_every` has passed."""
+    def is_due(self, done: int, *, would_wait: bool) -> bool:
+        """Tells whether `checkpoint_every` has passed. A save by time never waits for another."""
         every = self._schedule.checkpoint_every
         if isinstance(every, timedelta):
-            return time.monotonic() - self._saved_at >= every.total_seconds() and not writer.busy
+            return time.monotonic() - self._saved_at >= every.total_seconds() and not would_wait
         return every is not None and done % every == 0
 
     def save(

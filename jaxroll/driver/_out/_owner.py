@@ -262,11 +262,14 @@ class Run:
             if self._folder.upload_is_due():
                 self._writer.start(self._folder.upload)
 
-    def save_is_due(self) -> bool:
+    def save_is_due(self, *, is_best: bool) -> bool:
         """Tells whether the run has ended, or `checkpoint_every` has passed."""
         if self._done == self._schedule.num_updates:
             return True
-        return self._checkpoints is not None and self._checkpoints.is_due(self._done, self._writer)
+        if self._checkpoints is None:
+            return False
+        # A new best waits for the writer anyway. A series of them must not put the checkpoint off.
+        return self._checkpoints.is_due(self._done, would_wait=self._writer.busy and not is_best)
 
     def has_new_best(self) -> bool:
         """Tells whether the state has just been evaluated, and has beaten some run's best."""
