@@ -41,7 +41,7 @@ class Schedule:
         if evaluate_every is not None:
             evaluate_every = _int32("evaluate_every", evaluate_every)
         self.evaluate_every = evaluate_every
-        if isinstance(keep, str) and keep != "all":
+        if isinstance(keep, str | bool) and keep != "all":  # True would count as 1, and keep none.
             raise ValueError(f'keep must be a number of checkpoints or "all", got {keep!r}')
         self.keep = 2**31 if isinstance(keep, str) else _int32("keep", keep)
         if self.keep > 1 and self.checkpoint_every is None:
