@@ -181,7 +181,8 @@ def describe(path: str | os.PathLike[str]) -> "pd.DataFrame":
 
     Its index has the names, which `restore` takes as `at`, whole or up to any `/`. The columns are
     `shape`, `dtype`, and the kind of `state` that the array belongs to, if any. For a checkpoint of
-    `driver.run`, the heading and `table.attrs["num_updates"]` say how many updates it has had.
+    `driver.run`, the heading and `table.attrs["num_updates"]` say how many updates it has had. For
+    the best of several seeds, they are the range and a list.
 
     Raises:
         FileNotFoundError: If nothing has been saved there.
@@ -215,7 +216,9 @@ def describe(path: str | os.PathLike[str]) -> "pd.DataFrame":
     table = pd.DataFrame(list(rows.values()), list(rows), ["shape", "dtype", "state"])
     if "num_updates" in manifest["notes"]:
         table.attrs["num_updates"] = manifest["notes"]["num_updates"]
-        table.columns.name = f"num_updates={table.attrs['num_updates']}"
+        updates = np.ravel(table.attrs["num_updates"])
+        ends = sorted({updates[updates >= 0].min(), updates.max()})  # -1 is a seed with no score.
+        table.columns.name = f"num_updates={' to '.join(map(str, ends))}"
     return table
 
 

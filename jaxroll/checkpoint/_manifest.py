@@ -67,9 +67,9 @@ def current(path: Path) -> dict[str, Any]:
 
 def _refuse_foreign(path: Path) -> None:
     if path.is_file() or (path.is_dir() and any(x.name != _TEMPORARY for x in path.iterdir())):
-        inner = path / "checkpoint"
-        is_run = (inner / MANIFEST).is_file()
-        hint = f" It looks like a run's folder. Did you mean {inner}?" if is_run else ""
+        inner = (path / name for name in ("checkpoint", "best"))
+        meant = " or ".join(str(x) for x in inner if (x / MANIFEST).is_file())
+        hint = f" It looks like a run's folder. Did you mean {meant}?" if meant else ""
         raise ValueError(f"{path} is not a jaxroll checkpoint: it has no {MANIFEST}.{hint}")
 
 

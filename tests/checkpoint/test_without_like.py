@@ -258,6 +258,13 @@ def test_a_run_is_opened_and_described(tmp_path):
     assert "num_updates=3" in repr(table) and "num_updates=3" in table._repr_html_()
 
 
+def test_the_best_of_several_seeds_is_described_with_each_one_s_updates():
+    best = FIXTURES / "run-kept/best"
+    table = checkpoint.describe(best)
+    assert (table.attrs["num_updates"], table.columns.name) == ([1, 3, -1], "num_updates=1 to 3")
+    assert checkpoint.restore(best, at="n").tolist() == [1, 3, 3]  # The last has had no score.
+
+
 def test_a_description_is_brief_and_its_names_stay_text(tmp_path):
     checkpoint.save(tmp_path, {"<b>": [np.zeros(0)] * 500})
     table = checkpoint.describe(tmp_path)

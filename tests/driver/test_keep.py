@@ -156,6 +156,8 @@ def test_only_the_best_may_be_saved_and_a_second_run_leaves_it_alone(tmp_path, c
     options |= {"keep_best": "cost/both/1"}
     first = run(tmp_path, [3, 1, 2], **options)
     assert held(tmp_path) == {"best": 1}
+    with pytest.raises(ValueError, match=rf"Did you mean {tmp_path / 'best'}\?"):
+        checkpoint.restore(tmp_path)
     with pytest.raises(FileExistsError, match="best is from an earlier run"):
         run(tmp_path, [0, 0, 0], **options)
     more = {"state": first.state, "start": 2, "num_updates": 3}
@@ -182,6 +184,7 @@ def trains(result):
         ({"keep": 0}, ValueError, "keep must be at least 1"),
         ({"keep": None}, TypeError, "keep must be an integer"),
         ({"keep": "every"}, ValueError, '"all"'),
+        ({"keep": True}, ValueError, '"all"'),
         ({"keep": 2, "checkpoint_every": False}, ValueError, "nothing to keep"),
         ({"state": {"best": monitor.init(), "b": monitor.init()}}, ValueError, "Rename"),
     ],
