@@ -59,6 +59,11 @@ class Checkpoints:
         stored = processes.from_first(self._read)
         if stored is None:
             return None
+        if stored["num_updates"] > self._schedule.num_updates:
+            raise ValueError(
+                f"The run in {self._path.parent} has done {stored['num_updates']} updates; "
+                f"num_updates is {self._schedule.num_updates}"
+            )
         return Notes(**{name: stored[name] for name in Notes._fields if name in stored})
 
     def _read(self) -> dict[str, Any] | None:

@@ -8,16 +8,14 @@ from typing import Any
 
 import chex
 
-from jaxroll._core import state as states
 from jaxroll._io import paths, processes, stores
 from jaxroll.actors import _pool
 from jaxroll.checkpoint import _background
-from jaxroll.collector import Collector
 from jaxroll.driver import _host_resume
 from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._chunks._trace import Trace
 from jaxroll.driver._evaluation import Evaluations
-from jaxroll.driver._out import _config, _identity, _rows
+from jaxroll.driver._out import _config, _identity, _rows, _setup
 from jaxroll.driver._out._best import Best
 from jaxroll.driver._out._bucket import BucketFolder
 from jaxroll.driver._out._checkpoints import Checkpoints, Notes
@@ -168,19 +166,9 @@ class Run:
         )
         env_id = self._options.env_id
         if env_id is None and self._done == 0 and notes is None:  # A continued log has its own.
-            env_id = _task(state)
+            env_id = _setup.env_id_of(state)
         with self._team.together():
-            self._logs = Logs(
-                self._stack,
-                state,
-                folder=self._folder,
-                outputs=self._options.outputs if self._team.is_leader else [],
-                env_id=env_id,
-                labels=self._labels,
-                evaluates=self._evaluations.is_wanted,
-                diverged=self._diverged,
-            )
-            self._logs.continue_from(None if notes is None else notes.logs, self._done, state)
+            self._open_logs(state, notes, env_id)
         if self._checkpoints is not None:
             afresh = is_new and self._done == 0
             self._checkpoints.kept.catch_up(self._folder, resuming=notes is not None, afresh=afresh)
@@ -191,14 +179,22 @@ class Run:
                 self._save_first(state)
             with self._team.together():
                 self._logs.describe(self._done, env_id, self._config)
-        owed = self._evaluations.missed
-        if owed is not None:
-            self._evaluations.missed = None
-            with self._team.together():
-                self._evaluate_owed(state, owed)
-            if self.has_new_best():
-                self.save(state, wait=True, only_best=True)
+        if self._evaluations.missed is not None:
+            self._evaluate_owed(state, self._evaluations.missed)
         return state, self._done
+
+    def _open_logs(self, state: Any, notes: Notes | None, env_id: str | None) -> None:
+        self._logs = Logs(
+            self._stack,
+            state,
+            folder=self._folder,
+            outputs=self._options.outputs if self._team.is_leader else [],
+            env_id=env_id,
+            labels=self._labels,
+            evaluates=self._evaluations.is_wanted,
+            diverged=self._diverged,
+        )
+        self._logs.continue_from(None if notes is None else notes.logs, self._done, state)
 
     def _save_first(self, state: Any) -> None:
         """Saves before training, which the user may not have asked for."""
@@ -211,10 +207,14 @@ class Run:
 
     def _evaluate_owed(self, state: Any, cells: dict[str, Any]) -> None:
         """Evaluates before the first update, or where a signal had broken an evaluation off."""
+        self._evaluations.missed = None
         rows: dict[int, Any] = {}
-        self._evaluations.add(rows, state, self._done, cells)
-        self._check_names(state, None, self._evaluations.last or {})
-        self._logs.write_metrics(rows, state)
+        with self._team.together():
+            self._evaluations.add(rows, state, self._done, cells)
+            self._check_names(state, None, self._evaluations.last or {})
+            self._logs.write_metrics(rows, state)
+        if self.has_new_best():
+            self.save(state, wait=True, only_best=True)
 
     def _restore(self, checkpoints: Checkpoints, notes: Notes, fresh: Any) -> Any:
         self._link.is_used = notes.uses_pool
@@ -233,13 +233,7 @@ class Run:
     def _read_checkpoint(self) -> tuple[int, Notes | None]:
         """Returns the number of updates done, and the checkpoint's notes if the run resumes."""
         notes = None if self._checkpoints is None else self._checkpoints.read()
-        done = self._schedule.start if notes is None else notes.num_updates
-        if done > self._schedule.num_updates:
-            raise ValueError(
-                f"The run in {self._path} has done {done} updates; "
-                f"num_updates is {self._schedule.num_updates}"
-            )
-        return done, notes
+        return (self._schedule.start if notes is None else notes.num_updates), notes
 
     def record(self, state: Any, chunk: Chunk) -> None:
         """Evaluates if that is due, and logs a chunk, even if the evaluation fails."""
@@ -302,9 +296,3 @@ class Run:
         in_background = self._options.save_in_background and not wait and not is_last
         writer = self._writer if in_background else None
         self._checkpoints.save(state, self._done, notes, self._folder, writer)
-
-
-def _task(state: Any) -> str | None:
-    """Returns the name of the environment that the state collects from, if there is just one."""
-    names = {states.settings(x)["env"] for _, x in states.find(state) if isinstance(x, Collector)}
-    return names.pop() if len(names) == 1 else None

@@ -1,4 +1,4 @@
-"""The software, the devices and the command that a run is started with."""
+"""The software, the devices, the command and the environment that a run is started with."""
 
 import datetime
 import functools
@@ -18,6 +18,8 @@ import jax
 import numpy as np
 
 from jaxroll._core import meshes
+from jaxroll._core import state as states
+from jaxroll.collector import Collector
 from jaxroll.driver._out import _fingerprint
 
 _NEEDS_JAX = re.compile(r"(jax|jaxlib|flax)\b(?!-)", re.IGNORECASE)
@@ -49,6 +51,12 @@ def of_start(done: int, env_id: str | None, config: dict[str, Any] | None) -> di
         "devices": _devices(),
         "processes": jax.process_count(),
     }
+
+
+def env_id_of(state: Any) -> str | None:
+    """Returns the name of the environment that the state collects from, if there is just one."""
+    names = {states.settings(x)["env"] for _, x in states.find(state) if isinstance(x, Collector)}
+    return names.pop() if len(names) == 1 else None
 
 
 def _devices() -> dict[str, int]:
