@@ -128,6 +128,14 @@ def test_a_seeds_best_is_the_whole_state_that_was_evaluated(tmp_path, monkeypatc
     assert len(logs.load_runs(tmp_path)) == 3
 
 
+@pytest.mark.usefixtures("without_orbax")
+def test_new_bests_that_keep_the_writer_busy_do_not_put_off_a_save_by_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxroll.checkpoint._background.Writer.busy", True)
+    with pytest.raises(Crash):
+        run(tmp_path, HILL, checkpoint_every=timedelta(0), callback=crash_at(3))
+    assert held(tmp_path) == {"best": 2, "checkpoint": 2}
+
+
 def test_a_seed_that_diverges_keeps_the_best_from_before(tmp_path):
     def update(x, key):
         return jnp.where(x == 2, jnp.nan, x + 1), {}
@@ -148,6 +156,8 @@ def test_only_the_best_may_be_saved_and_a_second_run_leaves_it_alone(tmp_path, c
     options |= {"keep_best": "cost/both/1"}
     first = run(tmp_path, [3, 1, 2], **options)
     assert held(tmp_path) == {"best": 1}
+    with pytest.raises(ValueError, match=rf"Did you mean {tmp_path / 'best'}\?"):
+        checkpoint.restore(tmp_path)
     with pytest.raises(FileExistsError, match="best is from an earlier run"):
         run(tmp_path, [0, 0, 0], **options)
     more = {"state": first.state, "start": 2, "num_updates": 3}
@@ -174,6 +184,7 @@ def trains(result):
         ({"keep": 0}, ValueError, "keep must be at least 1"),
         ({"keep": None}, TypeError, "keep must be an integer"),
         ({"keep": "every"}, ValueError, '"all"'),
+        ({"keep": True}, ValueError, '"all"'),
         ({"keep": 2, "checkpoint_every": False}, ValueError, "nothing to keep"),
         ({"state": {"best": monitor.init(), "b": monitor.init()}}, ValueError, "Rename"),
     ],
@@ -181,6 +192,36 @@ def trains(result):
 def test_mistakes_are_refused_before_training(tmp_path, options, error, message):
     with pytest.raises(error, match=message):
         run(**{"out": tmp_path, "scores": HILL, "callback": trains} | options)
+
+
+@pytest.mark.usefixtures("without_orbax")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"overwrite": True, "keep_best": "retrun", "compile": False}, "not among"),
+        ({"resume": True, "evaluate": lambda *_: {"renamed": 0}, "compile": False}, "not among"),
+        ({"resume": True, "keep_best": "cost/both/1", "labels": {"a": 1}}, "has the labels"),
+    ],
+)
+def test_a_run_that_is_refused_moves_and_deletes_nothing(tmp_path, options, message):
+    run(tmp_path, HILL, num_updates=2, keep="all", checkpoint_every=1)
+    before = files_in(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        run(tmp_path, HILL, keep=2, checkpoint_every=1, **options)
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.usefixtures("without_orbax")
+def test_an_eager_evaluation_is_made_once_and_may_lack_the_score(tmp_path):
+    results = [{"return": x} for x in (1, None, "none ended", 3, NAN)] + [{}]
+    seen = []
+
+    def evaluate(state, key):
+        seen.append(int(state["n"]))
+        return results[seen[-1]]
+
+    result = run(tmp_path, HILL, compile=False, evaluate=evaluate)
+    assert (seen, result.best) == ([0, 1, 2, 3, 4, 5], {"score": 3, "num_updates": 3})
 
 
 @pytest.mark.usefixtures("without_orbax")
@@ -200,6 +241,13 @@ def test_a_resumed_run_may_add_drop_and_change_what_it_keeps(tmp_path, capsys):
     assert resume(6, keep=2, keep_best="cost/both/1") == ["1.set-aside", "best", "5", "6"]
     assert "Moving the earlier best" in capsys.readouterr().err
     assert [updates_in(tmp_path / x) for x in ("best", "1.set-aside/best")] == [5, 2]
+
+
+@pytest.mark.usefixtures("without_orbax")
+def test_the_first_state_is_set_aside_too_if_it_was_the_best(tmp_path):
+    run(tmp_path, [9, 1, 2], num_updates=1)
+    run(tmp_path, [9, 1, 2], resume=True, keep_best="cost/both/1")
+    assert [updates_in(tmp_path / x) for x in ("best", "1.set-aside/best")] == [2, 0]
 
 
 @pytest.mark.usefixtures("without_orbax")

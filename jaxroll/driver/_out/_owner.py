@@ -8,16 +8,14 @@ from typing import Any
 
 import chex
 
-from jaxroll._core import state as states
 from jaxroll._io import paths, processes, stores
 from jaxroll.actors import _pool
 from jaxroll.checkpoint import _background
-from jaxroll.collector import Collector
 from jaxroll.driver import _host_resume
 from jaxroll.driver._chunks._chunk import Chunk
 from jaxroll.driver._chunks._trace import Trace
 from jaxroll.driver._evaluation import Evaluations
-from jaxroll.driver._out import _config, _identity, _rows
+from jaxroll.driver._out import _config, _identity, _rows, _setup
 from jaxroll.driver._out._best import Best
 from jaxroll.driver._out._bucket import BucketFolder
 from jaxroll.driver._out._checkpoints import Checkpoints, Notes
@@ -40,7 +38,8 @@ class Run:
     1. `opened` locks the folder and checks what it holds. It changes no earlier run.
     2. The caller traces the update, if it compiles it, and `check` looks at that. So a mistake, or
        an edit of a run that is resumed, leaves the earlier run alone too.
-    3. `start` takes the folder over, restores the state, rewinds the logs, and saves a new run.
+    3. `start` takes the folder over, restores the state and rewinds the logs, each of which may
+       still refuse the run. Only then does it delete old checkpoints, and save a new run.
     4. `record` follows each chunk, then `has_new_best`, then `save`, which covers the chunk's rows.
     5. The end of `opened` draws the picture, finishes the last write, closes the logs and unlocks.
 
@@ -105,14 +104,13 @@ class Run:
             self._folder.lock(self._stack)
             if self._path is not None:
                 stores.at(self._path).check_access()
-        self._saved_identity = None
         done = self._schedule.start
         notes = None
         if not self._options.overwrite:
             done, notes = self._read_checkpoint()
-            self._saved_identity = None if notes is None else notes.identity
             with self._team.together():
                 self._folder.check_logs(done, self._labels, resuming=notes is not None)
+        self._found = notes
         if self._checkpoints is not None:
             with self._team.together():
                 self._checkpoints.kept.check(
@@ -122,14 +120,12 @@ class Run:
     def check(self, state: Any, trace: Trace | None) -> None:
         """Raises if the metrics cannot be logged, or the run is not the one that it resumes."""
         self._is_compiled = trace is not None
-        evaluation = self._evaluations.check(state)
+        evaluation = _rows.zeros(self._evaluations.check(state))
         metrics = None if trace is None else trace.metrics
-        self._check_names(state, _rows.zeros(metrics), _rows.zeros(evaluation))
-        if self._best is not None and self._is_compiled:
-            self._best.check(_rows.zeros(evaluation))
+        self._check_names(state, _rows.zeros(metrics), evaluation)
         if self._checkpoints is None:
             return
-        saved = self._saved_identity
+        saved = None if self._found is None else self._found.identity
         if saved is not None and self._config is None:
             self._config = saved["config"]
         self._identity = _identity.of_run(self._config, state, trace, self._schedule.start)
@@ -137,6 +133,11 @@ class Run:
             # The first process decides, since hosts may differ in their packages.
             if saved is not None and self._options.resume != "changed" and self._team.is_leader:
                 _identity.refuse_changes(self._path, saved, self._identity)
+        if self._best is not None:
+            with self._team.together():
+                if not self._is_compiled:
+                    evaluation = self._evaluations.call_early(state, is_first=self._found is None)
+                self._best.check(evaluation)
 
     def _check_names(self, state: Any, metrics: Any, evaluation: Any) -> None:
         if self._path is not None or self._options.outputs:
@@ -163,27 +164,14 @@ class Run:
         is_new = notes is None or (
             self._options.resume == "changed" and notes.identity != self._identity
         )
-        if self._checkpoints is not None:
-            self._checkpoints.kept.read_best(afresh=is_new and self._done == 0)
-            if self._best and self._best.column is None and self._evaluations.missed is None:
-                with self._team.together():  # Or a wrong name would show only after training.
-                    self._best.check(self._evaluations.unlogged(state, self._done))
-            self._checkpoints.kept.catch_up(self._folder, resuming=notes is not None)
         env_id = self._options.env_id
         if env_id is None and self._done == 0 and notes is None:  # A continued log has its own.
-            env_id = _task(state)
+            env_id = _setup.env_id_of(state)
         with self._team.together():
-            self._logs = Logs(
-                self._stack,
-                state,
-                folder=self._folder,
-                outputs=self._options.outputs if self._team.is_leader else [],
-                env_id=env_id,
-                labels=self._labels,
-                evaluates=self._evaluations.is_wanted,
-                diverged=self._diverged,
-            )
-            self._logs.continue_from(None if notes is None else notes.logs, self._done, state)
+            self._open_logs(state, notes, env_id)
+        if self._checkpoints is not None:
+            afresh = is_new and self._done == 0
+            self._checkpoints.kept.catch_up(self._folder, resuming=notes is not None, afresh=afresh)
         self._writer = self._stack.enter_context(_background.writing_to(self._path))
         if notes is None or self._done < self._schedule.num_updates:
             # No row is ever without a checkpoint, and no description is ahead of it.
@@ -191,14 +179,22 @@ class Run:
                 self._save_first(state)
             with self._team.together():
                 self._logs.describe(self._done, env_id, self._config)
-        owed = self._evaluations.missed
-        if owed is not None:
-            self._evaluations.missed = None
-            with self._team.together():
-                self._evaluate_owed(state, owed)
-            if self.has_new_best():
-                self.save(state, wait=True, only_best=True)
+        if self._evaluations.missed is not None:
+            self._evaluate_owed(state, self._evaluations.missed)
         return state, self._done
+
+    def _open_logs(self, state: Any, notes: Notes | None, env_id: str | None) -> None:
+        self._logs = Logs(
+            self._stack,
+            state,
+            folder=self._folder,
+            outputs=self._options.outputs if self._team.is_leader else [],
+            env_id=env_id,
+            labels=self._labels,
+            evaluates=self._evaluations.is_wanted,
+            diverged=self._diverged,
+        )
+        self._logs.continue_from(None if notes is None else notes.logs, self._done, state)
 
     def _save_first(self, state: Any) -> None:
         """Saves before training, which the user may not have asked for."""
@@ -211,12 +207,14 @@ class Run:
 
     def _evaluate_owed(self, state: Any, cells: dict[str, Any]) -> None:
         """Evaluates before the first update, or where a signal had broken an evaluation off."""
+        self._evaluations.missed = None
         rows: dict[int, Any] = {}
-        self._evaluations.add(rows, state, self._done, cells)
-        self._check_names(state, None, self._evaluations.last or {})
-        if self._best is not None and self._evaluations.last is not None:
-            self._best.check(self._evaluations.last)
-        self._logs.write_metrics(rows, state)
+        with self._team.together():
+            self._evaluations.add(rows, state, self._done, cells)
+            self._check_names(state, None, self._evaluations.last or {})
+            self._logs.write_metrics(rows, state)
+        if self.has_new_best():
+            self.save(state, wait=True, only_best=True)
 
     def _restore(self, checkpoints: Checkpoints, notes: Notes, fresh: Any) -> Any:
         self._link.is_used = notes.uses_pool
@@ -235,13 +233,7 @@ class Run:
     def _read_checkpoint(self) -> tuple[int, Notes | None]:
         """Returns the number of updates done, and the checkpoint's notes if the run resumes."""
         notes = None if self._checkpoints is None else self._checkpoints.read()
-        done = self._schedule.start if notes is None else notes.num_updates
-        if done > self._schedule.num_updates:
-            raise ValueError(
-                f"The run in {self._path} has done {done} updates; "
-                f"num_updates is {self._schedule.num_updates}"
-            )
-        return done, notes
+        return (self._schedule.start if notes is None else notes.num_updates), notes
 
     def record(self, state: Any, chunk: Chunk) -> None:
         """Evaluates if that is due, and logs a chunk, even if the evaluation fails."""
@@ -264,18 +256,20 @@ class Run:
             if self._folder.upload_is_due():
                 self._writer.start(self._folder.upload)
 
-    def save_is_due(self) -> bool:
+    def save_is_due(self, *, is_best: bool) -> bool:
         """Tells whether the run has ended, or `checkpoint_every` has passed."""
         if self._done == self._schedule.num_updates:
             return True
-        return self._checkpoints is not None and self._checkpoints.is_due(self._done, self._writer)
+        if self._checkpoints is None:
+            return False
+        # A new best waits for the writer anyway. A series of them must not put the checkpoint off.
+        return self._checkpoints.is_due(self._done, would_wait=self._writer.busy and not is_best)
 
     def has_new_best(self) -> bool:
         """Tells whether the state has just been evaluated, and has beaten some run's best."""
         if self._best is None or self._evaluations.last_at != self._done:
             return False
-        self._best.offer(self._evaluations.last or {}, self._done)
-        return bool(self._best.improved(self._done).any())
+        return self._best.offer(self._evaluations.last or {}, self._done)
 
     def best(self) -> dict[str, Any] | None:
         """Returns `Result.best`."""
@@ -302,9 +296,3 @@ class Run:
         in_background = self._options.save_in_background and not wait and not is_last
         writer = self._writer if in_background else None
         self._checkpoints.save(state, self._done, notes, self._folder, writer)
-
-
-def _task(state: Any) -> str | None:
-    """Returns the name of the environment that the state collects from, if there is just one."""
-    names = {states.settings(x)["env"] for _, x in states.find(state) if isinstance(x, Collector)}
-    return names.pop() if len(names) == 1 else None
