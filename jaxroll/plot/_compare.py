@@ -204,13 +204,21 @@ def _draw_intervals(ax: Axes, figures: np.ndarray, colors: list[Any], names: lis
         ax.text(0.5, 0.5, "needs normalize", ha="center", va="center", transform=ax.transAxes)
 
 
+def _span(report: Report) -> tuple[float, float]:
+    """Returns the range of the scores, without far outliers that lie outside 0 to 1.
+
+    A few huge scores, as Atari's normalized ones have, would squeeze the rest into a corner.
+    """
+    methods = (np.concatenate(_samples.floored(own)) for own in report.samples.values())
+    low, first, third, high = np.array([np.quantile(x, [0, 0.25, 0.75, 1]) for x in methods]).T
+    reach = np.where(third > first, 5 * (third - first), np.inf)
+    lowest = np.min(first - reach, initial=0)
+    highest = np.max(third + reach, initial=1)
+    return max(low.min(), lowest), min(high.max(), highest)
+
+
 def _draw_profile(ax: Axes, report: Report, colors: dict[str, Any], unit: str) -> None:
-    scores = np.concatenate([x for own in report.samples.values() for x in _samples.floored(own)])
-    # A few huge scores, as Atari's normalized ones have, would squeeze the rest into a corner.
-    low, first, third, high = np.quantile(scores, [0, 0.25, 0.75, 1])
-    if third > first:
-        low = max(low, first - 5 * (third - first))
-        high = min(high, third + 5 * (third - first))
+    low, high = _span(report)
     margin = 0.03 * (high - low) or 0.5
     thresholds = np.linspace(low - margin, high + margin, _THRESHOLDS)
     for method, color in colors.items():

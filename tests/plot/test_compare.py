@@ -41,6 +41,22 @@ def written(paths, tmp_path_factory):
     return out
 
 
+@pytest.mark.parametrize(
+    ("scores", "span"),
+    [
+        ([0, 0.96, 0.97, 0.98, 0.99], (0, 0.99)),  # A run that failed is no outlier.
+        ([-3, -2, 0.97, 0.98, 0.99], (-3, 0.99)),  # Nor are many of one method's runs.
+        ([0, 1, 2, 3, 400], (0, 3 + 5 * 2)),
+    ],
+)
+def test_the_profile_leaves_out_only_a_few_far_scores(tmp_path, scores, span):
+    for seed, score in enumerate(scores):
+        write(tmp_path / "a" / f"seed{seed}", float(score), task="A")
+        write(tmp_path / "b" / f"seed{seed}", 0.97 + seed / 1000, task="A")
+    profile = plot.compare(tmp_path / "a", tmp_path / "b", normalize={"A": (0, 1)}).axes[-2]
+    assert profile.get_xlim() == pytest.approx(span + 0.03 * np.ptp(span) * np.array([-1, 1]))
+
+
 def test_the_figure_shows_the_statistics_in_one_colour_for_each_method(paths):
     figure = plot.compare(*paths, normalize=BOUNDS)
     *tasks, iqm, mean, median, gap, profile, chance = figure.axes
