@@ -6,6 +6,7 @@ together are one, if all of them are in the log.
 
 from __future__ import annotations
 
+import functools
 import warnings
 
 import numpy as np
@@ -49,8 +50,15 @@ def taken(run: Run) -> Run:
         began = np.where(count == count.max(), nth.transform("min"), np.nan)
     else:
         began = np.r_[max(ended[0] - length[0], 0) if is_counted else 0, ended[:-1]]
-    table = table.assign(**{BEGAN: began, ENDED: ended})
+    # Half the time of `assign`, which counts with thousands of runs.
+    steps = pd.DataFrame(np.column_stack([began, ended]), table.index, _columns())
+    table = pd.concat([table, steps], axis=1)
     return run._replace(table=table, flaw=run.flaw or flaw, unfinished=unfinished)
+
+
+@functools.cache
+def _columns() -> pd.Index:
+    return pd.Index([BEGAN, ENDED])
 
 
 def _side_by_side(
