@@ -8,6 +8,8 @@ from jaxroll.logs._read._runs import Run
 
 # A word of a path, and any number that follows it.
 _WORD = re.compile(r"([^/_,-]+)([_-]\d[\d.]*(?:e-?\d+)?(?![^/_,-]))?")
+# Stable-Baselines3 and its contrib package count an algorithm's runs as PPO_1, PPO_2 and so on.
+_ALGORITHM = re.compile(r"a2c|ars|crossq|ddpg|\w*dqn|\w*ppo|sac|td3|tqc|trpo", re.IGNORECASE)
 
 
 def names(runs: Sequence[Run], by: Sequence[str] | None) -> list[str]:
@@ -82,14 +84,20 @@ def _words(runs: list[Run], stems: dict[str, list[str]]) -> dict[str, list[str]]
     numbers: dict[str, set[str]] = {}
     for word, number in (pair for pairs in found.values() for pair in pairs):
         numbers.setdefault(word, set()).add(number[1:])
-    # Stable-Baselines3 counts its runs as PPO_1, PPO_2 and so on.
-    counted = {
-        word
-        for word, texts in numbers.items()
-        if all(map(str.isdecimal, texts)) and _groups.are_consecutive(set(map(int, texts)))
-    }
+    counted = {word for word, texts in numbers.items() if _counts_runs(word, texts, runs[0].task)}
     # A number alone is a seed, a date or a job's id.
     return {
         place: [x if x in counted else x + number for x, number in pairs if not x.isdecimal()]
         for place, pairs in found.items()
     }
+
+
+def _counts_runs(word: str, numbers: set[str], task: str | None) -> bool:
+    """`PPO_1` and `pong_1` are first runs. `layers_1` is a setting."""
+    word, task = word.lower(), (task or "").lower()
+    is_task = word in re.split(r"[\W_]", task) or (len(word) > 2 and word in task)
+    return (
+        (is_task or bool(_ALGORITHM.fullmatch(word)))
+        and all(map(str.isdecimal, numbers))
+        and _groups.are_consecutive(set(map(int, numbers)))
+    )

@@ -65,6 +65,7 @@ def test_a_sweep_of_the_driver(tmp_path):
         ("{task}/seed{seed}/{x}0", ["m: a0", "m: b0"]),
         ("{x}/{task}_{seed}", ["m: a", "m: b"]),
         ("{x}_{lower}_{seed}", ["m: a", "m: b"]),
+        ("{x}/{flat}_{seed}", ["m: a", "m: b"]),
         ("{task}/batch_{size}/PPO_{seed}", ["m: batch_32", "m: batch_64"]),
         ("{task}/layers_{layers}/seed{seed}", ["m: layers_1", "m: layers_2"]),
         ("{task}/{size}/s{seed}", ["m: 32", "m: 64"]),
@@ -75,12 +76,21 @@ def test_a_sweep_of_the_driver(tmp_path):
 def test_folders_are_seeds_unless_their_words_differ(tmp_path, layout, methods):
     for task, lower in ("CartPole-v1", "cart"), ("ALE/Pong-v5", "pong"):
         for x, size, seed in ("a", 32, 1), ("a", 32, 2), ("b", 64, 1), ("b", 64, 2):
+            flat = task.replace("/", "-")  # as RL Zoo writes it
             folder = layout.format(
-                task=task, lower=lower, x=x, size=size, layers=size // 32, seed=seed
+                task=task, lower=lower, flat=flat, x=x, size=size, layers=size // 32, seed=seed
             )
             write(tmp_path / "m" / folder, 1.0, task=task)
     assert seeds(tmp_path / "m") == {x: [4 // len(methods)] * 2 for x in methods}
     assert seeds(tmp_path / "m", by=[]) == {"m": [4, 4]}
+
+
+@pytest.mark.parametrize("word", ["layers", "n", "trial"])
+def test_a_numbered_word_is_a_setting_even_with_one_run_each(tmp_path, word):
+    for number in 1, 2:
+        write(tmp_path / f"m/{word}_{number}", float(number), task="Pong-v5")
+    assert seeds(tmp_path / "m") == {f"m: {word}_1": [1], f"m: {word}_2": [1]}
+    assert seeds(tmp_path / "m", by=[]) == {"m": [2]}
 
 
 @pytest.mark.parametrize("kind", ["config", "labels"])
