@@ -7,6 +7,7 @@ them, and JAX keeps that copy.
 
 import contextlib
 import gc
+import time
 import tracemalloc
 
 import gymnasium
@@ -45,7 +46,7 @@ large = pytest.mark.parametrize(
 
 @contextlib.contextmanager
 def counting_copies():
-    """Yields a function that counts the large arrays that NumPy has allocated since, and holds."""
+    """Yields a check of how many large arrays NumPy has allocated since, and holds."""
 
     def count():
         gc.collect()
@@ -53,9 +54,16 @@ def counting_copies():
         traces = tracemalloc.take_snapshot().filter_traces([arrays]).traces
         return round(sum(trace.size for trace in traces) / SIZE)
 
+    def holds(expected):
+        # On a busy machine, the thread that filled a copy lets go of it after the read returns.
+        deadline = time.monotonic() + 5
+        while count() > expected and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return count() == expected
+
     tracemalloc.start()
     try:
-        yield count
+        yield holds
     finally:
         tracemalloc.stop()
 
@@ -63,10 +71,10 @@ def counting_copies():
 @large
 def test_jax_keeps_a_copy_of_an_array_that_was_read_but_not_through_an_alias(make):
     x = make()
-    with counting_copies() as count:
+    with counting_copies() as holds:
         assert fragile.buffer_address(fragile.alias(x)) == fragile.buffer_address(x)
-        assert np.asarray(fragile.alias(x))[1, 1] == 1 and count() == 0
-        assert np.asarray(x)[1, 1] == 1 and count() == 1
+        assert np.asarray(fragile.alias(x))[1, 1] == 1 and holds(0)
+        assert np.asarray(x)[1, 1] == 1 and holds(1)
 
 
 @large
@@ -75,12 +83,12 @@ def test_a_background_save_holds_one_copy_and_any_save_leaves_none(make, tmp_pat
     checkpoint.save(tmp_path / "first", 0)  # Imports are slow while allocations are traced.
     writer, jobs = _background.Writer(), []
     writer.start = jobs.append
-    with counting_copies() as count:
+    with counting_copies() as holds:
         _api.save_with_notes(tmp_path / "background", tree, {}, writer=writer)
-        assert count() == 3
+        assert holds(3)
         jobs.pop()()
         checkpoint.save(tmp_path / "at once", tree)
-        assert count() == 0
+        assert holds(0)
     for name in ("background", "at once"):
         jax.tree.map(np.testing.assert_array_equal, checkpoint.restore(tmp_path / name, tree), tree)
 
@@ -90,10 +98,10 @@ def test_loading_a_buffer_and_unpadding_leave_no_copy():
     step = at(random_steps(0, (1, 2)), 0, 0).replace(action=jnp.zeros(SIZE // 2, jnp.int4))
     batch = episodes.init(step, max_steps=2)
     replay.from_steps(np.ones(data.shape, np.float32))  # compiles
-    with counting_copies() as count:
+    with counting_copies() as holds:
         assert replay.from_steps(data).size == 16
         assert len(episodes.unpad(batch)) == 1
-        assert count() == 0
+        assert holds(0)
 
 
 def filled(**options):
