@@ -95,6 +95,7 @@ def _words(runs: list[Run], stems: dict[str, list[str]]) -> dict[str, list[str]]
 def _counts_runs(word: str, numbers: set[str], task: str | None) -> bool:
     """`PPO_1` and `pong_1` are first runs. `layers_1` is a setting."""
     word, task = word.lower(), (task or "").lower()
+    # A whole word of the id, as `v5`, or a piece too long to be there by chance, as `cart`.
     is_task = word in re.split(r"[\W_]", task) or (len(word) > 2 and word in task)
     return (
         (is_task or bool(_ALGORITHM.fullmatch(word)))

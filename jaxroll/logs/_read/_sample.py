@@ -50,7 +50,7 @@ def taken(run: Run) -> Run:
         began = np.where(count == count.max(), nth.transform("min"), np.nan)
     else:
         began = np.r_[max(ended[0] - length[0], 0) if is_counted else 0, ended[:-1]]
-    # Half the time of `assign`, which counts with thousands of runs.
+    # This takes half as long as `assign`, which matters with thousands of runs.
     steps = pd.DataFrame(np.column_stack([began, ended]), table.index, _columns())
     table = pd.concat([table, steps], axis=1)
     return run._replace(table=table, flaw=run.flaw or flaw, unfinished=unfinished)
@@ -58,6 +58,7 @@ def taken(run: Run) -> Run:
 
 @functools.cache
 def _columns() -> pd.Index:
+    """Not a constant, since that would import pandas along with this module."""
     return pd.Index([BEGAN, ENDED])
 
 
